@@ -1,0 +1,155 @@
+"""`convert` and `revert`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from quantlib.formats import WIDE_DTYPES
+from quantlib.modules.report import ConversionReport, LayerReport
+from quantlib.modules.roles import Roles
+from quantlib.modules.swap import has_foreign_forward, replacements, swap_class
+from quantlib.recipes.recipe import Recipe, check_recipe
+
+Predicate = Callable[[str, nn.Module], bool]
+
+# A layer's GEMMs cost out * in for each token, and quantizing costs out + in. Below this harmonic mean of the two
+# widths, quantizing takes about what FP8 saves. docs/performance.md has the measurements.
+_SMALLEST_WIDTH_THAT_GAINS = 1536
+
+_FUSED_ENCODER_NOTE = (
+    "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
+)
+
+
+def convert(
+    model: nn.Module, recipe: Recipe | None = None, *, skip: str | Iterable[str] | Predicate = ()
+) -> ConversionReport:
+    """Make the `nn.Linear` and GPT-2 `Conv1D` layers of `model` follow `fp8_recipe`, in place.
+
+    Output heads, MoE routers and LoRA adapters are left alone; to convert one, pass that layer as `model`.
+
+    Args:
+        recipe: Bind this recipe to the layers, which then need no `fp8_recipe` block. None keeps what is bound.
+        skip: More layers to leave: globs that match whole parts of a name, or a predicate of (name, module).
+
+    Returns:
+        A report of every layer, which prints as a table.
+    """
+    _check_model("convert", model)
+    check_recipe("convert", recipe)
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    survey = _Survey(model, _predicate(skip, [name for aliases in names.values() for name in aliases]))
+
+    # Everything is decided before anything changes, so an error leaves the model as it was.
+    plan = [(module, *found) for module, aliases in names.items() if (found := survey.examine(module, aliases))]
+    report = ConversionReport(tuple(entry for _, entry, _ in plan))
+    if not any(entry.converted for entry in report.layers):
+        raise ValueError(
+            f"convert: {type(model).__name__} has no nn.Linear or Conv1D layer to convert. Check the model and "
+            f"`skip`; to convert a layer that is left by default, pass that layer itself.\n{report}"
+        )
+    for module, _, new_class in plan:
+        if new_class is not None:
+            swap_class(module, new_class)
+            if recipe is not None:
+                vars(module)["recipe"] = recipe
+    return report
+
+
+def revert(model: nn.Module) -> None:
+    """Turn every quantlib layer of `model` back into its stock class, in place."""
+    _check_model("revert", model)
+    stock = {ours: theirs for theirs, ours in replacements().items()}
+    for module in model.modules():
+        if type(module) in stock:
+            swap_class(module, stock[type(module)])
+            vars(module).pop("recipe", None)
+
+
+def _check_model(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module.")
+
+
+def _matches(name: str, glob: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{glob}.*")
+
+
+def _predicate(skip: str | Iterable[str] | Predicate, names: list[str]) -> Predicate:
+    if callable(skip) and not isinstance(skip, nn.Module):
+        return skip
+    globs = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError("convert: skip must be a name glob, a list of them, or a function of (name, module).")
+    for glob in globs:
+        if not any(_matches(name, str(glob)) for name in names):
+            warnings.warn(f"convert: skip={glob!r} matches no name in model.named_modules().", stacklevel=3)
+    return lambda name, _: any(_matches(name, str(glob)) for glob in globs)
+
+
+class _Survey:
+    """Decides what becomes of each module."""
+
+    def __init__(self, model: nn.Module, skipped: Predicate) -> None:
+        self._skipped, self._roles, self._replacements = skipped, Roles(model), replacements()
+        encoders = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]
+        self._in_fused_encoder = {layer for encoder in encoders for layer in encoder.children()}
+
+    def examine(self, module: nn.Module, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None] | None:
+        """The module's line in the report and the class to give it; None if it is not a kind of linear layer."""
+        if not isinstance(module, tuple(self._replacements)):
+            reason = _other_matmul(module)
+            return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
+
+        shape = (module.out_features, module.in_features) if isinstance(module, nn.Linear) else (module.nf, module.nx)
+        reason = self._reason_to_leave(module, names)
+        ours = isinstance(module, tuple(self._replacements.values()))
+        if reason is not None and not ours:
+            return LayerReport(names[0], shape, False, note=reason), None
+        notes = [
+            "" if reason is None else "already a quantlib layer, and unchanged",
+            _FUSED_ENCODER_NOTE if module in self._in_fused_encoder else "",
+        ]
+        too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
+        entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
+        return entry, None if reason is not None else self._replacements.get(type(module), type(module))
+
+    def _reason_to_leave(self, layer: nn.Module, names: list[str]) -> str | None:
+        for name in names:
+            if self._skipped(name, layer):
+                return "matched `skip`"
+            if role := self._roles.of(name, layer):
+                return role
+        if isinstance(layer, tuple(self._replacements.values())):
+            return None
+        if type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
+            return "nn.MultiheadAttention reads its weight without calling it"
+        if type(layer) not in self._replacements:
+            return f"{type(layer).__name__} is a subclass, which may compute something else"
+        if has_foreign_forward(layer):
+            return "its forward has been replaced"
+        if isinstance(layer.weight, Tensor) and layer.weight.dtype not in WIDE_DTYPES:
+            return f"its weight is {layer.weight.dtype}"
+        return None
+
+
+def _other_matmul(module: nn.Module) -> str | None:
+    """Modules that hold a model's matrices outside any Linear, which the report should not pass over."""
+    if isinstance(module, nn.MultiheadAttention):
+        return "its input projection is not a Linear"
+    kind = type(module).__name__
+    ranks = {parameter.ndim for parameter in module._parameters.values() if parameter is not None and _sized(parameter)}
+    if "Experts" in kind and 3 in ranks:
+        return "MoE experts stacked in one parameter"
+    if kind.endswith(("Router", "MoEGate")) and 2 in ranks:
+        return "MoE router"
+    return None
+
+
+def _sized(parameter: Tensor) -> bool:
+    return not nn.parameter.is_lazy(parameter)

@@ -1,0 +1,65 @@
+"""The three products of a linear layer, each `a @ b.T`, and the operands that they take.
+
+forward   x   (tokens, in)    w   (out, in)
+dgrad     g   (tokens, out)   w.T (in, out)
+wgrad     g.T (out, tokens)   x.T (in, tokens)
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantlib.matmul.epilogues import NO_FUSION, Fusion
+from quantlib.matmul.op import multiply
+from quantlib.quantize.quantizer import Quantizer, quantize_orientations
+from quantlib.recipes.recipe import Product
+from quantlib.tensor import QuantizedTensor
+
+Operand = Tensor | QuantizedTensor
+
+# How a product takes an operand: quantized, in a high-precision dtype, or not at all.
+Form = Quantizer | torch.dtype | None
+
+
+def forms(product: Product, dtype: torch.dtype, needed: bool = True) -> tuple[Form, Form]:
+    """The forms of a product's two operands, where `dtype` is the layer's high precision."""
+    if not needed:
+        return None, None
+    return (dtype, dtype) if product is None else product
+
+
+def operands(x: Tensor, plain: Form, transposed: Form) -> tuple[Operand | None, Operand | None]:
+    """`x` and `x.T` in the given forms, with at most one quantizing pass and one cast."""
+    quantizer = plain if isinstance(plain, Quantizer) else None
+    quantizer_t = transposed if isinstance(transposed, Quantizer) else None
+    first: Operand | None = None
+    second: Operand | None = None
+    if quantizer is not None or quantizer_t is not None:
+        quantized = quantize_orientations(x, quantizer, quantizer_t)
+        first = None if quantizer is None else quantized[0]
+        second = None if quantizer_t is None else quantized[-1]
+    if isinstance(plain, torch.dtype):
+        first = x = x.to(plain)
+    if isinstance(transposed, torch.dtype):
+        second = x.to(transposed).t()
+    return first, second
+
+
+def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """`a @ b.T + bias`, for two matrices that are both quantized or both not."""
+    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+        return multiply(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), a.shape[0], out_dtype, None)
+    assert isinstance(a, Tensor)
+    assert isinstance(b, Tensor)
+    return F.linear(a, b, bias).to(out_dtype)
+
+
+def to_saved(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:
+    """An operand as two entries for `save_for_backward`."""
+    return (operand._data, operand._scale) if isinstance(operand, QuantizedTensor) else (operand, None)
+
+
+def from_saved(data: Tensor | None, scale: Tensor | None, shape: tuple[int, int], form: Form) -> Operand | None:
+    if isinstance(form, Quantizer) and data is not None and scale is not None:
+        return QuantizedTensor(data, scale, shape, form.block)
+    return data

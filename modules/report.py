@@ -1,0 +1,55 @@
+"""What `convert` did, as data and as a table."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """`note` says why a layer was left, or what limits a converted one. `shape` is (out, in), where it has one."""
+
+    name: str
+    shape: tuple[int, ...]
+    converted: bool
+    too_small: bool = False
+    note: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class ConversionReport:
+    layers: tuple[LayerReport, ...]
+
+    def __repr__(self) -> str:
+        converted = [layer for layer in self.layers if layer.converted]
+        summary = f"Converted {len(converted)} of {len(self.layers)} layers to FP8."
+        if small := sum(layer.too_small for layer in converted):
+            summary += f" {small} of them may be too small to gain; `skip=` leaves layers out."
+        rows = _rows(self.layers)
+        widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
+        lines = ["  ".join(["", *map(str.ljust, row, widths), row[3]]).rstrip() for row in rows]
+        return "\n".join([summary, *lines])
+
+
+def _rows(layers: tuple[LayerReport, ...]) -> list[tuple[str, str, str, str]]:
+    """One row for each layer, or for layers that differ only in the number of their block: `layers.{0-31}.up`."""
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for layer in layers:
+        name = layer.name or "(the model itself)"
+        number = re.search(r"(?<![^.])(0|[1-9]\d*)(?![^.])", name)
+        around = (name[: number.start()], name[number.end() :]) if number else (name, "")
+        notes = "; ".join(filter(None, ["too small to gain" if layer.too_small else "", layer.note]))
+        key = (*around, "x".join(map(str, layer.shape)), "FP8" if layer.converted else "left", notes)
+        groups[key].extend([int(number.group())] if number else [])
+    return [
+        (f"{before}{_numbers(numbers)}{after}", shape, status, notes)
+        for (before, after, shape, status, notes), numbers in groups.items()
+    ]
+
+
+def _numbers(numbers: list[int]) -> str:
+    if len(numbers) < 2:
+        return "".join(map(str, numbers))
+    if numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{{{numbers[0]}-{numbers[-1]}}}"
+    return f"{{{','.join(map(str, numbers))}}}"

@@ -1,0 +1,60 @@
+"""Recognizes the layers that `convert` leaves alone by default: output heads, MoE routers and LoRA adapters."""
+
+import re
+
+from torch import nn
+
+_HEAD_NAMES = {"lm_head", "head", "output_head", "embed_out", "classifier", "score", "qa_outputs"}
+# These also name projections inside a model's repeated blocks, whose paths hold a number.
+_TOP_LEVEL_HEAD_NAMES = {"output", "unembed", "logits"}
+_ROUTER_NAMES = {"gate", "gating", "wg", "shared_expert_gate"}
+
+# Where PEFT moves a layer that it wraps.
+_PEFT_SUFFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)$")
+
+
+class Roles:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._heads = _heads(model)
+
+    def of(self, name: str, layer: nn.Module) -> str | None:
+        """What makes the layer at `name` special, or None. A layer that is itself the model has no role."""
+        if not name:
+            return None
+        path = _PEFT_SUFFIX.sub("", name).split(".")
+        if any(part.startswith("lora_") for part in path):
+            return "LoRA adapter"
+        in_block = any(part.isdigit() for part in path)
+        if layer in self._heads or path[-1] in _HEAD_NAMES or (path[-1] in _TOP_LEVEL_HEAD_NAMES and not in_block):
+            return "output head"
+        if any("router" in part for part in path) or self._gates_experts(path):
+            return "MoE router"
+        return None
+
+    def _gates_experts(self, path: list[str]) -> bool:
+        # A gated MLP also has a `gate`, but no experts beside it.
+        return any(
+            part in _ROUTER_NAMES
+            and any("expert" in name for name, _ in self._model.get_submodule(".".join(path[:depth])).named_children())
+            for depth, part in enumerate(path)
+        )
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """Layers that the model declares as its head, that are tied to an embedding, or that end it at a vocabulary."""
+    heads: set[nn.Module] = set()
+    for module in model.modules():
+        declare = getattr(type(module), "get_output_embeddings", None)
+        if declare is not None and isinstance(head := declare(module), nn.Module):
+            heads.update(head.modules())
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    tables = {id(embedding.weight) for embedding in embeddings}
+    heads.update(layer for layer in linears if id(layer._parameters.get("weight")) in tables)
+    # A square projection, or one back to the model's width, matches a table of positions only by chance.
+    if linears and not heads:
+        size = linears[-1].out_features
+        if any(size == embedding.num_embeddings != embedding.embedding_dim for embedding in embeddings):
+            heads.add(linears[-1])
+    return heads

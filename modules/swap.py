@@ -1,0 +1,38 @@
+"""Changes a layer's class in place, which keeps its parameters, ties, hooks and state-dict keys."""
+
+import sys
+from types import MethodType
+
+from torch import nn
+
+from quantlib.modules.linear import Linear
+
+# Accelerate's hooks store the bound `forward` under the second name, and under the first once they are removed.
+_STORED_FORWARDS = ("forward", "_old_forward")
+
+
+def replacements() -> dict[type[nn.Module], type[nn.Module]]:
+    """Each stock class, and the class that runs it in FP8."""
+    classes: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: Linear}
+    if sys.modules.get("transformers.pytorch_utils") is not None:
+        from quantlib.modules.integrations import conv1d
+
+        classes[conv1d.STOCK] = conv1d.Conv1D
+    return classes
+
+
+def _is_own_forward(layer: nn.Module, stored: object) -> bool:
+    return isinstance(stored, MethodType) and stored.__self__ is layer and stored.__func__ is type(layer).forward
+
+
+def has_foreign_forward(layer: nn.Module) -> bool:
+    """Whether something has replaced this instance's `forward`, so that a new class would not take effect."""
+    stored = vars(layer)
+    return "forward" in stored and not any(_is_own_forward(layer, stored.get(name)) for name in _STORED_FORWARDS)
+
+
+def swap_class(layer: nn.Module, new: type[nn.Module]) -> None:
+    stale = [name for name in _STORED_FORWARDS if _is_own_forward(layer, vars(layer).get(name))]
+    layer.__class__ = new
+    for name in stale:
+        setattr(layer, name, MethodType(new.forward, layer))

@@ -1,0 +1,35 @@
+"""Blockwise FP8 training for PyTorch. These names are the whole public interface."""
+
+from quantlib.errors import UnsupportedError
+from quantlib.matmul.api import explain_gemm, gemm
+from quantlib.matmul.epilogues import Accumulate, Bias, BiasGrad, DGelu, Gelu
+from quantlib.modules.convert import convert, revert
+from quantlib.modules.linear import Linear, linear
+from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, SubchannelQuantizer
+from quantlib.recipes.context import bind_recipe, fp8_recipe
+from quantlib.recipes.presets import BlockScaling
+from quantlib.recipes.recipe import Recipe
+from quantlib.tensor import QuantizedTensor
+
+__all__ = [
+    "Accumulate",
+    "Bias",
+    "BiasGrad",
+    "BlockQuantizer",
+    "BlockScaling",
+    "DGelu",
+    "Gelu",
+    "Linear",
+    "QuantizedTensor",
+    "Quantizer",
+    "Recipe",
+    "SubchannelQuantizer",
+    "UnsupportedError",
+    "bind_recipe",
+    "convert",
+    "explain_gemm",
+    "fp8_recipe",
+    "gemm",
+    "linear",
+    "revert",
+]

@@ -1,0 +1,1 @@
+"""`a @ b.T` on quantized operands."""

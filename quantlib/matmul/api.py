@@ -1,0 +1,92 @@
+"""`gemm` and `explain_gemm`."""
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import BLOCKS, WIDE_DTYPES
+from quantlib.matmul.dispatch import BACKENDS, Explanation, explain
+from quantlib.matmul.epilogues import Accumulate, Epilogue, Fusion, flatten
+from quantlib.matmul.op import multiply
+from quantlib.matmul.problem import describe
+from quantlib.target import target_of
+from quantlib.tensor import QuantizedTensor, matrix_shape
+
+
+def gemm(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    *,
+    epilogue: Epilogue | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`a @ b.T`, for `a` of shape (..., K) and `b` of shape (N, K). Not differentiable.
+
+    Args:
+        epilogue: One of `Bias`, `Gelu`, `DGelu`, `BiasGrad` and `Accumulate`, fused into the product.
+        out_dtype: bfloat16, float16 or float32. By default bfloat16, or the dtype of `Accumulate`'s tensor.
+        backend: "cublaslt", "triton" or "reference", which then runs or raises. By default the fastest that accepts.
+
+    Raises:
+        UnsupportedError: Before any launch, if no verified code computes this combination.
+    """
+    fusion, out_dtype = _check(a, b, epilogue, out_dtype, backend)
+    out = multiply(a, b, fusion, matrix_shape(a.shape)[0], out_dtype, backend)
+    if isinstance(epilogue, Accumulate):
+        return epilogue.out
+    return out if len(a.shape) == 2 else out.view((*a.shape[:-1], b.shape[0]))
+
+
+def explain_gemm(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    *,
+    epilogue: Epilogue | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Explanation:
+    """Which backend `gemm` would run with these arguments, and why each other one refuses. Launches nothing."""
+    fusion, out_dtype = _check(a, b, epilogue, out_dtype, backend)
+    return explain(describe(a, b, fusion, out_dtype), target_of(a.device), backend)
+
+
+def _check(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    epilogue: Epilogue | None,
+    out_dtype: torch.dtype | None,
+    backend: str | None,
+) -> tuple[Fusion, torch.dtype]:
+    _check_operands(a, b)
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"gemm: there is no backend {backend!r}. Use one of {list(BACKENDS)}, or leave it unset.")
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"gemm: out_dtype is {out_dtype!r}. Pass one of {WIDE_DTYPES}.")
+    fusion = flatten(epilogue, (*a.shape[:-1], b.shape[0]), a.device)
+    if not isinstance(epilogue, Accumulate):
+        return fusion, torch.bfloat16 if out_dtype is None else out_dtype
+    if out_dtype is not None and out_dtype != epilogue.out.dtype:
+        raise ValueError(
+            f"gemm: out_dtype is {out_dtype}, but Accumulate.out is {epilogue.out.dtype}. Leave out_dtype unset."
+        )
+    return fusion, epilogue.out.dtype
+
+
+def _check_operands(a: QuantizedTensor, b: QuantizedTensor) -> None:
+    for name, operand in (("a", a), ("b", b)):
+        if not isinstance(operand, QuantizedTensor):
+            raise TypeError(
+                f"gemm: {name} is a {type(operand).__name__}, but must be a QuantizedTensor. "
+                "Quantize it with SubchannelQuantizer or BlockQuantizer."
+            )
+        if operand.block not in BLOCKS:
+            raise ValueError(f"gemm: {name} has block {operand.block}. Requantize it with one of {BLOCKS}.")
+    if len(a.shape) < 1 or len(b.shape) != 2:
+        raise ValueError(f"gemm: a must be (..., K) and b (N, K), not {tuple(a.shape)} and {tuple(b.shape)}.")
+    if a.shape[-1] != b.shape[1]:
+        raise ValueError(
+            f"gemm: a {tuple(a.shape)} and b {tuple(b.shape)} differ in K. "
+            "gemm computes a @ b.T, so quantize both with the contracted axis last."
+        )
+    if a.device != b.device:
+        raise ValueError(f"gemm: a is on device {a.device} and b on {b.device}. Quantize both on one device.")

@@ -1,0 +1,59 @@
+"""Chooses a GEMM's backend. Pure: it reads a `Problem` and a `Target`, never a device."""
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from quantlib.errors import UnsupportedError
+from quantlib.matmul import cublaslt, portable, reference
+from quantlib.matmul.epilogues import Fusion
+from quantlib.matmul.problem import Problem
+from quantlib.target import Target
+from quantlib.tensor import QuantizedTensor
+
+
+class Backend(Protocol):
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        """Why the backend does not take this problem, as the rest of a sentence that starts with its name."""
+
+    def run(self, problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+        """The (m, n) product of two matrices, in a fresh contiguous tensor unless the epilogue is Accumulate."""
+
+
+# Fastest first.
+BACKENDS: dict[str, Backend] = {"cublaslt": cublaslt, "triton": portable, "reference": reference}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`backend` is the one that would run, or None. `refusals` has every backend's reason, or None if it accepts."""
+
+    backend: str | None
+    refusals: dict[str, str | None]
+
+    def __str__(self) -> str:
+        lines = [f"backend: {self.backend or 'none'}"]
+        return "\n".join(lines + [f"  {name} {reason or 'accepts'}" for name, reason in self.refusals.items()])
+
+
+def explain(problem: Problem, target: Target, requested: str | None) -> Explanation:
+    refusals = {name: backend.refusal(problem, target) for name, backend in BACKENDS.items()}
+    if requested != "reference" and target.vendor != "cpu" and refusals["reference"] is None:
+        refusals["reference"] = 'is slow, so it runs on a GPU only with backend="reference"'
+    candidates = BACKENDS if requested is None else [requested]
+    return Explanation(next((name for name in candidates if refusals[name] is None), None), refusals)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(problem: Problem, target: Target, requested: str | None) -> str:
+    explanation = explain(problem, target, requested)
+    if explanation.backend is not None:
+        return explanation.backend
+    if requested is None:
+        reasons = "".join(f"\n  {name} {reason}." for name, reason in explanation.refusals.items())
+        raise UnsupportedError(f"gemm: no backend takes this product.{reasons}")
+    automatic = explain(problem, target, None).backend
+    way_out = f' Use backend="{automatic}", or leave backend unset.' if automatic else ""
+    raise UnsupportedError(f'gemm: backend "{requested}" {explanation.refusals[requested]}.{way_out}')

@@ -1,0 +1,108 @@
+"""Work that a GEMM does on its fp32 result before storing it. Extra results go into the caller's tensors."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import check_wide
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    """`a @ b.T + bias`, with `bias` of shape (N,)."""
+
+    bias: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Gelu:
+    """`gelu(a @ b.T + bias)`. If `pre_activation` is given, the argument of `gelu` is written to it."""
+
+    bias: Tensor | None = None
+    pre_activation: Tensor | None = None
+    _: KW_ONLY
+    approximate: str = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class DGelu:
+    """`(a @ b.T) * gelu'(pre_activation)`. If `bias_grad` (N,) is given, the result's column sums are written to it."""
+
+    pre_activation: Tensor
+    bias_grad: Tensor | None = None
+    _: KW_ONLY
+    approximate: str = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class BiasGrad:
+    """`a @ b.T`, and the dequantized `a` summed over the contracted axis is written to `out`."""
+
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate:
+    """`out += a @ b.T`, added in fp32. `gemm` returns `out`."""
+
+    out: Tensor
+
+
+Epilogue = Bias | Gelu | DGelu | BiasGrad | Accumulate
+
+
+class Fusion(NamedTuple):
+    """Any epilogue, in the flat form that ops and backends take."""
+
+    kind: str | None = None  # the epilogue's class name
+    approximate: str = "none"
+    bias: Tensor | None = None
+    read: Tensor | None = None  # DGelu's pre-activation
+    written: Tensor | None = None  # the caller's tensor that takes a result
+
+
+NO_FUSION = Fusion()
+
+
+def flatten(epilogue: Epilogue | None, shape: tuple[int, ...], device: torch.device) -> Fusion:
+    """Check `epilogue` against a product of this shape on this device."""
+    if epilogue is None:
+        return NO_FUSION
+
+    def checked(name: str, expected: tuple[int, ...], optional: bool = False, written: bool = False) -> Tensor | None:
+        tensor = getattr(epilogue, name)
+        if tensor is not None or not optional:
+            _check_tensor(f"{type(epilogue).__name__}.{name}", tensor, expected, device, written)
+        return tensor
+
+    if isinstance(epilogue, Bias):
+        return Fusion("Bias", bias=checked("bias", shape[-1:]))
+    if isinstance(epilogue, BiasGrad):
+        return Fusion("BiasGrad", written=checked("out", shape[:-1], written=True))
+    if isinstance(epilogue, Accumulate):
+        return Fusion("Accumulate", written=checked("out", shape, written=True))
+    if not isinstance(epilogue, (Gelu, DGelu)):
+        raise TypeError(
+            f"gemm: epilogue is a {type(epilogue).__name__}. Pass one Bias, Gelu, DGelu, BiasGrad or Accumulate."
+        )
+    if epilogue.approximate not in ("none", "tanh"):
+        raise ValueError(f'gemm: approximate is {epilogue.approximate!r}. Use "none" or "tanh".')
+    if isinstance(epilogue, Gelu):
+        written = checked("pre_activation", shape, optional=True, written=True)
+        return Fusion("Gelu", epilogue.approximate, bias=checked("bias", shape[-1:], optional=True), written=written)
+    written = checked("bias_grad", shape[-1:], optional=True, written=True)
+    return Fusion("DGelu", epilogue.approximate, read=checked("pre_activation", shape), written=written)
+
+
+def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device, written: bool) -> None:
+    check_wide("gemm", name, tensor)
+    if tensor.shape != shape:
+        raise ValueError(f"gemm: {name} has shape {tuple(tensor.shape)}, but this product needs {tuple(shape)}.")
+    if tensor.device != device:
+        raise ValueError(f"gemm: {name} is on {tensor.device} and the operands are on {device}. Move it there.")
+    if written and not tensor.is_contiguous():
+        raise ValueError(f"gemm: {name} is written to, so it must be contiguous. Pass a contiguous tensor.")
+    if written and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"gemm: {name} requires grad, but autograd cannot follow a write to it. Pass its .detach().")

@@ -1,0 +1,82 @@
+"""`torch.ops.quantlib.gemm` and `gemm_fused`. The backend is chosen inside them, so a compiled graph fits any size."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import BLOCK
+from quantlib.library import define_op
+from quantlib.matmul.dispatch import BACKENDS, choose
+from quantlib.matmul.epilogues import NO_FUSION, Fusion
+from quantlib.matmul.problem import describe
+from quantlib.target import target_of
+from quantlib.tensor import QuantizedTensor, buffer_shapes
+
+# How many products each backend has launched in this process. Replays of a CUDA graph do not count.
+launches: Counter[str] = Counter()
+
+_OPERANDS = (
+    "Tensor a, Tensor a_scale, int a_height, Tensor b, Tensor b_scale, int b_height, "
+    "SymInt m, SymInt n, SymInt k, ScalarType out_dtype, str? backend"
+)
+
+
+def _operand(data: Tensor, scale: Tensor, height: int, rows: int, columns: int) -> QuantizedTensor:
+    block = (height, BLOCK)
+    laid_out = (data.shape, scale.shape) == buffer_shapes(rows, columns, block) and scale.dtype == torch.float32
+    if not (laid_out and data.is_contiguous() and scale.is_contiguous()):
+        raise ValueError("gemm: an operand is not in the GEMM's layout. Build it with QuantizedTensor.from_parts.")
+    return QuantizedTensor(data, scale, (rows, columns), block)
+
+
+def _multiply(operands: tuple[Any, ...], fusion: Fusion) -> Tensor:
+    a_data, a_scale, a_height, b_data, b_scale, b_height, m, n, k, out_dtype, requested = operands
+    a, b = _operand(a_data, a_scale, a_height, m, k), _operand(b_data, b_scale, b_height, n, k)
+    problem, target = describe(a, b, fusion, out_dtype), target_of(a_data.device)
+    backend = choose(problem, target, requested)
+    launches[backend] += 1
+    return BACKENDS[backend].run(problem, a, b, fusion, target)
+
+
+def _gemm(bias: Tensor | None, *operands: Any) -> Tensor:
+    return _multiply(operands, NO_FUSION if bias is None else Fusion("Bias", bias=bias))
+
+
+def _gemm_fake(bias: Tensor | None, *operands: Any) -> Tensor:
+    a, *_, m, n, _, out_dtype, _ = operands
+    return a.new_empty((m, n), dtype=out_dtype)
+
+
+def _gemm_fused(*arguments: Any) -> Tensor:
+    fusion = Fusion(*arguments[:5])
+    out = _multiply(arguments[5:], fusion)
+    if fusion.written is not None:
+        torch.autograd.graph.increment_version(fusion.written)
+    return out.new_empty(0) if fusion.kind == "Accumulate" else out  # An op may not return its argument.
+
+
+def _gemm_fused_fake(*arguments: Any) -> Tensor:
+    out = _gemm_fake(None, *arguments[5:])
+    return out.new_empty(0) if arguments[0] == "Accumulate" else out
+
+
+# Two ops, since compilers treat one that may write to an argument more cautiously.
+gemm_op = define_op(f"gemm(Tensor? bias, {_OPERANDS}) -> Tensor", _gemm, _gemm_fake)
+gemm_fused_op = define_op(
+    f"gemm_fused(str kind, str approximate, Tensor? bias, Tensor? read, Tensor(a!)? written, {_OPERANDS}) -> Tensor",
+    _gemm_fused,
+    _gemm_fused_fake,
+)
+
+
+def multiply(
+    a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, m: int, out_dtype: torch.dtype, backend: str | None
+) -> Tensor:
+    """Call the op that fits `fusion`, on checked operands of which `a` has `m` rows."""
+    n, k = b.shape
+    operands = a._data, a._scale, a.block[0], b._data, b._scale, b.block[0], m, n, k, out_dtype, backend
+    if fusion.kind is None or fusion.kind == "Bias":
+        return gemm_op(fusion.bias, *operands)
+    return gemm_fused_op(*fusion, *operands)

@@ -1,0 +1,104 @@
+"""The support matrix: every kind of GEMM, and a Markdown page of which backend takes it on which device."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+from quantlib.formats import BLOCKS, E4M3, FP8_DTYPES, WIDE_DTYPES, block_name, dtype_name
+from quantlib.matmul.dispatch import explain
+from quantlib.matmul.problem import Problem
+from quantlib.target import Target
+
+EPILOGUES = (None, "Bias", "Gelu", "DGelu", "BiasGrad", "Accumulate")
+
+# Each device, and how far its code has been checked.
+DEVICES = {
+    Target("nvidia", "sm_90", "Hopper", cuda=(13, 0), has_triton=True): "Run and tuned on an H100.",
+    Target("nvidia", "sm_89", "Ada", cuda=(13, 0), has_triton=True): "Compiled only.",
+    Target("nvidia", "sm_100", "Blackwell", cuda=(13, 0), has_triton=True): "Compiled only.",
+    Target("nvidia", "sm_120", "Blackwell RTX", cuda=(13, 0), has_triton=True): "Compiled only.",
+    Target("nvidia", "sm_80", "Ampere", cuda=(13, 0), has_triton=True): "Refused: it has no FP8.",
+    Target("amd", "gfx942", "AMD"): "Refused.",
+    Target("cpu"): "Run. FP8 is emulated, slowly.",
+}
+
+
+def cells(m: int, n: int, k: int) -> Iterator[Problem]:
+    """Every combination that a backend may take or refuse, at one size."""
+    for blocks, dtypes, out_dtype, epilogue in itertools.product(
+        itertools.product(BLOCKS, repeat=2), itertools.product(FP8_DTYPES, repeat=2), WIDE_DTYPES, EPILOGUES
+    ):
+        other = torch.bfloat16 if out_dtype == torch.float32 else torch.float32
+        biases = {"Bias": (out_dtype, other), "Gelu": (out_dtype,)}.get(epilogue or "", (None,))
+        for bias_dtype in biases:
+            yield Problem(m, n, k, (blocks[0], blocks[1]), (dtypes[0], dtypes[1]), out_dtype, epilogue, bias_dtype)
+
+
+def _column(problem: Problem) -> str:
+    if problem.epilogue == "Bias" and problem.bias_dtype != problem.out_dtype:
+        return "Bias of another dtype"
+    return problem.epilogue or "None"
+
+
+def _table(target: Target) -> str:
+    """The automatic choice, with rows that choose alike merged."""
+    choices: dict[tuple[str, str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for problem in cells(128, 128, 128):
+        row = (
+            " by ".join(map(block_name, problem.blocks)),
+            "both E4M3" if problem.dtypes == (E4M3, E4M3) else "any E5M2",
+            dtype_name(problem.out_dtype),
+        )
+        choices[row][_column(problem)].add(explain(problem, target, None).backend or "refused")
+
+    rows = [(*([part] for part in row), *(sorted(c) for c in columns.values())) for row, columns in choices.items()]
+    for axis in (2, 1, 0):
+        merged: dict[str, tuple[list[str], ...]] = {}
+        for cell in rows:
+            first = merged.setdefault(repr(cell[:axis] + cell[axis + 1 :]), cell)
+            first[axis].extend(cell[axis] if first is not cell else [])
+        rows = list(merged.values())
+    header = ["Scales", "Operands", "Output", *next(iter(choices.values()))]
+    lines = [header, ["---"] * len(header), *([", ".join(parts) for parts in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def page() -> str:
+    tables: dict[str, list[str]] = defaultdict(list)
+    for target in DEVICES:
+        tables[_table(target)].append(target.name)
+    devices = "\n".join(f"| {target.name} | {target.arch} | {status} |" for target, status in DEVICES.items())
+    sections = "\n\n".join(f"### {', '.join(names)}\n\n{table}" for table, names in tables.items())
+    return _PAGE.format(devices=devices, sections=sections)
+
+
+_PAGE = """\
+# Support matrix
+
+<!-- Generated from the dispatcher by `make docs`. -->
+
+## Devices
+
+| Device | Architecture | Status |
+| --- | --- | --- |
+{devices}
+
+"Compiled only" means that the Triton kernels compile for that GPU and fit its shared memory, and that the launch
+configuration it gets has been run on an H100. They have not run on that GPU itself.
+
+## The backend that `gemm` chooses
+
+Columns after the third are epilogues. Any M, N and K work.
+
+- `backend="triton"` takes every cell that says `cublaslt` or `triton`.
+- `backend="reference"` takes every cell that the CPU takes, on any of these devices.
+- `cublaslt` needs a PyTorch built with CUDA 12.9 or later, and no size of 0. Otherwise `triton` runs.
+- FP8 output is refused everywhere.
+
+{sections}
+"""
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,1 @@
+"""From wide floats to blockwise FP8."""

@@ -1,0 +1,96 @@
+"""Jit helpers that turn a 128x128 tile in registers into FP8 data and scales, in `QuantizedTensor`'s layout."""
+
+import triton
+import triton.language as tl
+
+from quantlib import tensor
+
+ROW_MULTIPLE = tl.constexpr(tensor.ROW_MULTIPLE)
+TILE_SCALE_MULTIPLE = tl.constexpr(tensor.TILE_SCALE_MULTIPLE)
+
+
+@triton.jit
+def round_up(size: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(size, MULTIPLE) * MULTIPLE
+
+
+@triton.jit
+def _from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def amax_bits(x: tl.tensor) -> tl.tensor:
+    """The float32 bits of each row's largest magnitude. As integers, NaN sorts last; `tl.max` on floats drops it."""
+    if x.dtype == tl.float32:
+        bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    else:
+        # `tl.max` would widen every element first, which doubles the registers.
+        narrow = tl.reduce(x.to(tl.int16, bitcast=True) & 0x7FFF, 1, _larger)
+        bits = narrow.to(x.dtype, bitcast=True).to(tl.float32).to(tl.int32, bitcast=True)
+    return bits
+
+
+@triton.jit
+def block_scale(amax: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
+    """The multiplier for blocks whose largest magnitudes have the bits `amax`."""
+    MAX_EXPONENT: tl.constexpr = 8 if tl.float8e4nv == FP8 else 15
+    if POW2:
+        # Adding 0x1FFFFF carries into the exponent exactly when the mantissa exceeds 1.75.
+        bits = (((amax + 0x1FFFFF) >> 23) - MAX_EXPONENT) << 23
+    else:
+        bits = tl.div_rn(_from_bits(amax), 1.75 * (1 << MAX_EXPONENT)).to(tl.int32, bitcast=True)
+    bits = tl.maximum(bits, 0x00800000)  # at least 2^-126
+    bits = tl.where(amax == 0, 0x3F800000, bits)  # 1 for a zero block
+    return _from_bits(tl.where(amax >= 0x7F800000, 0x7FC00000, bits))  # NaN for a block with inf or NaN
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
+    """`x / scale`, rounded once to nearest even. `VIA_FP16` says that the GPU's cast rounds to fp16 on its way."""
+    if POW2:  # noqa: SIM108
+        scaled = x.to(tl.float32) * _from_bits(0x7F000000 - scale.to(tl.int32, bitcast=True))
+    else:
+        scaled = tl.div_rn(x.to(tl.float32), scale)
+    if VIA_FP16:
+        # Rounding to odd at six mantissa bits makes that first rounding exact and leaves the second unchanged.
+        bits = scaled.to(tl.int32, bitcast=True)
+        scaled = _from_bits((bits | ((bits & 0x1FFFF) + 0x1FFFF)) & ~0x1FFFF)
+    return scaled.to(FP8)
+
+
+@triton.jit
+def store_quantized(
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    row_block: tl.tensor,
+    step: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    TILED: tl.constexpr,
+    POW2: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    """Quantize tile (`row_block`, `step`) of a `rows` x `columns` matrix. `x` holds zeros past the matrix's edges."""
+    FP8: tl.constexpr = data.dtype.element_ty
+    padded_rows, steps = round_up(rows, ROW_MULTIPLE), tl.cdiv(columns, 128)
+    row = row_block.to(tl.int64) * 128 + tl.arange(0, 128)
+    if TILED:
+        scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
+        # The last tile of a row also fills that row's padding.
+        stride = round_up(steps, TILE_SCALE_MULTIPLE)
+        slot = step + tl.arange(0, TILE_SCALE_MULTIPLE)
+        mine = (slot == step) | ((step == steps - 1) & (slot < stride))
+        tl.store(scales + row_block.to(tl.int64) * stride + slot, tl.where(slot == step, scale, 1.0), mask=mine)
+    else:
+        scale = block_scale(amax_bits(x), FP8, POW2)
+        tl.store(scales + step.to(tl.int64) * padded_rows + row, scale, mask=row < padded_rows)
+        scale = scale[:, None]
+    offsets = (row[:, None] * steps + step) * 128 + tl.arange(0, 128)[None, :]
+    tl.store(data + offsets, to_fp8(x, scale, FP8, POW2, VIA_FP16), mask=row[:, None] < padded_rows)

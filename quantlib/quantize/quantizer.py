@@ -1,0 +1,79 @@
+"""The quantizers: frozen values that say how a tensor becomes FP8."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import E4M3, FP8_DTYPES, SUBCHANNEL, TILE, Block, Scheme, check_wide
+from quantlib.quantize.op import quantize_op
+from quantlib.tensor import QuantizedTensor, matrix_shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantizer:
+    """Base of the quantizers. Blocks run along the last axis; leading axes count as rows.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: Use the smallest power of two with which nothing clips. If False, the scale is `amax / max(dtype)`.
+    """
+
+    block: ClassVar[Block]
+    dtype: torch.dtype = E4M3
+    pow2: bool = True
+    _scheme: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if type(self) is Quantizer:
+            raise TypeError("Quantizer is a base class. Use SubchannelQuantizer or BlockQuantizer.")
+        if self.dtype not in FP8_DTYPES:
+            raise ValueError(
+                f"{type(self).__name__}: dtype is {self.dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
+            )
+        if not isinstance(self.pow2, bool):
+            raise TypeError(f"{type(self).__name__}: pow2 is {self.pow2!r}. Pass True or False.")
+        object.__setattr__(self, "_scheme", Scheme(self.block, self.dtype, self.pow2).name)
+
+    def quantize(self, x: Tensor) -> QuantizedTensor:
+        """Quantize a float32, bfloat16 or float16 tensor of any shape and strides. Not differentiable."""
+        check_wide("quantize", "x", x)
+        return quantize_orientations(x, self, None)[0]
+
+    def quantize_with_transpose(self, x: Tensor) -> tuple[QuantizedTensor, QuantizedTensor]:
+        """`(quantize(x), quantize(x.T))` from one read of `x`. The second has shape (columns, all leading axes)."""
+        check_wide("quantize_with_transpose", "x", x)
+        plain, transposed = quantize_orientations(x, self, self)
+        return plain, transposed
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubchannelQuantizer(Quantizer):
+    """One scale for each 128 values of a row."""
+
+    block: ClassVar[Block] = SUBCHANNEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockQuantizer(Quantizer):
+    """One scale for each 128x128 tile."""
+
+    block: ClassVar[Block] = TILE
+
+
+def quantize_orientations(x: Tensor, plain: Quantizer | None, transposed: Quantizer | None) -> list[QuantizedTensor]:
+    """`x` and then its transpose, each under its own quantizer and left out if it has none, from one launch."""
+    shape = x.shape
+    rows, columns = matrix_shape(shape)
+    buffers = quantize_op(
+        x if len(shape) == 2 else x.reshape(rows, columns),
+        None if plain is None else plain._scheme,
+        None if transposed is None else transposed._scheme,
+    )
+    results = []
+    if plain is not None:
+        results.append(QuantizedTensor(buffers[0], buffers[1], shape, plain.block))
+    if transposed is not None:
+        results.append(QuantizedTensor(buffers[-2], buffers[-1], (columns, rows), transposed.block))
+    return results

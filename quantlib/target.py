@@ -1,0 +1,49 @@
+"""What a device can do, as plain data. The only place that probes a device."""
+
+import functools
+import importlib.util
+from typing import NamedTuple
+
+import torch
+
+# Architectures that the Triton kernels compile for. Minor revisions of Blackwell share their family's entry.
+TRITON_ARCHS = ("sm_89", "sm_90", "sm_100", "sm_120")
+
+
+class Target(NamedTuple):
+    vendor: str  # "cpu", "nvidia", "amd", or the type of another torch device
+    arch: str = ""  # "sm_90", "gfx942"
+    name: str = "CPU"
+    sms: int = 0
+    shared_memory: int = 0  # bytes that one thread block may use
+    cuda: tuple[int, ...] = ()  # the toolkit that PyTorch was built with
+    has_triton: bool = False
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(device.type, name=device.type.upper())
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.cuda is None:
+        return Target("amd", gpu.gcnArchName.split(":")[0], gpu.name, gpu.multi_processor_count)
+    return Target(
+        vendor="nvidia",
+        arch=f"sm_{gpu.major}{gpu.minor if gpu.major < 10 else 0}",
+        name=gpu.name,
+        sms=gpu.multi_processor_count,
+        shared_memory=gpu.shared_memory_per_block_optin,
+        cuda=tuple(int(part) for part in torch.version.cuda.split(".")[:2]),
+        has_triton=importlib.util.find_spec("triton") is not None,
+    )
+
+
+def triton_refusal(target: Target) -> str | None:
+    """Why the Triton FP8 kernels do not run on `target`, or None if they do."""
+    if target.vendor != "nvidia":
+        return f"needs an NVIDIA GPU, not {target.name}"
+    if target.arch not in TRITON_ARCHS:
+        return f"needs a GPU with FP8 (Ada, Hopper or Blackwell), not {target.name} ({target.arch})"
+    if not target.has_triton:
+        return "needs the triton package, which is not installed (`pip install triton`, on Linux)"
+    return None

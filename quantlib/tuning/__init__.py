@@ -1,0 +1,27 @@
+"""Launch configurations: one JSON table for each tuned architecture, and a default that fits every supported GPU."""
+
+import functools
+import json
+from importlib import resources
+from typing import NamedTuple
+
+from quantlib.target import Target
+
+
+class Config(NamedTuple):
+    warps: int
+    stages: int = 1
+    # A GEMM's output tile; each side divides 128.
+    tile_m: int = 128
+    tile_n: int = 128
+
+
+def table_name(target: Target) -> str:
+    """The architecture's name if it has a table, else "default"."""
+    return target.arch if (resources.files(__name__) / f"{target.arch}.json").is_file() else "default"
+
+
+@functools.cache
+def config_for(kernel: str, target: Target) -> Config:
+    table = json.loads((resources.files(__name__) / f"{table_name(target)}.json").read_text(encoding="utf-8"))
+    return Config(**table[kernel])

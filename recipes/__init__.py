@@ -1,0 +1,1 @@
+"""Recipes, and which one is active."""

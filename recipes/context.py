@@ -1,0 +1,125 @@
+"""The thread's recipe override: `fp8_recipe` sets it, `bind_recipe` carries it, and layers read it."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from quantlib.recipes import recompute
+from quantlib.recipes.presets import BlockScaling
+from quantlib.recipes.recipe import Recipe, check_recipe
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DEFAULT = BlockScaling()
+
+
+class _State(threading.local):  # Dynamo cannot trace a ContextVar.
+    def __init__(self) -> None:
+        # `enabled` is None outside every block, which differs from False: bound recipes then apply.
+        self.enabled: bool | None = None
+        self.recipe: Recipe | None = None
+        # What the innermost block replaced: (enabled, recipe, reads, and the same for the next block out).
+        self.outer: Any = None
+        self.carried = False  # inside a function from `bind_recipe`
+        self.reads = 0
+
+
+_state = _State()
+_compiled_a_layer = False
+
+
+class fp8_recipe(contextlib.ContextDecorator):
+    """Run this thread's quantlib layers in FP8. Call `backward()` outside the block, as with autocast.
+
+    Args:
+        recipe: Overrides the layers' bound recipes. If None, each uses its bound recipe, or else `BlockScaling()`.
+        enabled: If False, every layer runs in high precision, bound or not.
+    """
+
+    def __init__(self, recipe: Recipe | None = None, *, enabled: bool = True) -> None:
+        check_recipe("fp8_recipe", recipe)
+        if not isinstance(enabled, bool):
+            raise TypeError(f"fp8_recipe: enabled is {enabled!r}. Pass True or False.")
+        self._recipe, self._enabled = recipe, enabled
+
+    def __enter__(self) -> None:
+        _capture_in_checkpoints()
+        reads = None if torch.compiler.is_compiling() else _state.reads
+        _state.outer = _state.enabled, _state.recipe, reads, _state.outer
+        _state.enabled, _state.recipe = self._enabled, self._recipe
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        _state.enabled, _state.recipe, reads, _state.outer = _state.outer
+        if torch.compiler.is_compiling() or error_type is not None or not self._enabled:
+            return
+        # A compiled layer reads the recipe in a guard, which leaves no trace to count.
+        if reads == _state.reads and not _compiled_a_layer:
+            warnings.warn(
+                "fp8_recipe: no quantlib layer ran on this thread inside the block, so it had no effect. "
+                "Call quantlib.convert(model) first; for work on another thread, wrap it in quantlib.bind_recipe.",
+                stacklevel=2,
+            )
+
+
+def bind_recipe(function: Callable[P, T]) -> Callable[P, T]:
+    """Wrap `function` so that it always runs under the `fp8_recipe` state of this moment.
+
+    For a function that runs later or elsewhere: in a worker thread, or replayed by a hand-written checkpoint.
+    """
+    if not callable(function):
+        raise TypeError(f"bind_recipe: expected a function or a module to wrap, not {function!r}.")
+    _state.reads += 1  # The block that hands its recipe on has had its effect.
+    return functools.update_wrapper(_carry(function), function, updated=())
+
+
+def _carry(function: Callable[P, T]) -> Callable[P, T]:
+    captured = _state.enabled, _state.recipe, True
+
+    def carried(*args: P.args, **kwargs: P.kwargs) -> T:
+        outer = _state.enabled, _state.recipe, _state.carried
+        _state.enabled, _state.recipe, _state.carried = captured
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _state.enabled, _state.recipe, _state.carried = outer
+
+    return carried
+
+
+def active_recipe(bound: Recipe | None, owner: object) -> Recipe | None:
+    """The recipe for this forward of `owner`, a layer or function whose own recipe is `bound`."""
+    if _state.enabled is None:
+        recipe = bound
+    elif not _state.enabled:
+        recipe = None
+    elif _state.recipe is not None:
+        recipe = _state.recipe
+    else:
+        recipe = _DEFAULT if bound is None else bound
+
+    if torch.compiler.is_compiling():
+        _note_compiled_layer()
+    else:
+        _state.reads += 1
+        recompute.check_replay(owner, recipe, _state.carried)
+    return recipe
+
+
+# Dynamo runs these two while it traces, and leaves them out of the graph.
+
+
+@torch.compiler.assume_constant_result
+def _capture_in_checkpoints() -> None:
+    recompute.wrap_replays(_carry)
+
+
+@torch.compiler.assume_constant_result
+def _note_compiled_layer() -> None:
+    global _compiled_a_layer
+    _compiled_a_layer = True

@@ -1,0 +1,46 @@
+"""`Recipe`: how each of a linear layer's three products is computed."""
+
+from dataclasses import dataclass
+
+from quantlib.errors import UnsupportedError
+from quantlib.matmul.problem import scaling_refusal
+from quantlib.quantize.quantizer import Quantizer
+
+PRODUCTS = ("forward", "dgrad", "wgrad")
+
+Product = tuple[Quantizer, Quantizer] | None
+
+
+# No field may be a float that varies between recipes: Dynamo makes it dynamic and then fails.
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """For each product, the quantizers of its two operands, or None for high precision.
+
+    Every operand is quantized along the axis that its product contracts.
+
+    Args:
+        forward: (input, weight), giving the output.
+        dgrad: (output gradient, weight), giving the input's gradient.
+        wgrad: (output gradient, input), giving the weight's gradient.
+    """
+
+    forward: Product
+    dgrad: Product
+    wgrad: Product
+
+    def __post_init__(self) -> None:
+        for name in PRODUCTS:
+            pair = getattr(self, name)
+            if pair is None:
+                continue
+            if not isinstance(pair, tuple) or len(pair) != 2 or not all(isinstance(q, Quantizer) for q in pair):
+                raise TypeError(
+                    f"Recipe: {name} is {pair!r}. Pass a tuple of two quantizers, or None for high precision."
+                )
+            if reason := scaling_refusal((pair[0].block, pair[1].block)):
+                raise UnsupportedError(f"Recipe: {name} {reason}.")
+
+
+def check_recipe(caller: str, recipe: object) -> None:
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(f"{caller}: recipe is {recipe!r}. Pass a Recipe instance such as BlockScaling(), or None.")

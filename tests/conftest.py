@@ -1,0 +1,102 @@
+"""Where each test runs.
+
+A process either interprets Triton kernels or compiles them, so the interpreter tier runs only without a GPU, where
+it stands in for the device tier.
+"""
+
+import contextlib
+import importlib.util
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+INTERPRETING = not HAS_GPU and importlib.util.find_spec("triton") is not None
+
+if INTERPRETING:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from tests.support import interpreter
+
+    interpreter.repair()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU with FP8")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def _tier(name):
+    """Yields the device for tensors. "portable" and "interpreter" take the path of a GPU that has no tuning table."""
+    from tests.support.targets import GPUS, pretend
+
+    if name == "interpreter" and not INTERPRETING:
+        pytest.skip("the interpreter runs only where Triton is installed and there is no GPU")
+    with contextlib.ExitStack() as stack:
+        if name in ("interpreter", "portable"):
+            stack.enter_context(pretend(GPUS["sm_89"]))
+        if name == "interpreter":  # NumPy reports the overflows and NaNs that tests make on purpose.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore", RuntimeWarning)
+        yield torch.device("cpu" if name in ("cpu", "interpreter") else "cuda")
+
+
+def _tiers(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] if name in ("cuda", "portable") else []) for name in names]
+
+
+@pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "portable"))
+def device(request):
+    """Every implementation: the reference, the interpreted kernels, and a GPU with tuned and default configs."""
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("interpreter", "cuda", "portable"))
+def kernel_device(request):
+    """The Triton kernels, interpreted or compiled."""
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("interpreter", "portable"))
+def untuned_device(request):
+    """The Triton kernels with the default configs."""
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("cpu", "cuda"))
+def real_device(request):
+    """What a user gets."""
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def no_launches():
+    """Fails the test if it reaches a GEMM backend."""
+    from quantlib.matmul.op import launches
+
+    before = launches.copy()
+    yield
+    assert launches == before

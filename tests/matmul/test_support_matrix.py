@@ -1,0 +1,111 @@
+"""Every cell of the support matrix: an accepted one computes the right result, and a refused one raises."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import quantlib as ql
+from quantlib.formats import E4M3, TILE, block_name
+from quantlib.matmul import support
+from quantlib.matmul.dispatch import BACKENDS, explain
+from quantlib.matmul.op import launches
+from tests.support.data import assert_within, exact_product, label, varied
+from tests.support.process import ROOT
+from tests.support.targets import A100, GPUS, MI300, pretend
+
+M, N, K = 130, 136, 200
+CELLS = list(support.cells(M, N, K))
+
+
+def cell_id(cell):
+    return "-".join([*map(block_name, cell.blocks), *map(label, (*cell.dtypes, *cell[5:]))])
+
+
+def operands(cell, device):
+    kinds = [ql.BlockQuantizer if block == TILE else ql.SubchannelQuantizer for block in cell.blocks]
+    return [
+        kind(dtype=dtype).quantize(varied(rows, K, device=device, spread=1.5) / 4)
+        for kind, dtype, rows in zip(kinds, cell.dtypes, (M, N), strict=True)
+    ]
+
+
+def specification(cell, a, b):
+    """The cell's epilogue, its expected (result, slack), and the same for any extra tensor that it fills."""
+    product, slack = exact_product(a, b)
+    noise, bias = torch.randn_like(product).to(cell.out_dtype), torch.randn_like(product[0]).to(cell.bias_dtype)
+    if cell.epilogue == "Bias":
+        return ql.Bias(bias), (product + bias, slack), None
+    if cell.epilogue == "Gelu":
+        before = product + bias
+        return ql.Gelu(bias, noise), (F.gelu(before), 1.2 * slack + 1e-6), (noise, before, slack)
+    if cell.epilogue == "DGelu":
+        z = noise.double().requires_grad_()
+        (result,) = torch.autograd.grad(F.gelu(z), z, product)
+        sums = torch.full((N,), torch.nan, device=a.device)
+        return ql.DGelu(noise, sums), (result, 1.2 * slack), (sums, result.sum(0), 1.2 * slack.norm(dim=0))
+    if cell.epilogue == "BiasGrad":
+        sums, left = torch.full((M,), torch.nan, device=a.device), a.dequantize(torch.float64)
+        return ql.BiasGrad(sums), (product, slack), (sums, left.sum(1), 1e-6 * left.abs().sum(1))
+    if cell.epilogue == "Accumulate":
+        return ql.Accumulate(noise), (product + noise, slack), (noise, product + noise, slack)
+    return None, (product, slack), None
+
+
+def check_cell(cell, device, backend):
+    a, b = operands(cell, device)
+    epilogue, expected, extra = specification(cell, a, b)
+    arguments = {"epilogue": epilogue, "out_dtype": cell.out_dtype, "backend": backend}
+    explanation, before = ql.explain_gemm(a, b, **arguments), launches.copy()
+    if explanation.backend is None:
+        with pytest.raises(ql.UnsupportedError) as refusal:
+            ql.gemm(a, b, **arguments)
+        assert explanation.refusals[backend] in str(refusal.value)
+        assert launches == before
+        return
+    out = ql.gemm(a, b, **arguments)
+    assert launches - before == {backend: 1}
+    assert out.dtype == cell.out_dtype
+    assert out.is_contiguous()
+    assert_within(out, *expected)
+    if extra is not None:
+        assert_within(*extra)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("cell", CELLS, ids=cell_id)
+def test_cell(real_device, cell, backend):
+    check_cell(cell, real_device, backend)
+
+
+@pytest.mark.parametrize("cell", CELLS, ids=cell_id)
+def test_cell_with_the_default_config(untuned_device, cell):
+    check_cell(cell, untuned_device, "triton")
+
+
+def test_the_matrix_is_the_promised_one():
+    """Spelled out apart from the backends, so that one which starts refusing everything cannot pass."""
+    for cell in CELLS:
+        paired = cell.blocks != (TILE, TILE)
+        plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
+        vendor = cell.dtypes == (E4M3, E4M3) and (cell.epilogue is None or plain_bias)
+        expected = {GPUS["sm_90"]: "cublaslt" if vendor else "triton", A100: None, MI300: None}
+        expected |= {gpu: "triton" for arch, gpu in GPUS.items() if arch != "sm_90"}
+        expected |= {GPUS["sm_90"]._replace(cuda=(12, 8)): "triton", ql.target.Target("cpu"): "reference"}
+        for target, backend in expected.items():
+            assert explain(cell, target, None).backend == (backend if paired else None)
+            assert explain(cell, target, "reference").backend == ("reference" if paired else None)
+
+
+@pytest.mark.usefixtures("no_launches")
+def test_a_refusal_names_the_way_out():
+    a, b = operands(CELLS[0], "cpu")
+    message = 'backend "cublaslt" cannot fuse Gelu. Use backend="triton", or leave backend unset.'
+    with pretend(GPUS["sm_90"]), pytest.raises(ql.UnsupportedError, match=message):
+        ql.gemm(a, b, epilogue=ql.Gelu(), backend="cublaslt")
+    every_reason = r'(?s)cublaslt has .* Hopper.*triton needs a GPU with FP8.*only with backend="reference"'
+    with pretend(A100), pytest.raises(ql.UnsupportedError, match=every_reason):
+        ql.gemm(a, b)
+
+
+def test_the_page_in_the_docs_is_current():
+    assert (ROOT / "docs/support.md").read_text() == support.page(), "run `make docs`"

@@ -1,0 +1,101 @@
+"""The Triton quantizer equals the reference byte for byte."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import quantlib as ql
+from quantlib.formats import E5M2, WIDE_DTYPES
+from quantlib.quantize import reference
+from quantlib.quantize.op import SCHEMES
+from quantlib.quantize.quantizer import quantize_orientations
+from tests.support.data import QUANTIZERS, ROWS, TILES, assert_same_bytes, label, matrices, varied
+
+
+def expected(x, quantizer):
+    return reference.quantize(x.cpu(), SCHEMES[quantizer._scheme])
+
+
+def check_both_ways(x, quantizer):
+    plain, transposed = quantizer.quantize_with_transpose(x)
+    assert_same_bytes(plain, expected(x, quantizer))
+    assert_same_bytes(transposed, expected(x.T, quantizer))
+
+
+@pytest.mark.parametrize("dtype", WIDE_DTYPES, ids=label)
+@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=label)
+def test_every_format(kernel_device, quantizer, dtype):
+    check_both_ways(varied(300, 656, dtype, kernel_device, spread=3), quantizer)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
+@pytest.mark.parametrize("quantizer", QUANTIZERS[:4], ids=label)
+def test_every_finite_16_bit_value(kernel_device, quantizer, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
+    check_both_ways(torch.where(values.isfinite(), values, 0).to(kernel_device), quantizer)
+
+
+@settings(max_examples=20)
+@given(matrices(dtypes=[torch.bfloat16, torch.float32]), st.sampled_from([ROWS, TILES]))
+def test_random_shapes_and_magnitudes(kernel_device, x, quantizer):
+    check_both_ways(x.to(kernel_device), quantizer)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=label)
+@pytest.mark.parametrize("shape", [(0, 712), (7, 0), (1, 1), (1, 712), (7, 520), (5743, 136), (129, 128)], ids=str)
+def test_ragged_shapes(kernel_device, shape, quantizer):
+    check_both_ways(varied(*shape, torch.bfloat16, kernel_device), quantizer)
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.T,
+    "sliced": lambda x: x[3:150, 16:216],
+    "stepped": lambda x: x[::2, ::3],
+    "misaligned": lambda x: x.flatten()[1 : 1 + 144 * 256].view(144, 256),
+    "broadcast rows": lambda x: x[:1].expand(130, -1),
+    "broadcast scalar": lambda x: x[0, 0].expand(130, 140),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=label)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(kernel_device, layout, quantizer):
+    check_both_ways(LAYOUTS[layout](varied(160, 400, torch.bfloat16, kernel_device)), quantizer)
+
+
+@pytest.mark.ragged
+def test_a_remembered_launch_is_not_reused_for_a_misaligned_tensor(kernel_device):
+    storage = varied(1, 144 * 256 + 8, torch.bfloat16, kernel_device).flatten()
+    for offset in (0, 8, 1, 0, 1):
+        check_both_ways(storage[offset : offset + 144 * 256].view(144, 256), ROWS)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("column_major", [False, True])
+@pytest.mark.parametrize(
+    "pair",
+    [(ROWS, None), (None, ROWS), (ROWS, TILES), (TILES, ql.SubchannelQuantizer(dtype=E5M2, pow2=False))],
+    ids=["plain", "transposed", "rows and tiles", "two formats"],
+)
+def test_each_orientation_has_its_own_quantizer(kernel_device, pair, column_major):
+    x = varied(144, 272, torch.bfloat16, kernel_device)
+    x = x.T if column_major else x
+    wanted = [expected(t, quantizer) for t, quantizer in zip((x, x.T), pair, strict=True) if quantizer]
+    for actual, want in zip(quantize_orientations(x, *pair), wanted, strict=True):
+        assert_same_bytes(actual, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2**17 + 131, 2**14), (2**24 + 131, 128)], ids=str)
+def test_more_than_2_to_the_31_elements(shape):
+    x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+    x[-131:] = tail = varied(131, shape[1], torch.bfloat16, "cuda")
+    plain, transposed = ROWS.quantize_with_transpose(x)
+    assert_same_bytes(ql.QuantizedTensor.from_parts(plain.data[-131:], plain.scale[-131:], (1, 128)), expected(tail, ROWS))
+    last = ql.QuantizedTensor.from_parts(transposed.data[:, -131:], transposed.scale[:, -2:], (1, 128))
+    assert_same_bytes(last, expected(tail.T, ROWS))
+    del x, plain, transposed
+    torch.cuda.empty_cache()

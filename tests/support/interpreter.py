@@ -1,0 +1,64 @@
+"""Gives Triton's interpreter the float semantics of compiled kernels.
+
+As shipped it casts to FP8 and bfloat16 wrongly (1.97 becomes 1.0) and does bfloat16 arithmetic on the raw bits.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+}
+
+
+def _cast(array, source, destination, rounding):
+    if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+        raise NotImplementedError("rounding toward zero is not modelled")
+    values = torch.frombuffer(bytearray(array.tobytes()), dtype=DTYPES[source.name]).float()
+    dtype = DTYPES[destination.name]
+    if destination.is_fp8():  # The GPU's cast saturates.
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    raw = values.to(dtype).view(torch.uint8).numpy()
+    return raw.view(f"uint{destination.primitive_bitwidth}").reshape(array.shape)
+
+
+def _as_float32(handle):
+    return interpreter.TensorHandle(_cast(handle.data, handle.dtype.scalar, tl.float32, None).view("f4"), tl.float32)
+
+
+def repair():
+    builder = interpreter.InterpreterBuilder
+    dot, binary_op, patch_tensor = builder.create_dot, builder.binary_op, interpreter._patch_lang_tensor
+    reduce = interpreter.ReduceOps.apply_impl
+
+    def checked_binary_op(self, left, right, op):
+        if left.dtype.scalar == tl.bfloat16:
+            raise TypeError("the interpreter has no bfloat16 arithmetic: widen to float32 first")
+        return binary_op(self, left, right, op)
+
+    def patch_tensor_with_index(tensor, scope):  # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+
+    def reduce_in_halves(self, inputs):
+        """The stock path for a kernel's own combining function calls it once for each element."""
+        if not self.combine_fn.fn.__module__.startswith("quantlib."):
+            return reduce(self, inputs)
+        (tensor,) = inputs
+        array = tensor.handle.data
+        while array.shape[self.axis] > 1:
+            halves = (self.to_tensor(half, tensor.dtype) for half in np.split(array, 2, self.axis))
+            array = self.combine_fn.fn(*halves).handle.data
+        return [self.to_tensor(array.squeeze(self.axis), tensor.dtype)]
+
+    interpreter._convert_float = _cast
+    interpreter._patch_lang_tensor = patch_tensor_with_index
+    interpreter.ReduceOps.apply_impl = reduce_in_halves
+    builder.binary_op = checked_binary_op
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _as_float32(a), _as_float32(b), *rest)

@@ -1,0 +1,88 @@
+"""Compiles the kernels for a GPU that is not there, as the library's own launchers would specialize them.
+
+Run as `python -m tests.support.offline ARCH`, in a process without Triton's interpreter; prints JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import quantlib as ql
+from quantlib.launch import Launcher
+from quantlib.quantize.quantizer import quantize_orientations
+from tests.support.targets import GPUS, pretend
+
+ROWS, TILES = ql.SubchannelQuantizer(), ql.BlockQuantizer()
+
+
+def launches():
+    """The launches of training, by name."""
+    x = torch.zeros(256, 512, dtype=torch.bfloat16)
+    rows, tiles = (
+        ql.QuantizedTensor.from_parts(x.to(torch.float8_e4m3fn), torch.ones(256 // height, 4), (height, 128))
+        for height in (1, 128)
+    )
+    e5m2 = ql.QuantizedTensor.from_parts(x.to(torch.float8_e5m2), rows.scale, (1, 128))
+    vector, matrix = torch.zeros(256), torch.zeros(256, 256, dtype=torch.bfloat16)
+
+    def gemm(a, b, epilogue=None):
+        return lambda: ql.gemm(a, b, epilogue=epilogue, backend="triton")
+
+    return {
+        "quantize rows": lambda: ROWS.quantize(x),
+        "quantize rows, both ways": lambda: ROWS.quantize_with_transpose(x),
+        "quantize tiles, both ways": lambda: TILES.quantize_with_transpose(x),
+        "quantize rows and tiles": lambda: quantize_orientations(x, ROWS, TILES),
+        "quantize float32 rows, both ways": lambda: ROWS.quantize_with_transpose(x.float()),
+        "quantize float32 tiles, both ways": lambda: TILES.quantize_with_transpose(x.float()),
+        "quantize E5M2, both ways": lambda: ql.SubchannelQuantizer(dtype=e5m2.dtype).quantize_with_transpose(x),
+        "quantize fp32 scales, both ways": lambda: ql.SubchannelQuantizer(pow2=False).quantize_with_transpose(x),
+        "gemm Bias": gemm(rows, tiles, ql.Bias(vector)),
+        "gemm Gelu": gemm(rows, tiles, ql.Gelu(vector, matrix)),
+        "gemm DGelu": gemm(e5m2, tiles, ql.DGelu(matrix, vector)),
+        "gemm BiasGrad": gemm(rows, rows, ql.BiasGrad(vector)),
+        "gemm Accumulate": gemm(tiles, rows, ql.Accumulate(matrix.float())),
+    }
+
+
+def _cuobjdump(cubin, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+def resources(binary):
+    usage = _cuobjdump(binary.asm["cubin"], "-res-usage")
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage).group(1)) for name in ("REG", "STACK"))
+    return {"registers": registers, "spilled_bytes": stack, "shared": binary.metadata.shared}
+
+
+def compile_for(arch, launch):
+    """The binary of the one kernel that `launch()` starts."""
+    target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: arch, get_current_stream=id)
+    )
+    binaries = []
+
+    def compile_only(self, programs, tensors, scalars, config):
+        options = {"num_warps": config.warps, "num_stages": config.stages}
+        binaries.append(self.kernel.warmup(*tensors, *scalars, grid=(programs,), **options))
+
+    with pretend(GPUS[arch]), mock.patch.object(Launcher, "__call__", compile_only):
+        launch()
+    (binary,) = binaries
+    return binary
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: resources(compile_for(sys.argv[1], launch)) for name, launch in launches().items()}))

@@ -1,0 +1,27 @@
+"""Devices as data, and a way to have the library believe in one."""
+
+import contextlib
+import sys
+from unittest import mock
+
+from quantlib.target import Target, target_of
+
+GPUS = {
+    "sm_89": Target("nvidia", "sm_89", "L40S", 142, 101376, (13, 0), True),
+    "sm_90": Target("nvidia", "sm_90", "H100", 132, 232448, (13, 0), True),
+    "sm_100": Target("nvidia", "sm_100", "B200", 148, 232448, (13, 0), True),
+    "sm_120": Target("nvidia", "sm_120", "RTX 5090", 170, 101376, (13, 0), True),
+}
+A100 = Target("nvidia", "sm_80", "A100", 108, 166912, (13, 0), True)
+MI300 = Target("amd", "gfx942", "MI300X", 304)
+
+
+@contextlib.contextmanager
+def pretend(target):
+    """Every device is `target` inside the block."""
+    users = [m for name, m in sys.modules.items() if name.startswith("quantlib.") and "target_of" in vars(m)]
+    with contextlib.ExitStack() as stack:
+        for module in users:
+            if module.__name__ != target_of.__module__:
+                stack.enter_context(mock.patch.object(module, "target_of", lambda device: target))
+        yield
