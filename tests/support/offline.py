@@ -60,10 +60,24 @@ def _cuobjdump(cubin, flag):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
 
+def _main_loop(sass):
+    """The instructions of the loops that multiply matrices; or all of them, for a kernel that multiplies none."""
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", sass)]
+    multiplies = [address for address, text in code if re.search(r"\b(QG|Q|H|UTCQ)MMA", text)]
+    if not multiplies:
+        return [text for _, text in code]
+    jumps = [(int(jump[1], 16), end) for end, text in code if (jump := re.search(r"BRA\b.*0x([0-9a-f]+)", text))]
+    start, end = min(((a, b) for a, b in jumps if any(a <= m <= b for m in multiplies)), key=lambda j: j[1] - j[0])
+    return [text for address, text in code if start <= address <= end]
+
+
 def resources(binary):
-    usage = _cuobjdump(binary.asm["cubin"], "-res-usage")
-    registers, stack = (int(re.search(rf"{name}:(\d+)", usage).group(1)) for name in ("REG", "STACK"))
-    return {"registers": registers, "spilled_bytes": stack, "shared": binary.metadata.shared}
+    usage, sass = (_cuobjdump(binary.asm["cubin"], flag) for flag in ("-res-usage", "-sass"))
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "shared": binary.metadata.shared,
+        "spills_in_main_loop": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in _main_loop(sass)),
+    }
 
 
 def compile_for(arch, launch):

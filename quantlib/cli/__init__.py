@@ -1,0 +1,26 @@
+"""The command line."""
+
+import argparse
+import sys
+
+from quantlib.cli import bench, demo
+from quantlib.cli.arguments import UsageError
+from quantlib.errors import UnsupportedError
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m quantlib", description="Blockwise FP8 training for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in (("demo", demo), ("bench", bench)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (UsageError, UnsupportedError) as error:
+        print(f"quantlib {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

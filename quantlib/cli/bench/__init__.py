@@ -1,0 +1,67 @@
+"""Race quantlib against bf16 and the installed peers on this GPU."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from importlib import metadata
+
+import torch
+from tqdm import tqdm
+
+from quantlib.cli.arguments import UsageError, positive
+from quantlib.cli.bench import kernels, layers, models, peers
+from quantlib.cli.bench.race import Row
+from quantlib.target import target_of, triton_refusal
+
+SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
+    "quantize": kernels.quantize_suite,
+    "gemm": kernels.gemm_suite,
+    "linear": layers.linear_suite,
+    "host": layers.host_suite,
+    "sizes": layers.sizes_suite,
+    "step": models.step_suite,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--rounds", type=positive, default=5, help="shuffled rounds in each race (default: 5)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if unknown := [name for name in arguments.suites if name not in SUITES]:
+        raise UsageError(f"there is no suite {unknown[0]!r}. Choose from {', '.join(SUITES)}.")
+    if not torch.cuda.is_available():
+        raise UsageError("the benchmark needs a GPU, and PyTorch sees none. `demo` runs without one.")
+    target = target_of(torch.device("cuda"))
+    if reason := triton_refusal(target):
+        raise UsageError(f"the benchmark {reason}.")
+
+    system = {"gpu": target.name, "torch": str(torch.__version__)}
+    system |= {package: metadata.version(package) for package in ("triton", *peers.installed())}
+    if not arguments.json:
+        print(", ".join(f"{name} {version}" for name, version in system.items()))
+    results = {}
+    for name in arguments.suites or SUITES:
+        torch.manual_seed(0)
+        rows = list(tqdm(SUITES[name](arguments.rounds), desc=name, unit=" rows", leave=False, disable=None))
+        torch.cuda.empty_cache()
+        results[name] = [row._asdict() for row in rows]
+        if not arguments.json:
+            print(f"\n{name}\n{table(rows)}", flush=True)
+    if arguments.json:
+        print(json.dumps({"system": system, "suites": results}, indent=1))
+
+
+def table(rows: list[Row]) -> str:
+    case_width, name_width = (max(len(row[column]) for row in rows) for column in (0, 1))  # type: ignore[arg-type]
+    lines = []
+    for index, row in enumerate(rows):
+        case = "" if index and rows[index - 1].case == row.case else row.case
+        value = "" if row.value is None else f"{row.value:,.{3 if row.value < 100 else 0}f}"
+        lines.append(
+            f"  {case:<{case_width}}  {row.candidate:<{name_width}}  {value:>8} {row.unit:<7} "
+            f"{row.ratio:6.3f}x {row.compared}"
+        )
+    return "\n".join(lines)

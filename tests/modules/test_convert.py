@@ -1,0 +1,218 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import quantlib as ql
+from tests.support.data import assert_all_equal
+from tests.support.training import expect_gemms, mlp, step
+
+DEFAULT = ql.BlockScaling()
+
+
+def tree(**children):
+    return nn.ModuleDict({name: child or nn.Linear(8, 8) for name, child in children.items()})
+
+
+def notes(report):
+    """Each layer that was left, and why."""
+    return {layer.name: layer.note for layer in report.layers if not layer.converted}
+
+
+def stock_mlp():
+    return nn.Sequential(nn.Linear(160, 200), nn.GELU(), nn.Linear(200, 160))
+
+
+def test_state_dicts_load_strictly_both_ways():
+    converted, stock = mlp(recipe=DEFAULT), stock_mlp()
+    stock.load_state_dict(converted.state_dict(), strict=True)
+    other = mlp()
+    other.load_state_dict(stock.state_dict(), strict=True)
+    assert_all_equal(other.parameters(), converted.parameters())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"])
+def test_copies_keep_the_bound_recipe(clone):
+    model, x = mlp(recipe=ql.BlockScaling(pow2=False)), torch.randn(5, 160)
+    expected = step(model, x)
+    with expect_gemms(6):
+        assert_all_equal(step(clone(model), x), expected)
+
+
+def test_ties_hooks_frozen_flags_and_an_earlier_optimizer_survive():
+    model, seen = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), []
+    model[1].weight = model[0].weight
+    model[0].bias.requires_grad_(False)
+    model[1].register_forward_hook(lambda *_: seen.append("hook"))
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=1), model[0].weight.detach().clone()
+    ql.convert(model, DEFAULT)
+    with expect_gemms(5):
+        model(torch.randn(4, 8)).sum().backward()
+    optimizer.step()
+    assert (seen, model[1].weight is model[0].weight, model[0].bias.grad) == (["hook"], True, None)
+    assert torch.equal(model[0].weight, before - model[0].weight.grad)
+
+
+def test_a_model_converted_on_the_meta_device_trains_once_it_has_weights():
+    source, x = mlp(recipe=DEFAULT), torch.randn(5, 160)
+    model = mlp("meta", DEFAULT).to_empty(device="cpu")
+    model.load_state_dict(source.state_dict())
+    assert_all_equal(step(model, x), step(source, x))
+
+
+def test_converting_twice_changes_only_a_recipe_that_is_given():
+    model, tiled = stock_mlp(), ql.BlockScaling(tile_wgrad=True)
+    first = ql.convert(model, DEFAULT)
+    assert (ql.convert(model), type(model[0]), model[0].recipe) == (first, ql.Linear, DEFAULT)
+    report = ql.convert(model, tiled, skip="2")
+    assert (model[0].recipe, model[2].recipe) == (tiled, DEFAULT)
+    assert (report.layers[1].converted, report.layers[1].note) == (True, "already a quantlib layer, and unchanged")
+
+
+def test_revert_leaves_no_trace():
+    model = stock_mlp()
+    attributes = set(vars(model[0]))
+    ql.convert(model, DEFAULT)
+    model(torch.randn(2, 160))
+    ql.revert(model)
+    assert (type(model[0]), set(vars(model[0]))) == (nn.Linear, attributes)
+    assert b"quantlib" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize(
+    ("skip", "left"),
+    [
+        ("up", {"a.up", "b.up"}),
+        (["a"], {"a.up", "a.setup"}),
+        (("b.*", "*set*"), {"b.up", "a.setup"}),
+        (lambda name, module: module.out_features == 3, {"a.setup"}),
+    ],
+)
+def test_skip(skip, left):
+    model = tree(a=tree(up=None, setup=nn.Linear(8, 3)), b=tree(up=None), c=None)
+    assert notes(ql.convert(model, skip=skip)) == dict.fromkeys(left, "matched `skip`")
+    assert {name for name, module in model.named_modules() if type(module) is nn.Linear} == left
+
+
+def test_a_shared_layer_is_skipped_under_any_of_its_names():
+    shared = nn.Linear(8, 8)
+    assert notes(ql.convert(tree(a=shared, b=shared, c=None), skip="b")) == {"a": "matched `skip`"}
+
+
+def test_a_glob_that_matches_nothing_warns():
+    with pytest.warns(UserWarning, match="skip='donw' matches no name"):
+        ql.convert(tree(down=None), skip="donw")
+
+
+def test_heads_routers_and_adapters_are_left_but_their_lookalikes_are_not():
+    block = tree(
+        output=None,
+        mlp=tree(gate=None, up=None),
+        moe=tree(gate=None, experts=nn.ModuleList([tree(gate=None)])),
+        switch=tree(router=tree(dense=None)),
+        q=tree(base_layer=None, lora_A=tree(default=None)),
+    )
+    assert notes(ql.convert(tree(layers=nn.ModuleList([block]), output=None))) == {
+        "layers.0.moe.gate": "MoE router",
+        "layers.0.switch.router.dense": "MoE router",
+        "layers.0.q.lora_A.default": "LoRA adapter",
+        "output": "output head",
+    }
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_head_without_a_telling_name_is_known_by_its_embedding(tied):
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 50))
+    if tied:
+        model[2].weight = model[0].weight
+        model.append(nn.Linear(50, 4))
+    assert notes(ql.convert(model)) == {"2": "output head"}
+    ql.convert(model[2])
+    assert type(model[2]) is ql.Linear
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_layers_that_would_not_really_run_in_fp8_are_left_with_a_reason():
+    patched = nn.Linear(8, 8)
+    patched.forward = torch.relu
+    model = tree(
+        plain=None,
+        subclass=Doubling(8, 8),
+        normed=nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+        lazy=nn.LazyLinear(8),
+        patched=patched,
+        wide=nn.Linear(8, 8).double(),
+    )
+    assert notes(ql.convert(model)) == {
+        "subclass": "Doubling is a subclass, which may compute something else",
+        "normed": "ParametrizedLinear is a subclass, which may compute something else",
+        "lazy": "LazyLinear is a subclass, which may compute something else",
+        "patched": "its forward has been replaced",
+        "wide": "its weight is torch.float64",
+    }
+    assert type(model["subclass"]) is Doubling
+
+
+def test_the_report_on_a_transformer_encoder_layer_is_true():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(2, 5, 16)
+    report = ql.convert(layer, DEFAULT)
+    assert set(notes(report)) == {"self_attn", "self_attn.out_proj"}
+    assert all("not in FP8 where eval mode" in entry.note for entry in report.layers if entry.converted)
+    with expect_gemms(2):
+        layer(x)
+    with torch.no_grad(), expect_gemms(0):
+        layer.eval()(x)
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad(), expect_gemms(2):
+            layer(x)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_the_report_prints_repeated_blocks_once_and_marks_small_layers():
+    with torch.device("meta"):
+        blocks = nn.ModuleList(tree(up=nn.Linear(4096, 14336), kv=nn.Linear(4096, 128)) for _ in range(3))
+        report = ql.convert(tree(layers=blocks, lm_head=nn.Linear(4096, 1000)), skip="1.kv")
+    assert len(report.layers) == 7
+    assert str(report).splitlines() == [
+        "Converted 5 of 7 layers to FP8. 2 of them may be too small to gain; `skip=` leaves layers out.",
+        "  layers.{0-2}.up  14336x4096  FP8",
+        "  layers.{0,2}.kv  128x4096    FP8   too small to gain",
+        "  layers.1.kv      128x4096    left  matched `skip`",
+        "  lm_head          1000x4096   left  output head",
+    ]
+
+
+def failing_predicate(name, module):
+    return 1 / (name != "b") < 0
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"skip": "*"}, ValueError, r"(?s)no nn.Linear or Conv1D layer to convert.*a .*matched `skip`"),
+        ({"skip": [nn.Linear]}, TypeError, "skip must be a name glob"),
+        ({"skip": None}, TypeError, "skip must be a name glob"),
+        ({"skip": failing_predicate}, ZeroDivisionError, "division"),
+        ({"recipe": ql.BlockScaling}, TypeError, r"instance such as BlockScaling\(\)"),
+    ],
+)
+def test_an_error_leaves_the_model_as_it_was(options, error, message):
+    model = tree(a=None, b=None)
+    with pytest.raises(error, match=message):
+        ql.convert(model, **options)
+    assert {type(layer) for layer in model.values()} == {nn.Linear}
+
+
+def test_something_without_linear_layers_is_an_error():
+    with pytest.raises(ValueError, match=r"Conv2d has no nn\.Linear"):
+        ql.convert(nn.Conv2d(1, 1, 1))
+    with pytest.raises(TypeError, match="model is a dict"):
+        ql.convert({})
