@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -106,7 +107,7 @@ class _Survey:
             reason = _other_matmul(module)
             return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
 
-        shape = (module.out_features, module.in_features) if isinstance(module, nn.Linear) else (module.nf, module.nx)
+        shape = _shape(module)
         reason = self._reason_to_leave(module, names)
         ours = isinstance(module, tuple(self._replacements.values()))
         if reason is not None and not ours:
@@ -136,6 +137,10 @@ class _Survey:
         if isinstance(layer.weight, Tensor) and layer.weight.dtype not in WIDE_DTYPES:
             return f"its weight is {layer.weight.dtype}"
         return None
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    return (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else (layer.nf, layer.nx)
 
 
 def _other_matmul(module: nn.Module) -> str | None:

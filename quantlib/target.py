@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ class Target(NamedTuple):
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device.type, name=device.type.upper())
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.cuda is None:
         return Target("amd", gpu.gcnArchName.split(":")[0], gpu.name, gpu.multi_processor_count)
     return Target(

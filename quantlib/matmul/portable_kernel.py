@@ -11,7 +11,7 @@ GROUP = tl.constexpr(16)
 
 @triton.jit
 def _gaussian_cdf(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
-    if TANH:  # noqa: SIM108
+    if TANH:
         cdf = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
     else:
         cdf = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
@@ -33,7 +33,7 @@ def _load_scales(
     scales: tl.tensor, stride: tl.tensor, first: tl.tensor, index: tl.tensor, step: tl.tensor, TILED: tl.constexpr
 ) -> tl.tensor:
     """One scale for each of the rows `index`; or a single one, if they lie in the 128x128 tile of row `first`."""
-    if TILED:  # noqa: SIM108
+    if TILED:
         pointer = scales + first // 128 * stride + step + tl.zeros((1,), tl.int32)
     else:
         pointer = scales + step * stride.to(tl.int64) + index

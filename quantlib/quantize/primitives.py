@@ -53,7 +53,7 @@ def block_scale(amax: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr) -> tl.te
 @triton.jit
 def to_fp8(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
     """`x / scale`, rounded once to nearest even. `VIA_FP16` says that the GPU's cast rounds to fp16 on its way."""
-    if POW2:  # noqa: SIM108
+    if POW2:
         scaled = x.to(tl.float32) * _from_bits(0x7F000000 - scale.to(tl.int32, bitcast=True))
     else:
         scaled = tl.div_rn(x.to(tl.float32), scale)

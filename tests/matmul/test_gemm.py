@@ -14,7 +14,16 @@ from tests.support.data import ROWS, TILES, assert_within, exact_product, label,
 
 each_pair = pytest.mark.parametrize("pair", SCALING_PAIRS, ids=lambda pair: "-".join(map(block_name, pair)))
 QUANTIZER = {SUBCHANNEL: ROWS, TILE: TILES}
-SIZES = [(0, 16, 128), (5, 0, 128), (5, 7, 0), (1, 1, 1), (1, 520, 712), (7, 712, 520), (5743, 24, 136), (129, 257, 130)]
+SIZES = [
+    (0, 16, 128),
+    (5, 0, 128),
+    (5, 7, 0),
+    (1, 1, 1),
+    (1, 520, 712),
+    (7, 712, 520),
+    (5743, 24, 136),
+    (129, 257, 130),
+]
 
 
 def quantized(pair, a, b):
@@ -97,7 +106,11 @@ def test_leading_axes_of_a_are_kept(device):
 @pytest.mark.parametrize("backend", ["cublaslt", "triton"])
 @pytest.mark.parametrize(("n", "k"), [(128, 2**14), (2**14, 128)], ids=["operand", "output"])
 def test_more_than_2_to_the_31_elements(backend, n, k):
-    m, tail, b = 2**17 + 131, small_integers(131, k, SUBCHANNEL, device="cuda"), small_integers(n, k, TILE, device="cuda")
+    m, tail, b = (
+        2**17 + 131,
+        small_integers(131, k, SUBCHANNEL, device="cuda"),
+        small_integers(n, k, TILE, device="cuda"),
+    )
     data, scale = torch.zeros(m, k, dtype=E4M3, device="cuda"), torch.ones(m, k // 128, device="cuda")
     data[-131:], scale[-131:] = tail.data, tail.scale
     out = ql.gemm(ql.QuantizedTensor.from_parts(data, scale, SUBCHANNEL), b, backend=backend)

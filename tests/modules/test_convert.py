@@ -33,7 +33,9 @@ def test_state_dicts_load_strictly_both_ways():
     assert_all_equal(other.parameters(), converted.parameters())
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
+)
 def test_copies_keep_the_bound_recipe(clone):
     model, x = mlp(recipe=ql.BlockScaling(pow2=False)), torch.randn(5, 160)
     expected = step(model, x)

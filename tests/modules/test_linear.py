@@ -164,7 +164,9 @@ def test_a_gradient_of_stride_0_and_a_second_backward(device):
 def test_the_output_may_be_changed_in_place(real_device, shape, out_features):
     layer = ql.Linear(160, out_features, device=real_device, dtype=torch.bfloat16, recipe=DEFAULT)
     x = torch.randn(shape, device=real_device, dtype=torch.bfloat16)
-    assert_all_equal(step(layer, x, forward=lambda x: layer(x).relu_()), step(layer, x, forward=lambda x: layer(x).relu()))
+    assert_all_equal(
+        step(layer, x, forward=lambda x: layer(x).relu_()), step(layer, x, forward=lambda x: layer(x).relu())
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,7 +181,10 @@ def test_frozen_tensors_cost_nothing(real_device, x_trains, weight_trains, saved
         y = layer(x)
     with expect_gemms(len(saved)):
         y.sum().backward()
-    layout = {"x": [(E4M3, (256, 384)), (torch.float32, (3, 256))], "weight": [(E4M3, (256, 128)), (torch.float32, (2, 4))]}
+    layout = {
+        "x": [(E4M3, (256, 384)), (torch.float32, (3, 256))],
+        "weight": [(E4M3, (256, 128)), (torch.float32, (2, 4))],
+    }
     assert [(t.dtype, t.shape) for t in packed] == [entry for name in saved for entry in layout[name]]
     assert (x.grad is not None, layer.weight.grad is not None) == (x_trains, weight_trains)
     assert layer.bias.grad.tolist() == [384] * 128

@@ -94,7 +94,9 @@ def test_more_than_2_to_the_31_elements(shape):
     x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
     x[-131:] = tail = varied(131, shape[1], torch.bfloat16, "cuda")
     plain, transposed = ROWS.quantize_with_transpose(x)
-    assert_same_bytes(ql.QuantizedTensor.from_parts(plain.data[-131:], plain.scale[-131:], (1, 128)), expected(tail, ROWS))
+    assert_same_bytes(
+        ql.QuantizedTensor.from_parts(plain.data[-131:], plain.scale[-131:], (1, 128)), expected(tail, ROWS)
+    )
     last = ql.QuantizedTensor.from_parts(transposed.data[:, -131:], transposed.scale[:, -2:], (1, 128))
     assert_same_bytes(last, expected(tail.T, ROWS))
     del x, plain, transposed

@@ -99,7 +99,9 @@ def test_only_the_block_with_inf_or_nan_gets_a_nan_scale(device, quantizer, dtyp
     x = varied(160, 272, dtype, device, spread=2)
     clean = quantizer.quantize_with_transpose(x)
     x[130, 5] = bad
-    for q, expected, (row, column) in zip(quantizer.quantize_with_transpose(x), clean, [(130, 5), (5, 130)], strict=True):
+    for q, expected, (row, column) in zip(
+        quantizer.quantize_with_transpose(x), clean, [(130, 5), (5, 130)], strict=True
+    ):
         expected.scale[row // quantizer.block[0], column // 128] = math.nan
         torch.testing.assert_close(q.scale, expected.scale, rtol=0, atol=0, equal_nan=True)
         torch.testing.assert_close(q.dequantize(), expected.dequantize(), rtol=0, atol=0, equal_nan=True)

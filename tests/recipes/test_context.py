@@ -110,7 +110,12 @@ def test_a_block_around_an_unconverted_model_warns():
 @pytest.mark.usefixtures("_nothing_compiled")
 def test_a_worker_thread_does_not_inherit_the_block_which_warns():
     model = mlp()
-    with pytest.warns(UserWarning, match="bind_recipe"), ql.fp8_recipe(), ThreadPoolExecutor(1) as pool, expect_gemms(0):
+    with (
+        pytest.warns(UserWarning, match="bind_recipe"),
+        ql.fp8_recipe(),
+        ThreadPoolExecutor(1) as pool,
+        expect_gemms(0),
+    ):
         pool.submit(model, torch.ones(160)).result()
 
 

@@ -23,5 +23,5 @@ def pretend(target):
     with contextlib.ExitStack() as stack:
         for module in users:
             if module.__name__ != target_of.__module__:
-                stack.enter_context(mock.patch.object(module, "target_of", lambda device: target))
+                stack.enter_context(mock.patch.object(module, "target_of", return_value=target))
         yield

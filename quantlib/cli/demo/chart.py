@@ -1,5 +1,6 @@
 """Two loss curves, drawn in text."""
 
+import itertools
 import math
 import statistics
 
@@ -8,7 +9,7 @@ _WIDTH, _HEIGHT = 60, 14
 
 def _resample(losses: list[float]) -> list[float]:
     edges = [column * len(losses) // _WIDTH for column in range(_WIDTH + 1)]
-    return [statistics.fmean(losses[start : max(end, start + 1)]) for start, end in zip(edges, edges[1:], strict=False)]
+    return [statistics.fmean(losses[start : max(end, start + 1)]) for start, end in itertools.pairwise(edges)]
 
 
 def chart(wide_name: str, wide: list[float], fp8: list[float]) -> str:

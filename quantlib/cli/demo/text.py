@@ -40,5 +40,7 @@ def read_text(path: Path, encoding: str, limit: int) -> str:
     except UnicodeError as error:
         raise UsageError(f"{path} is not {encoding} text. Name its encoding, as in --encoding cp1252.") from error
     if "\0" in text:
-        raise UsageError(f"{path} holds NUL bytes. Give a plain text file, or --encoding utf-16-le if that is what it is.")
+        raise UsageError(
+            f"{path} holds NUL bytes. Give a plain text file, or --encoding utf-16-le if that is what it is."
+        )
     return text

@@ -1,0 +1,35 @@
+# Each target sets up the virtual environment it needs. To choose versions: make test VENV=.venv-old PINS="torch==2.11.0"
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+RUN := $(VENV)/bin/python
+
+.PHONY: demo test lint docs sanitize
+
+demo: $(VENV)/installed-base
+	$(RUN) -m quantlib demo $(ARGS)
+
+test: $(VENV)/installed-test
+	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal $(ARGS)
+
+lint: $(VENV)/installed-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/installed-base
+	$(RUN) -m quantlib.matmul.support > docs/support.md
+
+# Without the caching allocator, whose large blocks would hide an access past the end of a tensor.
+sanitize: $(VENV)/installed-test
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		$(RUN) -m pytest -q -m "ragged and gpu"
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/installed-%
+$(VENV)/installed-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install $(PINS) -e ".$(if $(filter base,$*),,[$*])"
+	touch $@

@@ -1,0 +1,71 @@
+import itertools
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from quantlib.cli import bench, main
+from quantlib.cli.bench import kernels, layers, models, peers, race
+from quantlib.cli.bench.race import Row
+
+
+def test_a_race_shuffles_its_rounds_and_reports_medians(monkeypatch):
+    clock, calls = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+    def candidate(name, seconds):
+        def call():
+            calls.append(name)
+            clock.now += seconds + (len(calls) == 100)  # One call stalls for a second.
+
+        return call
+
+    seconds = race.race({"a": candidate("a", 0.001), "b": candidate("b", 0.004), "c": candidate("c", 0.002)}, 5)
+    assert seconds == pytest.approx({"a": 0.001, "b": 0.004, "c": 0.002})
+    assert calls.count("a") >= 5 * (30 + 50)
+    assert {before for before, name in itertools.pairwise(calls) if name == "a"} == {"a", "b", "c"}
+
+
+@pytest.mark.parametrize("wrong", [1.1, float("nan")])
+def test_a_wrong_result_gets_no_time(wrong):
+    with pytest.raises(RuntimeError, match="peer is off by"):
+        race.check("peer", [torch.ones(4), torch.full((4,), wrong)], [torch.ones(4)] * 2, 0.05)
+
+
+def test_rows_are_averaged_and_printed():
+    rows = race.speed_rows("small", {"bf16": 0.002, "fp8": 0.002}) + race.speed_rows("big", {"bf16": 0.4, "fp8": 0.1})
+    assert race.geometric_means("mean", rows)[1] == Row("mean", "fp8", None, "", pytest.approx(2.0), "speed")
+    assert bench.table(rows).splitlines()[2:] == [
+        "  big    bf16       400 ms       1.000x speed",
+        "         fp8        100 ms       4.000x speed",
+    ]
+
+
+@pytest.mark.parametrize(("arguments", "message"), [([], "needs a GPU"), (["liner"], "no suite 'liner'")])
+def test_bad_input(monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("suite", bench.SUITES)
+def test_each_suite_prints_json(monkeypatch, capsys, suite):
+    small = {
+        kernels: {"QUANTIZE_SHAPE": (256, 256), "GEMM_SHAPES": [(256, 256, 256)]},
+        layers: {"TOKENS": 256, "SHAPES": [(256, 256)], "SWEEP_TOKENS": [256], "SWEEP_WIDTHS": [256]},
+        models: {"WIDTH": 256, "DEPTH": 1, "CONTEXT": 128},
+        peers: {"_PEERS": {}},
+    }
+    for module, settings in small.items():
+        for name, value in settings.items():
+            monkeypatch.setattr(module, name, value)
+    assert main(["bench", suite, "--json", "--rounds", "1"]) == 0
+    rows = json.loads(capsys.readouterr().out)["suites"][suite]
+    assert rows[0]["ratio"] == 1
+    assert len(rows) > 1
+    assert all(row["ratio"] > 0 for row in rows)
+    if suite == "step":  # 1 byte for each value and 4 for each 128, against 2.
+        assert (rows[1]["case"], rows[1]["ratio"]) == ("saved input", pytest.approx((1 + 4 / 128) / 2))
