@@ -48,7 +48,7 @@ def operands(x: Tensor, plain: Form, transposed: Form) -> tuple[Operand | None, 
 def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """`a @ b.T + bias`, for two matrices that are both quantized or both not."""
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-        return multiply(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), a.shape[0], out_dtype, None)
+        return multiply(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out_dtype, None)
     assert isinstance(a, Tensor)
     assert isinstance(b, Tensor)
     return F.linear(a, b, bias).to(out_dtype)
@@ -61,5 +61,5 @@ def to_saved(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:
 
 def from_saved(data: Tensor | None, scale: Tensor | None, shape: tuple[int, int], form: Form) -> Operand | None:
     if isinstance(form, Quantizer) and data is not None and scale is not None:
-        return QuantizedTensor(data, scale, shape, form.block)
+        return QuantizedTensor(data.contiguous(), scale.contiguous(), shape, form.block)  # Hooks may have changed them.
     return data

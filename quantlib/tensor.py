@@ -44,6 +44,16 @@ def buffer_shapes(rows: int, columns: int, block: Block) -> tuple[tuple[int, int
     return (padded_rows, steps * BLOCK), (ceil_div(rows, BLOCK), round_up(steps, TILE_SCALE_MULTIPLE))
 
 
+def has_layout(q: "QuantizedTensor") -> bool:
+    """False for an instance that was constructed by hand from other tensors, which a kernel would misread."""
+    data, scale = q._data, q._scale
+    return (
+        (data.shape, scale.shape) == buffer_shapes(*matrix_shape(q.shape), q.block)
+        and (data.dtype in FP8_DTYPES and scale.dtype == torch.float32 and data.device == scale.device)
+        and (data.is_contiguous() and scale.is_contiguous())
+    )
+
+
 def pack(data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
     """Copy logically shaped data and scales into fresh buffers."""
     data_shape, scale_shape = buffer_shapes(*matrix_shape(data.shape), block)

@@ -9,7 +9,7 @@ from quantlib.matmul.epilogues import Accumulate, Epilogue, Fusion, flatten
 from quantlib.matmul.op import multiply
 from quantlib.matmul.problem import describe
 from quantlib.target import target_of
-from quantlib.tensor import QuantizedTensor, matrix_shape
+from quantlib.tensor import QuantizedTensor, has_layout, matrix_shape
 
 
 def gemm(
@@ -31,7 +31,7 @@ def gemm(
         UnsupportedError: Before any launch, if no verified code computes this combination.
     """
     fusion, out_dtype = _check(a, b, epilogue, out_dtype, backend)
-    out = multiply(a, b, fusion, matrix_shape(a.shape)[0], out_dtype, backend)
+    out = multiply(_as_matrix(a), b, fusion, out_dtype, backend)
     if isinstance(epilogue, Accumulate):
         return epilogue.out
     return out if len(a.shape) == 2 else out.view((*a.shape[:-1], b.shape[0]))
@@ -47,7 +47,11 @@ def explain_gemm(
 ) -> Explanation:
     """Which backend `gemm` would run with these arguments, and why each other one refuses. Launches nothing."""
     fusion, out_dtype = _check(a, b, epilogue, out_dtype, backend)
-    return explain(describe(a, b, fusion, out_dtype), target_of(a.device), backend)
+    return explain(describe(_as_matrix(a), b, fusion, out_dtype), target_of(a.device), backend)
+
+
+def _as_matrix(a: QuantizedTensor) -> QuantizedTensor:
+    return a if len(a.shape) == 2 else QuantizedTensor(a._data, a._scale, matrix_shape(a.shape), a.block)
 
 
 def _check(
@@ -81,6 +85,8 @@ def _check_operands(a: QuantizedTensor, b: QuantizedTensor) -> None:
             )
         if operand.block not in BLOCKS:
             raise ValueError(f"gemm: {name} has block {operand.block}. Requantize it with one of {BLOCKS}.")
+        if not has_layout(operand):
+            raise ValueError(f"gemm: {name} is not in the GEMM's layout. Build it with QuantizedTensor.from_parts.")
     if len(a.shape) < 1 or len(b.shape) != 2:
         raise ValueError(f"gemm: a must be (..., K) and b (N, K), not {tuple(a.shape)} and {tuple(b.shape)}.")
     if a.shape[-1] != b.shape[1]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK
-from quantlib.library import define_op
+from quantlib.library import define_op, needs_dispatcher
 from quantlib.matmul.dispatch import BACKENDS, choose
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.problem import describe
 from quantlib.target import target_of
-from quantlib.tensor import QuantizedTensor, buffer_shapes
+from quantlib.tensor import QuantizedTensor
 
 # How many products each backend has launched in this process. Replays of a CUDA graph do not count.
 launches: Counter[str] = Counter()
@@ -23,21 +23,20 @@ _OPERANDS = (
 )
 
 
-def _operand(data: Tensor, scale: Tensor, height: int, rows: int, columns: int) -> QuantizedTensor:
-    block = (height, BLOCK)
-    laid_out = (data.shape, scale.shape) == buffer_shapes(rows, columns, block) and scale.dtype == torch.float32
-    if not (laid_out and data.is_contiguous() and scale.is_contiguous()):
-        raise ValueError("gemm: an operand is not in the GEMM's layout. Build it with QuantizedTensor.from_parts.")
-    return QuantizedTensor(data, scale, (rows, columns), block)
+def _run(
+    a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, requested: str | None
+) -> Tensor:
+    problem, target = describe(a, b, fusion, out_dtype), target_of(a.device)
+    backend = choose(problem, target, requested)
+    launches[backend] += 1
+    return BACKENDS[backend].run(problem, a, b, fusion, target)
 
 
 def _multiply(operands: tuple[Any, ...], fusion: Fusion) -> Tensor:
     a_data, a_scale, a_height, b_data, b_scale, b_height, m, n, k, out_dtype, requested = operands
-    a, b = _operand(a_data, a_scale, a_height, m, k), _operand(b_data, b_scale, b_height, n, k)
-    problem, target = describe(a, b, fusion, out_dtype), target_of(a_data.device)
-    backend = choose(problem, target, requested)
-    launches[backend] += 1
-    return BACKENDS[backend].run(problem, a, b, fusion, target)
+    a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), (a_height, BLOCK))
+    b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), (b_height, BLOCK))
+    return _run(a, b, fusion, out_dtype, requested)
 
 
 def _gemm(bias: Tensor | None, *operands: Any) -> Tensor:
@@ -63,8 +62,8 @@ def _gemm_fused_fake(*arguments: Any) -> Tensor:
 
 
 # Two ops, since compilers treat one that may write to an argument more cautiously.
-gemm_op = define_op(f"gemm(Tensor? bias, {_OPERANDS}) -> Tensor", _gemm, _gemm_fake)
-gemm_fused_op = define_op(
+_gemm_op = define_op(f"gemm(Tensor? bias, {_OPERANDS}) -> Tensor", _gemm, _gemm_fake)
+_gemm_fused_op = define_op(
     f"gemm_fused(str kind, str approximate, Tensor? bias, Tensor? read, Tensor(a!)? written, {_OPERANDS}) -> Tensor",
     _gemm_fused,
     _gemm_fused_fake,
@@ -72,11 +71,12 @@ gemm_fused_op = define_op(
 
 
 def multiply(
-    a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, m: int, out_dtype: torch.dtype, backend: str | None
+    a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, backend: str | None
 ) -> Tensor:
-    """Call the op that fits `fusion`, on checked operands of which `a` has `m` rows."""
-    n, k = b.shape
+    """The product of two checked matrices. With Accumulate, the result is in `fusion.written` alone."""
+    plain = fusion.kind is None or fusion.kind == "Bias"
+    if plain and not needs_dispatcher(a._data, b._data, fusion.bias):
+        return _run(a, b, fusion, out_dtype, backend)
+    m, (n, k) = a.shape[0], b.shape
     operands = a._data, a._scale, a.block[0], b._data, b._scale, b.block[0], m, n, k, out_dtype, backend
-    if fusion.kind is None or fusion.kind == "Bias":
-        return gemm_op(fusion.bias, *operands)
-    return gemm_fused_op(*fusion, *operands)
+    return _gemm_op(fusion.bias, *operands) if plain else _gemm_fused_op(*fusion, *operands)

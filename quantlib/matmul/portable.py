@@ -1,13 +1,16 @@
 """The "triton" backend: every scaling pair, format and epilogue, with no feature of one GPU generation."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from quantlib.formats import TILE
+from quantlib.formats import BLOCK, TILE
+from quantlib.launch import REMEMBERED_LAUNCHES, Launch
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Problem, common_refusal
 from quantlib.target import Target, triton_refusal
-from quantlib.tensor import QuantizedTensor, ceil_div
+from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div, round_up
 from quantlib.tuning import config_for
 
 
@@ -15,27 +18,31 @@ def refusal(problem: Problem, target: Target) -> str | None:
     return common_refusal(problem) or triton_refusal(target)
 
 
-def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
-    from quantlib.matmul.portable_kernel import launch  # Triton may be absent.
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _launch(problem: Problem, approximate: str, target: Target) -> Launch:
+    from quantlib.matmul.portable_kernel import gemm_kernel  # Triton may be absent.
 
-    m, n, config = problem.m, problem.n, config_for("gemm", target)
+    (m, n, k), config = problem[:3], config_for("gemm", target)
     # Even with no columns, one column of programs computes BiasGrad.
-    tiles_m, tiles_n = ceil_div(m, config.tile_m), max(ceil_div(n, config.tile_n), 1)
-    written = fusion.written
+    programs = ceil_div(m, config.tile_m) * max(ceil_div(n, config.tile_n), 1)
+    scale_strides = [buffer_shapes(rows, k, block)[1][1] for rows, block in zip((m, n), problem.blocks, strict=True)]
+    flags = *(block == TILE for block in problem.blocks), problem.epilogue or "", approximate == "tanh"
+    scalars = m, n, round_up(k, BLOCK), *scale_strides, *flags, config.tile_m, config.tile_n
+    return Launch(gemm_kernel, programs, scalars, config)
+
+
+def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+    launch, written, partial_sums = _launch(problem, fusion.approximate, target), fusion.written, None
     if fusion.kind == "Accumulate" and written is not None:
         out, written = written, None
     else:
-        out = a._data.new_empty((m, n), dtype=problem.out_dtype)
+        out = torch.empty(problem.m, problem.n, dtype=problem.out_dtype, device=a.device)
     if fusion.kind == "DGelu" and written is not None:
-        # One partial sum for each row of tiles; atomics would make the result differ between runs.
-        written = out.new_empty((tiles_m, n), dtype=torch.float32)
+        # One sum for each row of tiles; atomics would make the result differ between runs.
+        partial_sums = out.new_empty((ceil_div(problem.m, launch.config.tile_m), problem.n), dtype=torch.float32)
 
     bias, read = (None if tensor is None else tensor.contiguous() for tensor in (fusion.bias, fusion.read))
-    sizes = m, n, a._data.shape[1], a._scale.shape[1], b._scale.shape[1]
-    flags = a.block == TILE, b.block == TILE, fusion.kind or "", fusion.approximate == "tanh"
-    tensors = a._data, a._scale, b._data, b._scale, out, bias, read, written
-    launch(tiles_m * tiles_n, tensors, (*sizes, *flags, config.tile_m, config.tile_n), config)
-
-    if fusion.kind == "DGelu" and fusion.written is not None and written is not None:
-        fusion.written.detach().copy_(written.sum(0))
+    launch(a._data, (a._scale, b._data, b._scale, out, bias, read, written if partial_sums is None else partial_sums))
+    if written is not None and partial_sums is not None:
+        written.detach().copy_(partial_sums.sum(0))
     return out

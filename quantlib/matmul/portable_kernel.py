@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from quantlib.launch import Launcher
-
 # Rows of tiles that sweep the columns together, so that both operands stay in L2.
 GROUP = tl.constexpr(16)
 
@@ -110,6 +108,3 @@ def gemm_kernel(
                 a_scale = _load_scales(a_scales, a_stride, first_row, a_row, step, A_TILED)
                 sums += tl.sum(tl.load(a_tile + step * 128).to(tl.float32), 1) * a_scale
             tl.store(written + row, sums, mask=row < m)
-
-
-launch = Launcher(gemm_kernel)

@@ -6,7 +6,7 @@ import torch
 
 from quantlib.formats import SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
 from quantlib.matmul.epilogues import Fusion
-from quantlib.tensor import QuantizedTensor, matrix_shape
+from quantlib.tensor import QuantizedTensor
 
 SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL))
 
@@ -25,8 +25,7 @@ class Problem(NamedTuple):
 
 
 def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype) -> Problem:
-    m, k = matrix_shape(a.shape)
-    bias_dtype = None if fusion.bias is None else fusion.bias.dtype
+    (m, k), bias_dtype = a.shape, None if fusion.bias is None else fusion.bias.dtype
     return Problem(m, b.shape[0], k, (a.block, b.block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype)
 
 

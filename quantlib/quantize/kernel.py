@@ -1,20 +1,24 @@
 """The Triton quantizer: one read of a matrix gives it quantized along either axis or both."""
 
+import math
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import BLOCK, TILE, Scheme
-from quantlib.launch import Launcher
+from quantlib.launch import Launch
 from quantlib.quantize.primitives import store_quantized
 from quantlib.target import Target
 from quantlib.tensor import ceil_div
 from quantlib.tuning import config_for
 
-Output = tuple[Scheme, Tensor, Tensor]  # how to quantize, then the data and scale buffers to fill
 
-
-@triton.jit(do_not_specialize=["rows"])
+# Triton would turn a size of 1 into a constant. The compiler then knows that most of the tile is zero and shares one
+# conversion between several stores, which ptxas before 13.3 miscompiles into stray bytes (Triton issue 11111).
+@triton.jit(do_not_specialize=["rows", "column_groups", "row_stride_groups"])
 def quantize_kernel(
     source: tl.tensor,
     data: tl.tensor,
@@ -22,20 +26,25 @@ def quantize_kernel(
     data_t: tl.tensor,
     scales_t: tl.tensor,
     rows: tl.tensor,
-    columns: tl.tensor,
-    row_stride: tl.tensor,
+    column_groups: tl.tensor,
+    row_stride_groups: tl.tensor,
     column_stride: tl.tensor,
+    GROUP: tl.constexpr,
     TILED: tl.constexpr,
     POW2: tl.constexpr,
     TILED_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    steps = tl.cdiv(columns, 128)
-    row_block, column_block = tl.program_id(0) // steps, tl.program_id(0) % steps
-    row = (row_block.to(tl.int64) * 128 + tl.arange(0, 128))[:, None]
-    column = (column_block.to(tl.int64) * 128 + tl.arange(0, 128))[None, :]
-    x = tl.load(source + row * row_stride + column * column_stride, mask=(row < rows) & (column < columns), other=0.0)
+    """The width and the row stride come in units of `GROUP`, which tells the compiler how wide its loads may be."""
+    columns, row_stride = column_groups.to(tl.int64) * GROUP, row_stride_groups.to(tl.int64) * GROUP
+    steps = tl.cdiv(columns, 128).to(tl.int32)
+    row_block, column_block = (tl.program_id(0) // steps).to(tl.int64), (tl.program_id(0) % steps).to(tl.int64)
+    row, column = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
+    corner = source + (row_block * row_stride + column_block * column_stride) * 128
+    height, width = tl.minimum(rows - row_block * 128, 128), tl.minimum(columns - column_block * 128, 128)
+    inside = (row < height.to(tl.int32)) & (column < width.to(tl.int32))
+    x = tl.load(corner + row * row_stride + column.to(tl.int64) * column_stride, mask=inside, other=0.0)
     if data is not None:
         store_quantized(x, data, scales, row_block, column_block, rows, columns, TILED, POW2, VIA_FP16)
     if data_t is not None:
@@ -44,28 +53,28 @@ def quantize_kernel(
         )
 
 
-_launch = Launcher(quantize_kernel)
-
-
-def _arguments(output: Output | None) -> tuple[tuple[Tensor | None, ...], tuple[bool, bool]]:
-    if output is None:
-        return (None, None), (False, True)
-    scheme, data, scales = output
-    return (data, scales), (scheme.block == TILE, scheme.pow2)
-
-
-def quantize(x: Tensor, plain: Output | None, transposed: Output | None, target: Target) -> None:
-    """Fill the buffers of `x`, of `x.T`, or of both."""
-    (rows, columns), strides = x.shape, x.stride()
+def launcher(
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    schemes: tuple[Scheme | None, Scheme | None],
+    target: Target,
+) -> Callable[[Tensor, list[Tensor]], None]:
+    """A function that fills the buffers of such a matrix and then of its transpose, for each that has a scheme."""
+    # Where each of the kernel's four outputs is in the list of buffers.
+    slots = [0 if schemes[0] else None, 1 if schemes[0] else None, *((-2, -1) if schemes[1] else (None, None))]
+    rows, columns = shape
     if strides[0] == 1 and strides[1] != 1:
         # A column-major matrix is the transpose of a row-major one, for which the kernel is tuned.
-        rows, columns, strides, plain, transposed = columns, rows, strides[::-1], transposed, plain
-    (buffers, flags), (buffers_t, flags_t) = _arguments(plain), _arguments(transposed)
-    # Float32 input and exact division each need more registers for a tile.
-    light = x.element_size() == 2 and flags[1] and flags_t[1]
-    _launch(
+        rows, columns, strides, schemes, slots = columns, rows, strides[::-1], schemes[::-1], slots[2:] + slots[:2]
+    group = next(size for size in (16, 8, 1) if math.gcd(columns, strides[0]) % size == 0)
+    flags = [flag for scheme in schemes for flag in ((scheme.block == TILE, scheme.pow2) if scheme else (False, False))]
+    # Only bfloat16 under power-of-two scales is scaled in 16 bits; any other tile takes twice the registers.
+    light = dtype == torch.bfloat16 and all(scheme.pow2 for scheme in schemes if scheme)
+    launch = Launch(
+        quantize_kernel,
         ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK),
-        (x, *buffers, *buffers_t),
-        (rows, columns, *strides, *flags, *flags_t, target.arch == "sm_89"),
+        (rows, columns // group, strides[0] // group, strides[1], group, *flags, target.arch == "sm_89"),
         config_for("quantize" if light else "quantize_heavy", target),
     )
+    return lambda x, buffers: launch(x, [None if slot is None else buffers[slot] for slot in slots])

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCKS, FP8_DTYPES, Scheme
-from quantlib.library import define_op
+from quantlib.launch import REMEMBERED_LAUNCHES
+from quantlib.library import define_op, needs_dispatcher
 from quantlib.quantize import reference
 from quantlib.target import Target, target_of, triton_refusal
 from quantlib.tensor import buffer_shapes
@@ -17,21 +18,28 @@ from quantlib.tensor import buffer_shapes
 # An op's arguments cannot be objects, so a scheme crosses the dispatcher by name.
 SCHEMES = {s.name: s for s in itertools.starmap(Scheme, itertools.product(BLOCKS, FP8_DTYPES, (True, False)))}
 
-
-def _allocate(x: Tensor, rows: int, columns: int, name: str | None) -> tuple[Scheme, Tensor, Tensor] | None:
-    if name is None:
-        return None
-    scheme = SCHEMES[name]
-    data_shape, scale_shape = buffer_shapes(rows, columns, scheme.block)
-    return scheme, x.new_empty(data_shape, dtype=scheme.dtype), x.new_empty(scale_shape, dtype=torch.float32)
+_Layout = list[tuple[tuple[int, int], torch.dtype]]
 
 
-def _buffers(*outputs: tuple[Scheme, Tensor, Tensor] | None) -> list[Tensor]:
-    return [buffer for output in outputs if output is not None for buffer in output[1:]]
+def _layout(shape: torch.Size, plain: str | None, transposed: str | None) -> _Layout:
+    """The shape and dtype of each output."""
+    layout: _Layout = []
+    for name, rows, columns in ((plain, shape[0], shape[1]), (transposed, shape[1], shape[0])):
+        if name is not None:
+            data_shape, scale_shape = buffer_shapes(rows, columns, SCHEMES[name].block)
+            layout += [(data_shape, SCHEMES[name].dtype), (scale_shape, torch.float32)]
+    return layout
 
 
-@functools.cache
-def _kernel_for(target: Target) -> Callable[..., None]:
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _plan(
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    plain: str | None,
+    transposed: str | None,
+    target: Target,
+) -> tuple[_Layout, Callable[[Tensor, list[Tensor]], None]]:
     if reason := triton_refusal(target):
         raise UnsupportedError(
             f"FP8 quantization {reason}. Run the model in high precision with fp8_recipe(enabled=False), "
@@ -39,25 +47,29 @@ def _kernel_for(target: Target) -> Callable[..., None]:
         )
     from quantlib.quantize import kernel  # Triton may be absent.
 
-    return kernel.quantize
+    schemes = SCHEMES.get(plain or ""), SCHEMES.get(transposed or "")
+    return _layout(shape, plain, transposed), kernel.launcher(shape, strides, dtype, schemes, target)
 
 
 def _run(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
-    target = target_of(x.device)
+    device = x.device
+    target = target_of(device)
     if target.vendor == "cpu":
         results = [reference.quantize(t, SCHEMES[name]) for t, name in ((x, plain), (x.t(), transposed)) if name]
         return [buffer for result in results for buffer in (result._data, result._scale)]
-    kernel = _kernel_for(target)
-    rows, columns = x.shape
-    outputs = _allocate(x, rows, columns, plain), _allocate(x, columns, rows, transposed)
-    kernel(x, *outputs, target)
-    return _buffers(*outputs)
+    layout, fill = _plan(x.shape, x.stride(), x.dtype, plain, transposed, target)
+    buffers = [torch.empty(rows, columns, dtype=dtype, device=device) for (rows, columns), dtype in layout]
+    fill(x, buffers)
+    return buffers
 
 
 def _fake(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
-    rows, columns = x.shape
-    return _buffers(_allocate(x, rows, columns, plain), _allocate(x, columns, rows, transposed))
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in _layout(x.shape, plain, transposed)]
 
 
-# Returns the data and scale buffers of each orientation that names a scheme.
-quantize_op = define_op("quantize(Tensor x, str? plain, str? transposed) -> Tensor[]", _run, _fake)
+_op = define_op("quantize(Tensor x, str? plain, str? transposed) -> Tensor[]", _run, _fake)
+
+
+def quantize_buffers(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
+    """The data and scale buffers of the matrix `x` and then of its transpose, for each that names a scheme."""
+    return (_op if needs_dispatcher(x) else _run)(x, plain, transposed)

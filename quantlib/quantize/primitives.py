@@ -53,10 +53,14 @@ def block_scale(amax: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr) -> tl.te
 @triton.jit
 def to_fp8(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
     """`x / scale`, rounded once to nearest even. `VIA_FP16` says that the GPU's cast rounds to fp16 on its way."""
-    if POW2:
-        scaled = x.to(tl.float32) * _from_bits(0x7F000000 - scale.to(tl.int32, bitcast=True))
-    else:
+    if not POW2:
         scaled = tl.div_rn(x.to(tl.float32), scale)
+    elif x.dtype == tl.bfloat16:
+        # As exact as in float32, two values to an instruction, and the tile stays packed for the other orientation.
+        reciprocal = (0x7F00 - (scale.to(tl.int32, bitcast=True) >> 16)).to(tl.int16)
+        scaled = (x * reciprocal.to(tl.bfloat16, bitcast=True)).to(tl.float32)
+    else:
+        scaled = x.to(tl.float32) * _from_bits(0x7F000000 - scale.to(tl.int32, bitcast=True))
     if VIA_FP16:
         # Rounding to odd at six mantissa bits makes that first rounding exact and leaves the second unchanged.
         bits = scaled.to(tl.int32, bitcast=True)
@@ -77,20 +81,25 @@ def store_quantized(
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    """Quantize tile (`row_block`, `step`) of a `rows` x `columns` matrix. `x` holds zeros past the matrix's edges."""
+    """Quantize tile (`row_block`, `step`) of a `rows` x `columns` matrix. `x` holds zeros past the matrix's edges.
+
+    `row_block` and `step` are 64-bit. Never feed two stores from one `to_fp8`: ptxas before 13.3 miscompiles that.
+    """
     FP8: tl.constexpr = data.dtype.element_ty
-    padded_rows, steps = round_up(rows, ROW_MULTIPLE), tl.cdiv(columns, 128)
-    row = row_block.to(tl.int64) * 128 + tl.arange(0, 128)
+    padded_rows, steps = round_up(rows.to(tl.int64), ROW_MULTIPLE), tl.cdiv(columns.to(tl.int64), 128)
+    row = tl.arange(0, 128)
+    stored = row < tl.minimum(padded_rows - row_block * 128, 128).to(tl.int32)
     if TILED:
         scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
         # The last tile of a row also fills that row's padding.
         stride = round_up(steps, TILE_SCALE_MULTIPLE)
         slot = step + tl.arange(0, TILE_SCALE_MULTIPLE)
         mine = (slot == step) | ((step == steps - 1) & (slot < stride))
-        tl.store(scales + row_block.to(tl.int64) * stride + slot, tl.where(slot == step, scale, 1.0), mask=mine)
+        tl.store(scales + row_block * stride + slot, tl.where(slot == step, scale, 1.0), mask=mine)
     else:
         scale = block_scale(amax_bits(x), FP8, POW2)
-        tl.store(scales + step.to(tl.int64) * padded_rows + row, scale, mask=row < padded_rows)
+        tl.store(scales + step * padded_rows + row_block * 128 + row, scale, mask=stored)
         scale = scale[:, None]
-    offsets = (row[:, None] * steps + step) * 128 + tl.arange(0, 128)[None, :]
-    tl.store(data + offsets, to_fp8(x, scale, FP8, POW2, VIA_FP16), mask=row[:, None] < padded_rows)
+    corner = data + (row_block * 128 * steps + step) * 128
+    pointers = corner + row[:, None] * (steps * 128) + tl.arange(0, 128)[None, :]
+    tl.store(pointers, to_fp8(x, scale, FP8, POW2, VIA_FP16), mask=stored[:, None])

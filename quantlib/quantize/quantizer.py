@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import E4M3, FP8_DTYPES, SUBCHANNEL, TILE, Block, Scheme, check_wide
-from quantlib.quantize.op import quantize_op
+from quantlib.quantize.op import quantize_buffers
 from quantlib.tensor import QuantizedTensor, matrix_shape
 
 
@@ -66,7 +66,7 @@ def quantize_orientations(x: Tensor, plain: Quantizer | None, transposed: Quanti
     """`x` and then its transpose, each under its own quantizer and left out if it has none, from one launch."""
     shape = x.shape
     rows, columns = matrix_shape(shape)
-    buffers = quantize_op(
+    buffers = quantize_buffers(
         x if len(shape) == 2 else x.reshape(rows, columns),
         None if plain is None else plain._scheme,
         None if transposed is None else transposed._scheme,

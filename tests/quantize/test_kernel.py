@@ -49,11 +49,23 @@ def test_ragged_shapes(kernel_device, shape, quantizer):
     check_both_ways(varied(*shape, torch.bfloat16, kernel_device), quantizer)
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=label)
+@pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=label)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 16), (16, 1), (1, 8), (5, 1)], ids=str)
+def test_sizes_that_a_compiler_could_fold_leave_the_padding_zero(kernel_device, shape, quantizer, dtype):
+    x = varied(*shape, dtype, kernel_device)
+    check_both_ways(x, quantizer)
+    assert_same_bytes(quantizer.quantize(x), expected(x, quantizer))
+    assert_same_bytes(*quantize_orientations(x, None, quantizer), expected(x.T, quantizer))
+
+
 LAYOUTS = {
     "transposed": lambda x: x.T,
     "sliced": lambda x: x[3:150, 16:216],
     "stepped": lambda x: x[::2, ::3],
     "misaligned": lambda x: x.flatten()[1 : 1 + 144 * 256].view(144, 256),
+    "lazily negated": lambda x: torch.complex(x.float(), x.float()).conj().imag,
     "broadcast rows": lambda x: x[:1].expand(130, -1),
     "broadcast scalar": lambda x: x[0, 0].expand(130, 140),
 }

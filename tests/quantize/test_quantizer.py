@@ -5,7 +5,7 @@ import torch
 
 import quantlib as ql
 from quantlib.formats import E5M2
-from quantlib.quantize.op import quantize_op
+from quantlib.quantize.op import quantize_buffers
 from tests.support.data import ROWS, TILES, assert_same_bytes, label, varied
 from tests.support.targets import A100, GPUS, MI300, pretend
 
@@ -68,7 +68,7 @@ def test_a_gpu_that_cannot_run_the_kernel_is_told_the_way_out(target, message):
 
 def test_the_fake_describes_the_op(real_device):
     arguments = varied(130, 200, device=real_device), ROWS._scheme, TILES._scheme
-    fake = quantize_op(arguments[0].to("meta"), *arguments[1:])
+    fake = quantize_buffers(arguments[0].to("meta"), *arguments[1:])
     assert [(t.shape, t.stride(), t.dtype) for t in fake] == [
-        (t.shape, t.stride(), t.dtype) for t in quantize_op(*arguments)
+        (t.shape, t.stride(), t.dtype) for t in quantize_buffers(*arguments)
     ]

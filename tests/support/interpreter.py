@@ -37,10 +37,11 @@ def repair():
     dot, binary_op, patch_tensor = builder.create_dot, builder.binary_op, interpreter._patch_lang_tensor
     reduce = interpreter.ReduceOps.apply_impl
 
-    def checked_binary_op(self, left, right, op):
-        if left.dtype.scalar == tl.bfloat16:
-            raise TypeError("the interpreter has no bfloat16 arithmetic: widen to float32 first")
-        return binary_op(self, left, right, op)
+    def binary_op_with_bfloat16(self, left, right, op):
+        if left.dtype.scalar != tl.bfloat16:
+            return binary_op(self, left, right, op)
+        result = binary_op(self, _as_float32(left), _as_float32(right), op)
+        return interpreter.TensorHandle(_cast(result.data, tl.float32, tl.bfloat16, None), tl.bfloat16)
 
     def patch_tensor_with_index(tensor, scope):  # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses.
         patch_tensor(tensor, scope)
@@ -60,5 +61,5 @@ def repair():
     interpreter._convert_float = _cast
     interpreter._patch_lang_tensor = patch_tensor_with_index
     interpreter.ReduceOps.apply_impl = reduce_in_halves
-    builder.binary_op = checked_binary_op
+    builder.binary_op = binary_op_with_bfloat16
     builder.create_dot = lambda self, a, b, *rest: dot(self, _as_float32(a), _as_float32(b), *rest)

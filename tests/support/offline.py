@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import quantlib as ql
-from quantlib.launch import Launcher
+from quantlib.launch import Launch
 from quantlib.quantize.quantizer import quantize_orientations
 from tests.support.targets import GPUS, pretend
 
@@ -88,11 +88,11 @@ def compile_for(arch, launch):
     )
     binaries = []
 
-    def compile_only(self, programs, tensors, scalars, config):
-        options = {"num_warps": config.warps, "num_stages": config.stages}
-        binaries.append(self.kernel.warmup(*tensors, *scalars, grid=(programs,), **options))
+    def compile_only(self, first, rest):
+        options = self.config.options()
+        binaries.append(self.kernel.warmup(first, *rest, *self.scalars, grid=(self.programs,), **options))
 
-    with pretend(GPUS[arch]), mock.patch.object(Launcher, "__call__", compile_only):
+    with pretend(GPUS[arch]), mock.patch.object(Launch, "__call__", compile_only):
         launch()
     (binary,) = binaries
     return binary
