@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from quantlib.errors import UnsupportedError
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.report import ConversionReport, LayerReport
 from quantlib.modules.roles import Roles
@@ -23,6 +24,7 @@ _SMALLEST_WIDTH_THAT_GAINS = 1536
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
 )
+_MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 
 
 def convert(
@@ -48,24 +50,32 @@ def convert(
 
     # Everything is decided before anything changes, so an error leaves the model as it was.
     plan = [(module, *found) for module, aliases in names.items() if (found := survey.examine(module, aliases))]
-    report = ConversionReport(tuple(entry for _, entry, _ in plan))
-    if not any(entry.converted for entry in report.layers):
+    entries = tuple(entry for _, entry, _ in plan)
+    if not any(entry.converted for entry in entries):
         raise ValueError(
-            f"convert: {type(model).__name__} has no nn.Linear or Conv1D layer to convert. Check the model and "
-            f"`skip`; to convert a layer that is left by default, pass that layer itself.\n{report}"
+            f"convert: {type(model).__name__} has no nn.Linear or Conv1D layer to convert. Check the model and `skip`. "
+            "To convert a head, router or adapter, pass that layer itself; in a layer of your own, call "
+            f"quantlib.linear.\n{ConversionReport(entries)}"
         )
     for module, _, new_class in plan:
         if new_class is not None:
             swap_class(module, new_class)
             if recipe is not None:
                 vars(module)["recipe"] = recipe
-    return report
+    bound = all(getattr(module, "recipe", None) is not None for module, entry, _ in plan if entry.converted)
+    return ConversionReport(entries, bound)
 
 
 def revert(model: nn.Module) -> None:
     """Turn every quantlib layer of `model` back into its stock class, in place."""
     _check_model("revert", model)
     stock = {ours: theirs for theirs, ours in replacements().items()}
+    for name, module in model.named_modules():
+        if isinstance(module, tuple(stock)) and type(module) not in stock:
+            raise UnsupportedError(
+                f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
+                "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."
+            )
     for module in model.modules():
         if type(module) in stock:
             swap_class(module, stock[type(module)])
@@ -82,7 +92,7 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def _predicate(skip: str | Iterable[str] | Predicate, names: list[str]) -> Predicate:
-    if callable(skip) and not isinstance(skip, nn.Module):
+    if callable(skip) and not isinstance(skip, (nn.Module, type)):
         return skip
     globs = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(glob, str) for glob in globs):
@@ -98,8 +108,9 @@ class _Survey:
 
     def __init__(self, model: nn.Module, skipped: Predicate) -> None:
         self._skipped, self._roles, self._replacements = skipped, Roles(model), replacements()
-        encoders = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]
-        self._in_fused_encoder = {layer for encoder in encoders for layer in encoder.children()}
+        self._bypass_notes = {
+            layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
+        }
 
     def examine(self, module: nn.Module, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None] | None:
         """The module's line in the report and the class to give it; None if it is not a kind of linear layer."""
@@ -108,35 +119,42 @@ class _Survey:
             return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
 
         shape = _shape(module)
-        reason = self._reason_to_leave(module, names)
-        ours = isinstance(module, tuple(self._replacements.values()))
-        if reason is not None and not ours:
-            return LayerReport(names[0], shape, False, note=reason), None
-        notes = [
-            "" if reason is None else "already a quantlib layer, and unchanged",
-            _FUSED_ENCODER_NOTE if module in self._in_fused_encoder else "",
-        ]
+        if obstacle := self._obstacle(module):
+            return LayerReport(names[0], shape, False, note=obstacle), None
+        spared, ours = self._reason_to_spare(module, names), isinstance(module, tuple(self._replacements.values()))
+        if spared and not ours:
+            return LayerReport(names[0], shape, False, note=spared), None
+        notes = ["already a quantlib layer, and unchanged" if spared else "", self._bypass_notes.get(module, "")]
         too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
-        return entry, None if reason is not None else self._replacements.get(type(module), type(module))
+        return entry, None if spared else self._replacements.get(type(module), type(module))
 
-    def _reason_to_leave(self, layer: nn.Module, names: list[str]) -> str | None:
+    def _reason_to_spare(self, layer: nn.Module, names: list[str]) -> str | None:
         for name in names:
-            if self._skipped(name, layer):
-                return "matched `skip`"
-            if role := self._roles.of(name, layer):
-                return role
-        if isinstance(layer, tuple(self._replacements.values())):
-            return None
-        if type(layer) is nn.modules.linear.NonDynamicallyQuantizableLinear:
+            if reason := "matched `skip`" if self._skipped(name, layer) else self._roles.of(name, layer):
+                return reason
+        return None
+
+    def _obstacle(self, layer: nn.Module) -> str | None:
+        """Why the layer would not really run in FP8."""
+        kind = type(layer)
+        if kind is nn.modules.linear.NonDynamicallyQuantizableLinear:
             return "nn.MultiheadAttention reads its weight without calling it"
-        if type(layer) not in self._replacements:
-            return f"{type(layer).__name__} is a subclass, which may compute something else"
+        if kind not in self._replacements and all(kind.forward is not c.forward for c in self._replacements.values()):
+            return f"{kind.__name__} is a subclass, which may compute something else"
         if has_foreign_forward(layer):
             return "its forward has been replaced"
         if isinstance(layer.weight, Tensor) and layer.weight.dtype not in WIDE_DTYPES:
             return f"its weight is {layer.weight.dtype}"
         return None
+
+
+def _bypass_note(parent: nn.Module) -> str | None:
+    """For modules that are known to use their layers' weights directly on some paths."""
+    if isinstance(parent, nn.TransformerEncoderLayer):
+        return _FUSED_ENCODER_NOTE
+    kind = type(parent).__name__
+    return _MAMBA_NOTE if "Mamba" in kind and kind.endswith("Mixer") else None
 
 
 def _shape(layer: Any) -> tuple[int, int]:

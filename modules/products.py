@@ -5,6 +5,8 @@ dgrad     g   (tokens, out)   w.T (in, out)
 wgrad     g.T (out, tokens)   x.T (in, tokens)
 """
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -51,7 +53,9 @@ def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: 
         return multiply(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out_dtype, None)
     assert isinstance(a, Tensor)
     assert isinstance(b, Tensor)
-    return F.linear(a, b, bias).to(out_dtype)
+    # The operands are already cast; an autocast around `backward()` must not cast them again.
+    with contextlib.nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
+        return F.linear(a, b, bias).to(out_dtype)
 
 
 def to_saved(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:

@@ -18,13 +18,19 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class ConversionReport:
+    """`bound` says that every converted layer has a recipe of its own, and so needs no `fp8_recipe` block."""
+
     layers: tuple[LayerReport, ...]
+    bound: bool = False
 
     def __repr__(self) -> str:
         converted = [layer for layer in self.layers if layer.converted]
-        summary = f"Converted {len(converted)} of {len(self.layers)} layers to FP8."
+        summary = f"Converted {len(converted)} of {len(self.layers)} layers"
+        if converted:
+            summary += ", which now run in FP8" if self.bound else ", which run in FP8 inside fp8_recipe()"
+        summary += "."
         if small := sum(layer.too_small for layer in converted):
-            summary += f" {small} of them may be too small to gain; `skip=` leaves layers out."
+            summary += f" Too small to gain: {small}."
         rows = _rows(self.layers)
         widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
         lines = ["  ".join(["", *map(str.ljust, row, widths), row[3]]).rstrip() for row in rows]

@@ -1,12 +1,13 @@
 """Recognizes the layers that `convert` leaves alone by default: output heads, MoE routers and LoRA adapters."""
 
+import itertools
 import re
 
 from torch import nn
 
 _HEAD_NAMES = {"lm_head", "head", "output_head", "embed_out", "classifier", "score", "qa_outputs"}
 # These also name projections inside a model's repeated blocks, whose paths hold a number.
-_TOP_LEVEL_HEAD_NAMES = {"output", "unembed", "logits"}
+_TOP_LEVEL_HEAD_NAMES = {"output", "unembed", "logits", "seq_relationship"}
 _ROUTER_NAMES = {"gate", "gating", "wg", "shared_expert_gate"}
 
 # Where PEFT moves a layer that it wraps.
@@ -25,8 +26,7 @@ class Roles:
         path = _PEFT_SUFFIX.sub("", name).split(".")
         if any(part.startswith("lora_") for part in path):
             return "LoRA adapter"
-        in_block = any(part.isdigit() for part in path)
-        if layer in self._heads or path[-1] in _HEAD_NAMES or (path[-1] in _TOP_LEVEL_HEAD_NAMES and not in_block):
+        if layer in self._heads or _is_named_as_head(path):
             return "output head"
         if any("router" in part for part in path) or self._gates_experts(path):
             return "MoE router"
@@ -41,6 +41,14 @@ class Roles:
         )
 
 
+def _is_named_as_head(path: list[str]) -> bool:
+    """The layer itself, or a module around it, as in `classifier.out_proj` and `head.1`."""
+    outside_blocks = list(itertools.takewhile(lambda part: not part.isdigit(), path))
+    if path[-1] in _HEAD_NAMES or (outside_blocks == path and path[-1] in _TOP_LEVEL_HEAD_NAMES):
+        return True
+    return any(part in _HEAD_NAMES or part.endswith("_head") for part in outside_blocks)
+
+
 def _heads(model: nn.Module) -> set[nn.Module]:
     """Layers that the model declares as its head, that are tied to an embedding, or that end it at a vocabulary."""
     heads: set[nn.Module] = set()
@@ -49,12 +57,13 @@ def _heads(model: nn.Module) -> set[nn.Module]:
         if declare is not None and isinstance(head := declare(module), nn.Module):
             heads.update(head.modules())
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    linears = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     tables = {id(embedding.weight) for embedding in embeddings}
-    heads.update(layer for layer in linears if id(layer._parameters.get("weight")) in tables)
-    # A square projection, or one back to the model's width, matches a table of positions only by chance.
-    if linears and not heads:
-        size = linears[-1].out_features
-        if any(size == embedding.num_embeddings != embedding.embedding_dim for embedding in embeddings):
-            heads.add(linears[-1])
+    heads.update(layer for _, layer in linears if id(layer._parameters.get("weight")) in tables)
+    if linears and embeddings and not heads:
+        (name, last), vocabulary = linears[-1], max(embeddings, key=lambda embedding: embedding.num_embeddings)
+        # A layer inside a block, or one back to the model's width, matches an embedding's length only by chance.
+        in_block = any(part.isdigit() for part in name.split(".")[:-1])
+        if not in_block and last.out_features == vocabulary.num_embeddings != vocabulary.embedding_dim:
+            heads.add(last)
     return heads

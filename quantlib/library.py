@@ -6,21 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantlib.errors import UnsupportedError
+
 _LIBRARY = torch.library.Library("quantlib", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def _refuse_backward(*_: object) -> None:
+    raise UnsupportedError(
+        "quantlib's ops have no derivative, and an exported program keeps them without the layer's backward. "
+        "Use the exported program for inference, and train the converted model itself."
+    )
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """Define an op without a derivative. `run` must not record autograd history itself."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.quantlib, name).default
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"quantlib::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.quantlib, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    if "!" in schema:  # PyTorch takes no derivative for an op that writes to an argument. No layer uses one.
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        torch.library.register_autograd(op, _refuse_backward, lib=_LIBRARY)
+    return op
 
 
 def needs_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether anything would see an op on these tensors. If not, the caller saves a fifth of a launch by skipping it."""
+    """Whether anything would see an op on these tensors. If not, the caller saves host time by skipping it."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     for tensor in tensors:

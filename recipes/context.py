@@ -81,7 +81,8 @@ def bind_recipe(function: Callable[P, T]) -> Callable[P, T]:
 def _carry(function: Callable[P, T]) -> Callable[P, T]:
     captured = _state.enabled, _state.recipe, True
 
-    def carried(*args: P.args, **kwargs: P.kwargs) -> T:
+    # Quoted, since Dynamo cannot guard on a ParamSpec.
+    def carried(*args: "P.args", **kwargs: "P.kwargs") -> T:
         outer = _state.enabled, _state.recipe, _state.carried
         _state.enabled, _state.recipe, _state.carried = captured
         try:

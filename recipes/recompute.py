@@ -1,4 +1,4 @@
-"""Keeps activation checkpointing right. All of the library's uses of private PyTorch names are here.
+"""Keeps activation checkpointing right. It needs private PyTorch names, which tests/recipes watch over.
 
 A checkpoint replays its forward during backward: after the `fp8_recipe` block has ended and, on CUDA, on another
 thread. Replayed in another precision, a reentrant checkpoint gives gradients a few percent wrong and no error.
@@ -59,6 +59,7 @@ class _History(NamedTuple):
     recipe: Recipe | None
     latest: int  # the last forward
     changed: int  # the last forward under another recipe
+    replayable: bool  # False while the owner has run under plain `no_grad` alone
 
 
 _histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
@@ -74,14 +75,16 @@ def check_replay(owner: object, recipe: Recipe | None, carried: bool) -> None:
     history = _histories.get(owner)
     same = history is None or history.recipe is recipe or history.recipe == recipe
     if torch._C._current_graph_task_id() == -1:
-        if _may_be_replayed():
+        # A forward under plain `no_grad` is most likely an evaluation, so it counts only for want of another.
+        replayable = _may_be_replayed()
+        if replayable or history is None or not history.replayable:
             changed = 0 if history is None else history.changed if same else history.latest
-            _histories[owner] = _History(recipe, torch._C._autograd._get_sequence_nr(), changed)
+            _histories[owner] = _History(recipe, torch._C._autograd._get_sequence_nr(), changed, replayable)
     elif history is not None and not carried:
         node = torch._C._current_autograd_node()
         if not same or (node is not None and node._sequence_nr() < history.changed):
             raise UnsupportedError(
-                "A checkpoint that quantlib does not know is replaying a layer, possibly under another recipe than its "
-                "forward had, which would give wrong gradients. Pass it quantlib.bind_recipe(function), or drop the "
-                "block and bind the recipe: quantlib.convert(model, quantlib.BlockScaling())."
+                "A checkpoint is replaying a layer that has since run, or now runs, under another recipe, which may "
+                "give wrong gradients. Pass the checkpoint quantlib.bind_recipe(function); or bind the recipe with "
+                "quantlib.convert(model, quantlib.BlockScaling()) and use no fp8_recipe block around the model."
             )

@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+import torch
+
 from quantlib.cli import bench, demo
 from quantlib.cli.arguments import UsageError
 from quantlib.errors import UnsupportedError
@@ -20,6 +22,10 @@ def main(argv: list[str] | None = None) -> int:
         arguments.run(arguments)
     except (UsageError, UnsupportedError) as error:
         print(f"quantlib {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError:
+        way_out = "Use --device cpu or a smaller --model" if arguments.command == "demo" else "Name other suites"
+        print(f"quantlib {arguments.command}: the GPU ran out of memory. {way_out}.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -78,7 +78,8 @@ def flatten(epilogue: Epilogue | None, shape: tuple[int, ...], device: torch.dev
         return tensor
 
     if isinstance(epilogue, Bias):
-        return Fusion("Bias", bias=checked("bias", shape[-1:]))
+        checked("bias", shape[-1:])
+        return Fusion("Bias", bias=epilogue.bias.detach())
     if isinstance(epilogue, BiasGrad):
         return Fusion("BiasGrad", written=checked("out", shape[:-1], written=True))
     if isinstance(epilogue, Accumulate):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from quantlib.formats import BLOCK
 from quantlib.library import define_op, needs_dispatcher
@@ -68,6 +69,12 @@ _gemm_fused_op = define_op(
     _gemm_fused,
     _gemm_fused_fake,
 )
+
+
+@register_flop_formula([torch.ops.quantlib.gemm, torch.ops.quantlib.gemm_fused])
+def _flops(*arguments: Any, **_: Any) -> int:
+    m, n, k = arguments[-5:-2]
+    return 2 * m * n * k
 
 
 def multiply(

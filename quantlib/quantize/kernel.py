@@ -69,8 +69,9 @@ def launcher(
         rows, columns, strides, schemes, slots = columns, rows, strides[::-1], schemes[::-1], slots[2:] + slots[:2]
     group = next(size for size in (16, 8, 1) if math.gcd(columns, strides[0]) % size == 0)
     flags = [flag for scheme in schemes for flag in ((scheme.block == TILE, scheme.pow2) if scheme else (False, False))]
-    # Only bfloat16 under power-of-two scales is scaled in 16 bits; any other tile takes twice the registers.
-    light = dtype == torch.bfloat16 and all(scheme.pow2 for scheme in schemes if scheme)
+    # Only bfloat16 under power-of-two scales is scaled in 16 bits, and only wide loads need few pointers.
+    # Any other tile takes about twice the registers.
+    light = dtype == torch.bfloat16 and all(s.pow2 for s in schemes if s) and group == 16 and strides[1] == 1
     launch = Launch(
         quantize_kernel,
         ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK),

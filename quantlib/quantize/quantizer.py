@@ -39,12 +39,12 @@ class Quantizer:
     def quantize(self, x: Tensor) -> QuantizedTensor:
         """Quantize a float32, bfloat16 or float16 tensor of any shape and strides. Not differentiable."""
         check_wide("quantize", "x", x)
-        return quantize_orientations(x, self, None)[0]
+        return quantize_orientations(x.detach(), self, None)[0]
 
     def quantize_with_transpose(self, x: Tensor) -> tuple[QuantizedTensor, QuantizedTensor]:
         """`(quantize(x), quantize(x.T))` from one read of `x`. The second has shape (columns, all leading axes)."""
         check_wide("quantize_with_transpose", "x", x)
-        plain, transposed = quantize_orientations(x, self, self)
+        plain, transposed = quantize_orientations(x.detach(), self, self)
         return plain, transposed
 
 

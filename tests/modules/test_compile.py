@@ -76,6 +76,20 @@ def test_with_stock_checkpointing(real_device, nesting):
     assert_all_equal(step(model, x, ql.fp8_recipe(), forward), step(model, x, ql.fp8_recipe()))
 
 
+def test_bind_recipe_inside_compiled_code():
+    model, x = mlp(), torch.randn(7, 160)
+    compiled = torch.compile(lambda x: ql.bind_recipe(model)(x), backend="aot_eager")
+    assert_all_equal(step(model, x, ql.fp8_recipe(), compiled), step(model, x, ql.fp8_recipe()))
+
+
+def test_an_exported_program_infers_but_refuses_to_train():
+    model, x = nn.Sequential(mlp(recipe=DEFAULT), nn.LayerNorm(160)), torch.randn(7, 160)
+    y = torch.export.export(model, (x,)).module()(x)
+    assert torch.equal(y, model(x))
+    with pytest.raises(ql.UnsupportedError, match="train the converted model itself"):
+        y.square().sum().backward()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", [DEFAULT, ql.BlockScaling(grad_dtype=torch.float8_e5m2)], ids=["cublaslt", "triton"])
 def test_a_cuda_graph_of_a_whole_step_follows_new_inputs_and_weights(recipe):

@@ -135,6 +135,31 @@ def test_a_head_without_a_telling_name_is_known_by_its_embedding(tied):
     assert type(model[2]) is ql.Linear
 
 
+def test_a_head_of_several_layers_is_left_and_a_chance_match_in_a_block_is_not():
+    blocks = nn.ModuleList([tree(per_head=None, down=nn.Linear(8, 50))])
+    model = tree(head=nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 3)), positions=nn.Embedding(50, 8), blocks=blocks)
+    assert notes(ql.convert(model)) == {"head.1": "output head"}
+
+
+def test_revert_refuses_a_layer_that_would_stay_in_fp8():
+    model = mlp(recipe=DEFAULT)
+    nn.utils.parametrizations.weight_norm(model[2])
+    with pytest.raises(ql.UnsupportedError, match="2 is a ParametrizedLinear"):
+        ql.revert(model)
+    assert type(model[0]) is ql.Linear
+
+
+def test_the_report_on_layers_converted_earlier_is_true():
+    model = tree(normed=ql.Linear(8, 8), patched=ql.Linear(8, 8))
+    nn.utils.parametrizations.weight_norm(model["normed"])
+    model["patched"].forward = torch.relu
+    report = ql.convert(model, DEFAULT)
+    assert notes(report) == {"patched": "its forward has been replaced"}
+    assert str(report).startswith("Converted 1 of 2 layers, which now run in FP8.")
+    with expect_gemms(1):
+        model["normed"](torch.ones(8))
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -184,7 +209,7 @@ def test_the_report_prints_repeated_blocks_once_and_marks_small_layers():
         report = ql.convert(tree(layers=blocks, lm_head=nn.Linear(4096, 1000)), skip="1.kv")
     assert len(report.layers) == 7
     assert str(report).splitlines() == [
-        "Converted 5 of 7 layers to FP8. 2 of them may be too small to gain; `skip=` leaves layers out.",
+        "Converted 5 of 7 layers, which run in FP8 inside fp8_recipe(). Too small to gain: 2.",
         "  layers.{0-2}.up  14336x4096  FP8",
         "  layers.{0,2}.kv  128x4096    FP8   too small to gain",
         "  layers.1.kv      128x4096    left  matched `skip`",
@@ -201,6 +226,7 @@ def failing_predicate(name, module):
     [
         ({"skip": "*"}, ValueError, r"(?s)no nn.Linear or Conv1D layer to convert.*a .*matched `skip`"),
         ({"skip": [nn.Linear]}, TypeError, "skip must be a name glob"),
+        ({"skip": nn.Identity}, TypeError, "skip must be a name glob"),
         ({"skip": None}, TypeError, "skip must be a name glob"),
         ({"skip": failing_predicate}, ZeroDivisionError, "division"),
         ({"recipe": ql.BlockScaling}, TypeError, r"instance such as BlockScaling\(\)"),

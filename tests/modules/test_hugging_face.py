@@ -93,6 +93,19 @@ def test_generate_runs_13_rows_and_then_1_in_this_thread_or_a_worker(real_device
     assert_all_equal([carried, bound], [expected] * 2)
 
 
+@pytest.mark.parametrize(("kind", "head"), [("roberta", "classifier"), ("t5", "classification_head")])
+def test_classification_heads_are_left(kind, head):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(kind, num_labels=3)
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+    assert left(ql.convert(model)) == dict.fromkeys([f"{head}.dense", f"{head}.out_proj"], "output head")
+
+
+def test_the_report_warns_that_mamba_bypasses_layers():
+    report = ql.convert(build("mamba"))
+    assert "Mamba reads its weight" in next(layer.note for layer in report.layers if layer.name.endswith("dt_proj"))
+
+
 def test_a_mixture_of_experts_reports_what_stays_in_high_precision():
     reasons = left(ql.convert(build("mixtral", num_local_experts=2)))
     assert reasons["model.layers.0.mlp.gate"] == "MoE router"

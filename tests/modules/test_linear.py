@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import quantlib as ql
 from quantlib.formats import E4M3, E5M2
@@ -204,6 +205,21 @@ def test_autocast_sets_the_output_and_leaves_the_gradients_fp32(real_device, dty
     assert [t.dtype for t in results] == [dtype] + [torch.float32] * 5
     for actual, expected in zip(results, step(model, x), strict=True):
         assert relative_error(actual, expected) < 0.03
+
+
+def test_an_autocast_around_backward_changes_nothing(real_device):
+    model = mlp(real_device, RECIPES["wide backward"])
+    x = torch.randn(9, 160, device=real_device, requires_grad=True)
+    y = model(x)
+    with torch.autocast(real_device.type, torch.bfloat16):
+        actual = gradients(y, x, model)
+    assert_all_equal(actual, step(model, x))
+
+
+def test_the_flop_counter_sees_all_three_products(real_device):
+    with FlopCounterMode(display=False) as counter:
+        step(mlp(real_device, DEFAULT), torch.randn(9, 160, device=real_device))
+    assert counter.get_total_flops() == 2 * 3 * (2 * 9 * 160 * 200)
 
 
 def test_grad_scaler_skips_the_step_that_overflows(real_device):

@@ -95,6 +95,15 @@ def test_a_hand_written_checkpoint_under_the_block_is_refused(x, functional, lat
         y.sum().backward()
 
 
+def test_a_replay_from_a_hook_of_a_forward_under_no_grad_is_refused(x):
+    model = mlp(x.device)
+    with ql.fp8_recipe(), torch.no_grad():
+        y = model(x)
+    y.requires_grad_().register_hook(torch.enable_grad()(lambda grad: model(x).backward(grad)))
+    with pytest.raises(ql.UnsupportedError, match="wrong gradients"):
+        y.sum().backward()
+
+
 def test_other_forwards_do_not_get_a_right_replay_refused(x):
     model = mlp(x.device, DEFAULT)
     expected = step(model, x)

@@ -77,14 +77,24 @@ def linear_suite(rounds: int) -> Iterator[Row]:
 
 
 def host_suite(rounds: int) -> Iterator[Row]:
-    """A layer so small that its wall time is the host's, as the GPU times beside it show."""
+    """A layer so small that its wall time is the host's, as the GPU times beside it show.
+
+    Each `backward()` wakes autograd's thread and then the caller's, which a model pays once and not for each layer.
+    The one-thread case leaves that out.
+    """
     contest = _Contest(SMALL, SMALL, SMALL)
     contest.add("quantlib", BlockScaling())
     graphs = {name: graphed(step) for name, step in contest.steps.items()}
     contest.add_peers()
-    for clock, calls in (("wall", contest.steps), ("GPU", graphs)):
-        seconds = race(calls, rounds)
-        case = f"{SMALL} tokens, width {SMALL}, {clock} time"
+    cases = (
+        ("wall time", contest.steps, True),
+        ("wall time, one thread", contest.steps, False),
+        ("GPU time", graphs, True),
+    )
+    for clock, calls, threaded in cases:
+        with torch.autograd.set_multithreading_enabled(threaded):
+            seconds = race(calls, rounds)
+        case = f"{SMALL} tokens, width {SMALL}, {clock}"
         yield from (Row(case, name, 1e6 * time, "us", time / seconds["bf16"], "time") for name, time in seconds.items())
 
 

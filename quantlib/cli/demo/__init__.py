@@ -54,7 +54,10 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
     baseline = copy.deepcopy(model)
-    print(convert(model), end="\n\n", flush=True)
+    try:
+        print(convert(model), end="\n\n", flush=True)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
     wide_name = "bf16" if device.type == "cuda" else "fp32"
     wide = train(baseline.to(device), data, plan, wide_name, fp8=False)
     del baseline
