@@ -98,8 +98,8 @@ def store_quantized(
         tl.store(scales + row_block * stride + slot, tl.where(slot == step, scale, 1.0), mask=mine)
     else:
         scale = block_scale(amax_bits(x), FP8, POW2)
-        tl.store(scales + step * padded_rows + row_block * 128 + row, scale, mask=stored)
+        tl.store(scales + (step * padded_rows + row_block * 128) + row, scale, mask=stored)
         scale = scale[:, None]
     corner = data + (row_block * 128 * steps + step) * 128
-    pointers = corner + row[:, None] * (steps * 128) + tl.arange(0, 128)[None, :]
+    pointers = corner + tl.arange(0, 128)[None, :] + row[:, None] * (steps * 128)
     tl.store(pointers, to_fp8(x, scale, FP8, POW2, VIA_FP16), mask=stored[:, None])
