@@ -47,7 +47,12 @@ def _seed():
 
 @contextlib.contextmanager
 def _tier(name):
-    """Yields the device for tensors. "portable" and "interpreter" take the path of a GPU that has no tuning table."""
+    """Yields the device for tensors.
+
+    "portable" and "interpreter" take the path of a GPU that has no tuning table. "cuda" is the GPU as it is, and
+    "large" the same GPU choosing backends as it does for large products.
+    """
+    from quantlib.target import target_of
     from tests.support.targets import GPUS, pretend
 
     if name == "interpreter" and not INTERPRETING:
@@ -55,6 +60,8 @@ def _tier(name):
     with contextlib.ExitStack() as stack:
         if name in ("interpreter", "portable"):
             stack.enter_context(pretend(GPUS["sm_89"]))
+        if name == "large":
+            stack.enter_context(pretend(target_of(torch.device("cuda"))._replace(sms=0)))
         if name == "interpreter":  # NumPy reports the overflows and NaNs that tests make on purpose.
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", RuntimeWarning)
@@ -62,10 +69,10 @@ def _tier(name):
 
 
 def _tiers(*names):
-    return [pytest.param(name, marks=[pytest.mark.gpu] if name in ("cuda", "portable") else []) for name in names]
+    return [pytest.param(name, marks=[pytest.mark.gpu] if name not in ("cpu", "interpreter") else []) for name in names]
 
 
-@pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "portable"))
+@pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "large", "portable"))
 def device(request):
     """Every implementation: the reference, the interpreted kernels, and a GPU with tuned and default configs."""
     with _tier(request.param) as device:
@@ -86,10 +93,18 @@ def untuned_device(request):
         yield device
 
 
-@pytest.fixture(params=_tiers("cpu", "cuda"))
+@pytest.fixture(params=_tiers("cpu", "cuda", "large"))
 def real_device(request):
     """What a user gets."""
-    return torch.device(request.param)
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("cuda", "large"))
+def each_gpu_backend(request):
+    """Runs a GPU test on both automatic choices."""
+    with _tier(request.param):
+        yield
 
 
 @pytest.fixture

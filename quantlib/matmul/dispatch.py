@@ -42,7 +42,9 @@ def explain(problem: Problem, target: Target, requested: str | None) -> Explanat
     refusals = {name: backend.refusal(problem, target) for name, backend in BACKENDS.items()}
     if requested != "reference" and target.vendor != "cpu" and refusals["reference"] is None:
         refusals["reference"] = 'is slow, so it runs on a GPU only with backend="reference"'
-    candidates = BACKENDS if requested is None else [requested]
+    candidates = list(BACKENDS) if requested is None else [requested]
+    if requested is None and portable.is_launch_bound(problem, target):
+        candidates.insert(0, "triton")  # Its launch takes a fraction of cuBLASLt's.
     return Explanation(next((name for name in candidates if refusals[name] is None), None), refusals)
 
 

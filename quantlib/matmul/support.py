@@ -8,6 +8,7 @@ import torch
 
 from quantlib.formats import BLOCKS, E4M3, FP8_DTYPES, WIDE_DTYPES, block_name, dtype_name
 from quantlib.matmul.dispatch import explain
+from quantlib.matmul.portable import LAUNCH_BOUND_K
 from quantlib.matmul.problem import Problem
 from quantlib.target import Target
 
@@ -45,7 +46,7 @@ def _column(problem: Problem) -> str:
 def _table(target: Target) -> str:
     """The automatic choice, with rows that choose alike merged."""
     choices: dict[tuple[str, str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for problem in cells(128, 128, 128):
+    for problem in cells(4096, 4096, 4096):
         row = (
             " by ".join(map(block_name, problem.blocks)),
             "both E4M3" if problem.dtypes == (E4M3, E4M3) else "any E5M2",
@@ -71,7 +72,7 @@ def page() -> str:
         tables[_table(target)].append(target.name)
     devices = "\n".join(f"| {target.name} | {target.arch} | {status} |" for target, status in DEVICES.items())
     sections = "\n\n".join(f"### {', '.join(names)}\n\n{table}" for table, names in tables.items())
-    return _PAGE.format(devices=devices, sections=sections)
+    return _PAGE.format(devices=devices, sections=sections, small_k=LAUNCH_BOUND_K)
 
 
 _PAGE = """\
@@ -95,6 +96,8 @@ Columns after the third are epilogues. Any M, N and K work.
 - `backend="triton"` takes every cell that says `cublaslt` or `triton`.
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
 - `cublaslt` needs a PyTorch built with CUDA 12.9 or later, and no size of 0. Otherwise `triton` runs.
+- Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
+  tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.
 
 {sections}

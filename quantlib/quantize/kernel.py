@@ -1,6 +1,7 @@
 """The Triton quantizer: one read of a matrix gives it quantized along either axis or both."""
 
 import math
+import operator
 from collections.abc import Callable
 
 import torch
@@ -61,8 +62,8 @@ def launcher(
     target: Target,
 ) -> Callable[[Tensor, list[Tensor]], None]:
     """A function that fills the buffers of such a matrix and then of its transpose, for each that has a scheme."""
-    # Where each of the kernel's four outputs is in the list of buffers.
-    slots = [0 if schemes[0] else None, 1 if schemes[0] else None, *((-2, -1) if schemes[1] else (None, None))]
+    # Where each of the kernel's four outputs is in the list of buffers, after a None for those that are absent.
+    slots = ((1, 2) if schemes[0] else (0, 0)) + ((-2, -1) if schemes[1] else (0, 0))
     rows, columns = shape
     if strides[0] == 1 and strides[1] != 1:
         # A column-major matrix is the transpose of a row-major one, for which the kernel is tuned.
@@ -78,4 +79,5 @@ def launcher(
         (rows, columns // group, strides[0] // group, strides[1], group, *flags, target.arch == "sm_89"),
         config_for("quantize" if light else "quantize_heavy", target),
     )
-    return lambda x, buffers: launch(x, [None if slot is None else buffers[slot] for slot in slots])
+    outputs = operator.itemgetter(*slots)
+    return lambda x, buffers: launch(x, *outputs([None, *buffers]))

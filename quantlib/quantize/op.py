@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCKS, FP8_DTYPES, Scheme
-from quantlib.launch import REMEMBERED_LAUNCHES
+from quantlib.launch import REMEMBERED_LAUNCHES, Layout, allocate
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.quantize import reference
 from quantlib.target import Target, target_of, triton_refusal
@@ -18,12 +18,10 @@ from quantlib.tensor import buffer_shapes
 # An op's arguments cannot be objects, so a scheme crosses the dispatcher by name.
 SCHEMES = {s.name: s for s in itertools.starmap(Scheme, itertools.product(BLOCKS, FP8_DTYPES, (True, False)))}
 
-_Layout = list[tuple[tuple[int, int], torch.dtype]]
 
-
-def _layout(shape: torch.Size, plain: str | None, transposed: str | None) -> _Layout:
+def _layout(shape: torch.Size, plain: str | None, transposed: str | None) -> Layout:
     """The shape and dtype of each output."""
-    layout: _Layout = []
+    layout: list[tuple[tuple[int, int], torch.dtype]] = []
     for name, rows, columns in ((plain, shape[0], shape[1]), (transposed, shape[1], shape[0])):
         if name is not None:
             data_shape, scale_shape = buffer_shapes(rows, columns, SCHEMES[name].block)
@@ -39,7 +37,7 @@ def _plan(
     plain: str | None,
     transposed: str | None,
     target: Target,
-) -> tuple[_Layout, Callable[[Tensor, list[Tensor]], None]]:
+) -> tuple[Layout, Callable[[Tensor, list[Tensor]], None]]:
     if reason := triton_refusal(target):
         raise UnsupportedError(
             f"FP8 quantization {reason}. Run the model in high precision with fp8_recipe(enabled=False), "
@@ -58,7 +56,7 @@ def _run(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
         results = [reference.quantize(t, SCHEMES[name]) for t, name in ((x, plain), (x.t(), transposed)) if name]
         return [buffer for result in results for buffer in (result._data, result._scale)]
     layout, fill = _plan(x.shape, x.stride(), x.dtype, plain, transposed, target)
-    buffers = [torch.empty(rows, columns, dtype=dtype, device=device) for (rows, columns), dtype in layout]
+    buffers = allocate(layout, device)
     fill(x, buffers)
     return buffers
 

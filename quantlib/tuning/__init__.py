@@ -11,14 +11,9 @@ from quantlib.target import Target
 class Config(NamedTuple):
     warps: int
     stages: int = 1
-    registers: int | None = None  # the most for each thread, which decides how many programs share an SM
     # A GEMM's output tile; each side divides 128.
     tile_m: int = 128
     tile_n: int = 128
-
-    def options(self) -> dict[str, int | None]:
-        """As Triton's launch takes them."""
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 def table_name(target: Target) -> str:

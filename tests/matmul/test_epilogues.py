@@ -60,6 +60,15 @@ def test_a_bias_may_be_any_view_of_a_parameter(device, view):
     assert_within(out, product + bias.detach(), 0)
 
 
+def test_a_remembered_launch_is_not_reused_for_another_dtype(device):
+    a, b, product = exact_operands(device)
+    for dtype in (torch.float32, torch.bfloat16, None, torch.float32):
+        before = dtype and torch.zeros_like(product, dtype=dtype)
+        assert_within(ql.gemm(a, b, epilogue=ql.Gelu(pre_activation=before)), F.gelu(product), 1e-5)
+        if dtype:
+            assert_within(before, product, 0)
+
+
 def test_extra_results_have_the_leading_axes_of_a(device):
     a, b, product = exact_operands(device, m=12)
     a = ql.QuantizedTensor.from_parts(a.data.view(3, 4, 200), a.scale, a.block)

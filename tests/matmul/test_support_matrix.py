@@ -84,7 +84,7 @@ def test_cell_with_the_default_config(untuned_device, cell):
 
 def test_the_matrix_is_the_promised_one():
     """Spelled out apart from the backends, so that one which starts refusing everything cannot pass."""
-    for cell in CELLS:
+    for cell in support.cells(4096, 4096, 4096):
         paired = cell.blocks != (TILE, TILE)
         plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
         vendor = cell.dtypes == (E4M3, E4M3) and (cell.epilogue is None or plain_bias)
@@ -94,6 +94,15 @@ def test_the_matrix_is_the_promised_one():
         for target, backend in expected.items():
             assert explain(cell, target, None).backend == (backend if paired else None)
             assert explain(cell, target, "reference").backend == ("reference" if paired else None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "backend"),
+    [((1024, 1024, 512), "triton"), ((1024, 1024, 513), "cublaslt"), ((1025, 1024, 8), "cublaslt")],
+)
+def test_small_products_take_the_cheaper_launch_unless_a_backend_is_named(sizes, backend):
+    cell = next(support.cells(*sizes))
+    assert [explain(cell, GPUS["sm_90"], name).backend for name in (None, "cublaslt")] == [backend, "cublaslt"]
 
 
 @pytest.mark.usefixtures("no_launches")

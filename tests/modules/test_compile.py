@@ -90,23 +90,22 @@ def test_an_exported_program_infers_but_refuses_to_train():
         y.square().sum().backward()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", [DEFAULT, ql.BlockScaling(grad_dtype=torch.float8_e5m2)], ids=["cublaslt", "triton"])
-def test_a_cuda_graph_of_a_whole_step_follows_new_inputs_and_weights(recipe):
+@pytest.mark.usefixtures("each_gpu_backend")
+def test_a_cuda_graph_of_a_whole_step_follows_new_inputs_and_weights():
     model, x = mlp("cuda", dtype=torch.bfloat16), tokens("cuda", 37)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step(model, x, ql.fp8_recipe(recipe))
+        step(model, x, ql.fp8_recipe())
     with torch.cuda.graph(graph, stream=stream):
-        captured = step(model, x, ql.fp8_recipe(recipe))
+        captured = step(model, x, ql.fp8_recipe())
     x.normal_()
     model[0].weight.data.mul_(3)
     graph.replay()
-    assert_all_equal(captured, step(model, x, ql.fp8_recipe(recipe)))
+    assert_all_equal(captured, step(model, x, ql.fp8_recipe()))
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_gpu_backend")
 def test_reduce_overhead_mode():
     model = exact_model("cuda")
     compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
@@ -116,7 +115,7 @@ def test_reduce_overhead_mode():
         assert_all_equal(actual, step(model, x, ql.fp8_recipe()))
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_gpu_backend")
 def test_a_side_stream():
     model, source = mlp("cuda", DEFAULT, torch.bfloat16), tokens("cuda", 37)
     expected, x, stream = step(model, source), torch.zeros_like(source), torch.cuda.Stream()
@@ -128,7 +127,7 @@ def test_a_side_stream():
     assert_all_equal(actual, expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_gpu_backend")
 def test_a_step_never_waits_for_the_gpu():
     model, x = mlp("cuda", DEFAULT, torch.bfloat16), tokens("cuda", 37).requires_grad_()
     expected = gradients(model(x), x, model)

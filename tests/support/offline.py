@@ -91,9 +91,9 @@ def compile_for(arch, launch):
     )
     binaries = []
 
-    def compile_only(self, first, rest):
-        options = self.config.options()
-        binaries.append(self.kernel.warmup(first, *rest, *self.scalars, grid=(self.programs,), **options))
+    def compile_only(self, *tensors):
+        options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
+        binaries.append(self.kernel.warmup(*tensors, *self.scalars, grid=(self.programs,), **options))
 
     with pretend(GPUS[arch]), mock.patch.object(Launch, "__call__", compile_only):
         launch()
