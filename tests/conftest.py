@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 INTERPRETING = not HAS_GPU and importlib.util.find_spec("triton") is not None
+ON_GPU = ("cuda", "large", "portable")
 
 if INTERPRETING:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -49,27 +50,29 @@ def _seed():
 def _tier(name):
     """Yields the device for tensors.
 
-    "portable" and "interpreter" take the path of a GPU that has no tuning table. "cuda" is the GPU as it is, and
-    "large" the same GPU choosing backends as it does for large products.
+    "portable" and "untuned interpreter" take the path of a GPU that has no tuning table, and "interpreter" that of an
+    H100 without cuBLASLt. "cuda" is the GPU as it is, and "large" the same GPU choosing backends as for large products.
     """
     from quantlib.target import target_of
     from tests.support.targets import GPUS, pretend
 
-    if name == "interpreter" and not INTERPRETING:
+    if "interpreter" in name and not INTERPRETING:
         pytest.skip("the interpreter runs only where Triton is installed and there is no GPU")
     with contextlib.ExitStack() as stack:
-        if name in ("interpreter", "portable"):
+        if name in ("untuned interpreter", "portable"):
             stack.enter_context(pretend(GPUS["sm_89"]))
         if name == "large":
             stack.enter_context(pretend(target_of(torch.device("cuda"))._replace(sms=0)))
-        if name == "interpreter":  # NumPy reports the overflows and NaNs that tests make on purpose.
+        if name == "interpreter":
+            stack.enter_context(pretend(GPUS["sm_90"]._replace(cuda=())))
+        if "interpreter" in name:  # NumPy reports the overflows and NaNs that tests make on purpose.
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", RuntimeWarning)
-        yield torch.device("cpu" if name in ("cpu", "interpreter") else "cuda")
+        yield torch.device("cuda" if name in ON_GPU else "cpu")
 
 
 def _tiers(*names):
-    return [pytest.param(name, marks=[pytest.mark.gpu] if name not in ("cpu", "interpreter") else []) for name in names]
+    return [pytest.param(name, marks=[pytest.mark.gpu] if name in ON_GPU else []) for name in names]
 
 
 @pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "large", "portable"))
@@ -79,14 +82,14 @@ def device(request):
         yield device
 
 
-@pytest.fixture(params=_tiers("interpreter", "cuda", "portable"))
+@pytest.fixture(params=_tiers("interpreter", "untuned interpreter", "cuda", "portable"))
 def kernel_device(request):
     """The Triton kernels, interpreted or compiled."""
     with _tier(request.param) as device:
         yield device
 
 
-@pytest.fixture(params=_tiers("interpreter", "portable"))
+@pytest.fixture(params=_tiers("untuned interpreter", "portable"))
 def untuned_device(request):
     """The Triton kernels with the default configs."""
     with _tier(request.param) as device:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK, TILE, Scheme
 from quantlib.launch import Launch
-from quantlib.quantize.primitives import store_quantized
+from quantlib.quantize.primitives import interleaved, store_quantized
 from quantlib.target import Target
 from quantlib.tensor import ceil_div
 from quantlib.tuning import config_for
@@ -31,6 +31,7 @@ def quantize_kernel(
     row_stride_groups: tl.tensor,
     column_stride: tl.tensor,
     GROUP: tl.constexpr,
+    WAYS: tl.constexpr,
     TILED: tl.constexpr,
     POW2: tl.constexpr,
     TILED_T: tl.constexpr,
@@ -41,16 +42,17 @@ def quantize_kernel(
     columns, row_stride = column_groups.to(tl.int64) * GROUP, row_stride_groups.to(tl.int64) * GROUP
     steps = tl.cdiv(columns, 128).to(tl.int32)
     row_block, column_block = (tl.program_id(0) // steps).to(tl.int64), (tl.program_id(0) % steps).to(tl.int64)
-    row, column = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
+    # A thread holds every WAYS-th row of a tile. Making those neighbours lets it transpose whole words, not bytes.
+    row, column = interleaved(WAYS)[:, None], tl.arange(0, 128)[None, :]
     corner = source + (row_block * row_stride + column_block * column_stride) * 128
     height, width = tl.minimum(rows - row_block * 128, 128), tl.minimum(columns - column_block * 128, 128)
     inside = (row < height.to(tl.int32)) & (column < width.to(tl.int32))
     x = tl.load(corner + row * row_stride + column.to(tl.int64) * column_stride, mask=inside, other=0.0)
     if data is not None:
-        store_quantized(x, data, scales, row_block, column_block, rows, columns, TILED, POW2, VIA_FP16)
+        store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16)
     if data_t is not None:
         store_quantized(
-            tl.trans(x), data_t, scales_t, column_block, row_block, columns, rows, TILED_T, POW2_T, VIA_FP16
+            tl.trans(x), data_t, scales_t, column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
         )
 
 
@@ -70,14 +72,11 @@ def launcher(
         rows, columns, strides, schemes, slots = columns, rows, strides[::-1], schemes[::-1], slots[2:] + slots[:2]
     group = next(size for size in (16, 8, 1) if math.gcd(columns, strides[0]) % size == 0)
     flags = [flag for scheme in schemes for flag in ((scheme.block == TILE, scheme.pow2) if scheme else (False, False))]
-    # Only bfloat16 under power-of-two scales is scaled in 16 bits, and only wide loads need few pointers.
-    # Any other tile takes about twice the registers.
-    light = dtype == torch.bfloat16 and all(s.pow2 for s in schemes if s) and group == 16 and strides[1] == 1
-    launch = Launch(
-        quantize_kernel,
-        ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK),
-        (rows, columns // group, strides[0] // group, strides[1], group, *flags, target.arch == "sm_89"),
-        config_for("quantize" if light else "quantize_heavy", target),
-    )
+    # Narrow loads need a pointer for each element, and exact division its temporaries: both take more registers.
+    light = group == 16 and strides[1] == 1 and all(scheme.pow2 for scheme in schemes if scheme)
+    config = config_for("quantize" if light else "quantize_heavy", target)
+    sizes = rows, columns // group, strides[0] // group, strides[1], group
+    programs = ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK)
+    launch = Launch(quantize_kernel, programs, (*sizes, config.interleave, *flags, target.arch == "sm_89"), config)
     outputs = operator.itemgetter(*slots)
     return lambda x, buffers: launch(x, *outputs([None, *buffers]))

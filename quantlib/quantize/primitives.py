@@ -69,6 +69,13 @@ def to_fp8(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr
 
 
 @triton.jit
+def interleaved(WAYS: tl.constexpr) -> tl.tensor:
+    """0 to 127 in an order that puts neighbours `WAYS` places apart; in their own order if `WAYS` is 1."""
+    index = tl.arange(0, 128)
+    return index if WAYS == 1 else index % WAYS * (128 // WAYS) + index // WAYS
+
+
+@triton.jit
 def store_quantized(
     x: tl.tensor,
     data: tl.tensor,
@@ -77,17 +84,20 @@ def store_quantized(
     step: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    ROW_WAYS: tl.constexpr,
+    COLUMN_WAYS: tl.constexpr,
     TILED: tl.constexpr,
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
     """Quantize tile (`row_block`, `step`) of a `rows` x `columns` matrix. `x` holds zeros past the matrix's edges.
 
-    `row_block` and `step` are 64-bit. Never feed two stores from one `to_fp8`: ptxas before 13.3 miscompiles that.
+    Its rows are in the order `interleaved(ROW_WAYS)`, and its columns likewise. `row_block` and `step` are 64-bit.
+    Never feed two stores from one `to_fp8`: ptxas before 13.3 miscompiles that.
     """
     FP8: tl.constexpr = data.dtype.element_ty
     padded_rows, steps = round_up(rows.to(tl.int64), ROW_MULTIPLE), tl.cdiv(columns.to(tl.int64), 128)
-    row = tl.arange(0, 128)
+    row = interleaved(ROW_WAYS)
     stored = row < tl.minimum(padded_rows - row_block * 128, 128).to(tl.int32)
     if TILED:
         scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
@@ -102,4 +112,7 @@ def store_quantized(
         scale = scale[:, None]
     corner = data + (row_block * 128 * steps + step) * 128
     pointers = corner + tl.arange(0, 128)[None, :] + row[:, None] * (steps * 128)
-    tl.store(pointers, to_fp8(x, scale, FP8, POW2, VIA_FP16), mask=stored[:, None])
+    values = to_fp8(x, scale, FP8, POW2, VIA_FP16)
+    if COLUMN_WAYS > 1:
+        values = values.reshape(128, 128 // COLUMN_WAYS, COLUMN_WAYS).permute(0, 2, 1).reshape(128, 128)
+    tl.store(pointers, values, mask=stored[:, None])

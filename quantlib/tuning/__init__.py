@@ -11,6 +11,8 @@ from quantlib.target import Target
 class Config(NamedTuple):
     warps: int
     stages: int = 1
+    # The quantizer's rows are loaded this far apart: 4 * warps gives each thread neighbours, and 1 turns it off.
+    interleave: int = 1
     # A GEMM's output tile; each side divides 128.
     tile_m: int = 128
     tile_n: int = 128

@@ -43,6 +43,8 @@ def launches():
         "quantize rows and tiles": lambda: quantize_orientations(x, ROWS, TILES),
         "quantize float32 rows, both ways": lambda: ROWS.quantize_with_transpose(x.float()),
         "quantize float32 tiles, both ways": lambda: TILES.quantize_with_transpose(x.float()),
+        "quantize float16 rows, both ways": lambda: ROWS.quantize_with_transpose(x.half()),
+        "quantize float32 rows and tiles": lambda: quantize_orientations(x.float(), ROWS, TILES),
         "quantize E5M2, both ways": lambda: ql.SubchannelQuantizer(dtype=e5m2.dtype).quantize_with_transpose(x),
         "quantize fp32 scales, both ways": lambda: ql.SubchannelQuantizer(pow2=False).quantize_with_transpose(x),
         "quantize width 712": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 712)),
