@@ -18,8 +18,8 @@ from quantlib.recipes.recipe import Recipe, check_recipe
 Predicate = Callable[[str, nn.Module], bool]
 
 # A layer's GEMMs cost out * in for each token, and quantizing costs out + in. Below this harmonic mean of the two
-# widths, quantizing takes about what FP8 saves. docs/performance.md has the measurements.
-_SMALLEST_WIDTH_THAT_GAINS = 1536
+# widths, quantizing takes about what FP8 saves, or more. docs/performance.md has the measurements.
+_SMALLEST_WIDTH_THAT_GAINS = 2048
 
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"

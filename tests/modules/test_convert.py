@@ -217,6 +217,14 @@ def test_the_report_prints_repeated_blocks_once_and_marks_small_layers():
     ]
 
 
+@pytest.mark.parametrize(
+    ("widths", "too_small"), [((1536, 1536), True), ((2048, 2048), False), ((1024, 8192), True), ((8192, 1536), False)]
+)
+def test_a_layer_is_too_small_below_a_harmonic_mean_of_2048(widths, too_small):
+    (entry,) = ql.convert(nn.Linear(*widths, device="meta")).layers
+    assert entry.too_small == too_small
+
+
 def failing_predicate(name, module):
     return 1 / (name != "b") < 0
 
