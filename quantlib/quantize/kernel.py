@@ -1,7 +1,6 @@
 """The Triton quantizer: one read of a matrix gives it quantized along either axis or both."""
 
 import math
-import operator
 from collections.abc import Callable
 
 import torch
@@ -59,17 +58,16 @@ def quantize_kernel(
 def launcher(
     shape: torch.Size,
     strides: tuple[int, ...],
-    dtype: torch.dtype,
     schemes: tuple[Scheme | None, Scheme | None],
     target: Target,
 ) -> Callable[[Tensor, list[Tensor]], None]:
     """A function that fills the buffers of such a matrix and then of its transpose, for each that has a scheme."""
-    # Where each of the kernel's four outputs is in the list of buffers, after a None for those that are absent.
-    slots = ((1, 2) if schemes[0] else (0, 0)) + ((-2, -1) if schemes[1] else (0, 0))
     rows, columns = shape
-    if strides[0] == 1 and strides[1] != 1:
+    plain, transposed = schemes
+    column_major = strides[0] == 1 and strides[1] != 1
+    if column_major:
         # A column-major matrix is the transpose of a row-major one, for which the kernel is tuned.
-        rows, columns, strides, schemes, slots = columns, rows, strides[::-1], schemes[::-1], slots[2:] + slots[:2]
+        rows, columns, strides, schemes = columns, rows, strides[::-1], schemes[::-1]
     group = next(size for size in (16, 8, 1) if math.gcd(columns, strides[0]) % size == 0)
     flags = [flag for scheme in schemes for flag in ((scheme.block == TILE, scheme.pow2) if scheme else (False, False))]
     # Narrow loads need a pointer for each element, and exact division its temporaries: both take more registers.
@@ -78,5 +76,12 @@ def launcher(
     sizes = rows, columns // group, strides[0] // group, strides[1], group
     programs = ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK)
     launch = Launch(quantize_kernel, programs, (*sizes, config.interleave, *flags, target.arch == "sm_89"), config)
-    outputs = operator.itemgetter(*slots)
-    return lambda x, buffers: launch(x, *outputs([None, *buffers]))
+
+    def fill(x: Tensor, buffers: list[Tensor]) -> None:
+        outputs = buffers[:2] if plain else (None, None)
+        outputs_t = buffers[-2:] if transposed else (None, None)
+        if column_major:
+            outputs, outputs_t = outputs_t, outputs
+        launch(x, *outputs, *outputs_t)
+
+    return fill

@@ -38,6 +38,7 @@ def _plan(
     transposed: str | None,
     target: Target,
 ) -> tuple[Layout, Callable[[Tensor, list[Tensor]], None]]:
+    """`dtype` is only part of the cache's key, since a `Launch` keeps the binary for one dtype."""
     if reason := triton_refusal(target):
         raise UnsupportedError(
             f"FP8 quantization {reason}. Run the model in high precision with fp8_recipe(enabled=False), "
@@ -46,7 +47,7 @@ def _plan(
     from quantlib.quantize import kernel  # Triton may be absent.
 
     schemes = SCHEMES.get(plain or ""), SCHEMES.get(transposed or "")
-    return _layout(shape, plain, transposed), kernel.launcher(shape, strides, dtype, schemes, target)
+    return _layout(shape, plain, transposed), kernel.launcher(shape, strides, schemes, target)
 
 
 def _run(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
