@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     data = split(tokens, dataclasses.replace(plan, context=min(plan.context, positions)))
     print(
         f"{arguments.model or 'A byte-level transformer'}: {sum(p.numel() for p in model.parameters()):,} parameters, "
-        f"{plan.steps} steps of {data.training[0, :, 1:].numel():,} tokens, "
+        f"{plan.steps} steps of {data.tokens_per_step:,} tokens, "
         f"from {len(text):,} characters of {arguments.text or 'the Python manual and library'}.\n"
     )
 

@@ -31,6 +31,10 @@ class Data:
     training: Tensor
     held_out: Tensor
 
+    @property
+    def tokens_per_step(self) -> int:
+        return self.training[0, :, 1:].numel()
+
 
 @dataclass(frozen=True)
 class Run:
@@ -86,4 +90,4 @@ def train(model: nn.Module, data: Data, plan: Plan, title: str, fp8: bool) -> Ru
     with torch.no_grad():
         held_out = torch.stack([loss_of(windows) for windows in data.held_out.to(device)]).mean().item()
     # The median leaves out the first step, in which Triton compiles.
-    return Run(losses, held_out, data.training[0, :, 1:].numel() / torch.tensor(seconds).median().item())
+    return Run(losses, held_out, data.tokens_per_step / torch.tensor(seconds).median().item())
