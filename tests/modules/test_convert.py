@@ -7,22 +7,13 @@ from torch import nn
 
 import quantlib as ql
 from tests.support.data import assert_all_equal
-from tests.support.training import expect_gemms, mlp, step
+from tests.support.training import expect_gemms, mlp, notes, step, stock_mlp
 
 DEFAULT = ql.BlockScaling()
 
 
 def tree(**children):
     return nn.ModuleDict({name: child or nn.Linear(8, 8) for name, child in children.items()})
-
-
-def notes(report):
-    """Each layer that was left, and why."""
-    return {layer.name: layer.note for layer in report.layers if not layer.converted}
-
-
-def stock_mlp():
-    return nn.Sequential(nn.Linear(160, 200), nn.GELU(), nn.Linear(200, 160))
 
 
 def test_state_dicts_load_strictly_both_ways():

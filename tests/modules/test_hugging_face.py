@@ -9,7 +9,7 @@ from torch import nn
 
 import quantlib as ql
 from tests.support.data import assert_all_equal, relative_error
-from tests.support.training import expect_gemms, step
+from tests.support.training import expect_gemms, notes, step
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -37,15 +37,11 @@ def train_once(model, block):
     return [loss.detach(), *(parameter.grad for parameter in model.parameters() if parameter.requires_grad)]
 
 
-def left(report):
-    return {layer.name: layer.note for layer in report.layers if not layer.converted}
-
-
 @pytest.mark.parametrize(("kind", "layers"), [("llama", 14), ("gpt2", 8)])
 def test_a_language_model_trains_in_fp8_and_reverts(real_device, kind, layers):
     model = build(kind, real_device)
     stock = train_once(model, torch.enable_grad())
-    assert left(ql.convert(model)) == {"lm_head": "output head"}
+    assert notes(ql.convert(model)) == {"lm_head": "output head"}
     assert_all_equal(train_once(model, torch.enable_grad())[:1], stock[:1])
     with expect_gemms(3 * layers):
         fp8 = train_once(model, ql.fp8_recipe())
@@ -98,7 +94,7 @@ def test_classification_heads_are_left(kind, head):
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(kind, num_labels=3)
         model = transformers.AutoModelForSequenceClassification.from_config(config)
-    assert left(ql.convert(model)) == dict.fromkeys([f"{head}.dense", f"{head}.out_proj"], "output head")
+    assert notes(ql.convert(model)) == dict.fromkeys([f"{head}.dense", f"{head}.out_proj"], "output head")
 
 
 def test_the_report_warns_that_mamba_bypasses_layers():
@@ -107,7 +103,7 @@ def test_the_report_warns_that_mamba_bypasses_layers():
 
 
 def test_a_mixture_of_experts_reports_what_stays_in_high_precision():
-    reasons = left(ql.convert(build("mixtral", num_local_experts=2)))
+    reasons = notes(ql.convert(build("mixtral", num_local_experts=2)))
     assert reasons["model.layers.0.mlp.gate"] == "MoE router"
     assert reasons["model.layers.0.mlp.experts"] == "MoE experts stacked in one parameter"
 
@@ -118,7 +114,7 @@ def test_lora_trains_in_high_precision_on_fp8_base_layers(convert_first):
     if convert_first:
         ql.convert(model)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj", "lm_head"], init_lora_weights=False))
-    reasons = left(ql.convert(model))
+    reasons = notes(ql.convert(model))
     assert reasons.pop("base_model.model.lm_head.base_layer") == "output head"
     assert list(reasons.values()) == ["LoRA adapter"] * 6
     with expect_gemms(14 + 11):  # No weight gradients, and no input gradient for the first block's q, k and v.

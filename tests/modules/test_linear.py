@@ -17,6 +17,7 @@ from tests.support.data import (
     assert_within,
     exact_product,
     label,
+    reference_quantize,
     relative_error,
     varied,
 )
@@ -42,10 +43,6 @@ def specified(pair, a, b):
     if pair is None:
         return a.double() @ b.double().T, 1e-5 * (a.double().abs() @ b.double().abs().T)
     return exact_product(*(reference_quantize(t, quantizer) for t, quantizer in zip((a, b), pair, strict=True)))
-
-
-def reference_quantize(x, quantizer):
-    return ql.quantize.reference.quantize(x, ql.quantize.op.SCHEMES[quantizer._scheme])
 
 
 def check_products(recipe, x, weight, grad, bias=None):

@@ -7,20 +7,14 @@ from hypothesis import strategies as st
 
 import quantlib as ql
 from quantlib.formats import E5M2, WIDE_DTYPES
-from quantlib.quantize import reference
-from quantlib.quantize.op import SCHEMES
 from quantlib.quantize.quantizer import quantize_orientations
-from tests.support.data import QUANTIZERS, ROWS, TILES, assert_same_bytes, label, matrices, varied
-
-
-def expected(x, quantizer):
-    return reference.quantize(x.cpu(), SCHEMES[quantizer._scheme])
+from tests.support.data import QUANTIZERS, ROWS, TILES, assert_same_bytes, label, matrices, reference_quantize, varied
 
 
 def check_both_ways(x, quantizer):
     plain, transposed = quantizer.quantize_with_transpose(x)
-    assert_same_bytes(plain, expected(x, quantizer))
-    assert_same_bytes(transposed, expected(x.T, quantizer))
+    assert_same_bytes(plain, reference_quantize(x, quantizer))
+    assert_same_bytes(transposed, reference_quantize(x.T, quantizer))
 
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES, ids=label)
@@ -56,8 +50,8 @@ def test_ragged_shapes(kernel_device, shape, quantizer):
 def test_sizes_that_a_compiler_could_fold_leave_the_padding_zero(kernel_device, shape, quantizer, dtype):
     x = varied(*shape, dtype, kernel_device)
     check_both_ways(x, quantizer)
-    assert_same_bytes(quantizer.quantize(x), expected(x, quantizer))
-    assert_same_bytes(*quantize_orientations(x, None, quantizer), expected(x.T, quantizer))
+    assert_same_bytes(quantizer.quantize(x), reference_quantize(x, quantizer))
+    assert_same_bytes(*quantize_orientations(x, None, quantizer), reference_quantize(x.T, quantizer))
 
 
 LAYOUTS = {
@@ -95,7 +89,7 @@ def test_a_remembered_launch_is_not_reused_for_a_misaligned_tensor(kernel_device
 def test_each_orientation_has_its_own_quantizer(kernel_device, pair, column_major):
     x = varied(144, 272, torch.bfloat16, kernel_device)
     x = x.T if column_major else x
-    wanted = [expected(t, quantizer) for t, quantizer in zip((x, x.T), pair, strict=True) if quantizer]
+    wanted = [reference_quantize(t, quantizer) for t, quantizer in zip((x, x.T), pair, strict=True) if quantizer]
     for actual, want in zip(quantize_orientations(x, *pair), wanted, strict=True):
         assert_same_bytes(actual, want)
 
@@ -107,9 +101,9 @@ def test_more_than_2_to_the_31_elements(shape):
     x[-131:] = tail = varied(131, shape[1], torch.bfloat16, "cuda")
     plain, transposed = ROWS.quantize_with_transpose(x)
     assert_same_bytes(
-        ql.QuantizedTensor.from_parts(plain.data[-131:], plain.scale[-131:], (1, 128)), expected(tail, ROWS)
+        ql.QuantizedTensor.from_parts(plain.data[-131:], plain.scale[-131:], (1, 128)), reference_quantize(tail, ROWS)
     )
     last = ql.QuantizedTensor.from_parts(transposed.data[:, -131:], transposed.scale[:, -2:], (1, 128))
-    assert_same_bytes(last, expected(tail.T, ROWS))
+    assert_same_bytes(last, reference_quantize(tail.T, ROWS))
     del x, plain, transposed
     torch.cuda.empty_cache()

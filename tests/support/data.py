@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 import quantlib as ql
 from quantlib.formats import E4M3, FP8_DTYPES, WIDE_DTYPES
+from quantlib.quantize import reference
+from quantlib.quantize.op import SCHEMES
 from quantlib.tensor import ceil_div
 
 ROWS, TILES = ql.SubchannelQuantizer(), ql.BlockQuantizer()
@@ -50,6 +52,10 @@ def matrices(draw, dtypes=WIDE_DTYPES):
     x = varied(draw(st.integers(1, 200)), draw(st.integers(1, 300)), spread=2)
     x *= 2.0 ** draw(st.integers(-20, 5) if dtype == torch.float16 else st.integers(-135, 115))
     return (x * (torch.rand_like(x) < draw(st.sampled_from([0.01, 1.0])))).to(dtype)
+
+
+def reference_quantize(x, quantizer):
+    return reference.quantize(x.cpu(), SCHEMES[quantizer._scheme])
 
 
 def assert_same_bytes(actual, expected):

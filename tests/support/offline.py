@@ -18,9 +18,8 @@ from triton.backends.compiler import GPUTarget
 import quantlib as ql
 from quantlib.launch import Launch
 from quantlib.quantize.quantizer import quantize_orientations
+from tests.support.data import ROWS, TILES
 from tests.support.targets import GPUS, pretend
-
-ROWS, TILES = ql.SubchannelQuantizer(), ql.BlockQuantizer()
 
 
 def launches():

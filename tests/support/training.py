@@ -9,10 +9,19 @@ import quantlib as ql
 from quantlib.matmul.op import launches
 
 
+def stock_mlp():
+    return nn.Sequential(nn.Linear(160, 200), nn.GELU(), nn.Linear(200, 160))
+
+
 def mlp(device="cpu", recipe=None, dtype=torch.float32):
-    model = nn.Sequential(nn.Linear(160, 200), nn.GELU(), nn.Linear(200, 160)).to(device, dtype)
+    model = stock_mlp().to(device, dtype)
     ql.convert(model, recipe)
     return model
+
+
+def notes(report):
+    """Each layer that `convert` left, and why."""
+    return {layer.name: layer.note for layer in report.layers if not layer.converted}
 
 
 def gradients(y, x, model):
