@@ -3,6 +3,7 @@
 `torch.empty` and `kernel[grid](...)` work their arguments out anew on every call, which costs more than the work.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -28,8 +29,23 @@ def allocate(layout: Layout, device: torch.device) -> list[Tensor]:
     return [empty(shape, (shape[1] or 1, 1), dtype) for shape, dtype in layout]
 
 
+@functools.cache
+def _describer(box: tuple[int, ...], itemsize: int) -> Any:
+    from triton.experimental.gluon import language as gl  # Triton may be absent.
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    layout = gl.NVMMASharedLayout(128 if len(box) == 2 else 0, element_bitwidth=8 * itemsize, rank=len(box))
+    return functools.partial(TensorDescriptor, block_shape=list(box), layout=layout)
+
+
+def descriptor(matrix: Tensor, *box: int) -> Any:
+    """A Gluon kernel's TMA descriptor, for swizzled boxes of `matrix`; or, given one side, for runs of its elements."""
+    shape, strides = (matrix.shape, matrix.stride()) if len(box) == 2 else ((matrix.numel(),), (1,))
+    return _describer(box, matrix.itemsize)(matrix, shape, strides)
+
+
 class Launch:
-    """A kernel with its one-dimensional grid and its scalar arguments, which follow all of its pointers.
+    """A kernel with its one-dimensional grid and its scalar arguments, which follow its descriptors and pointers.
 
     It keeps the binary for aligned pointers, so every call must pass tensors of the same dtypes, and None in the same
     places. With the scalars fixed too, Triton's specialization cannot differ, whatever the rules of a given release.
@@ -39,22 +55,31 @@ class Launch:
         self.kernel, self.programs, self.scalars, self.config = kernel, programs, scalars, config
         self._binaries: dict[int, Any] = {}
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, *tensors: Any, descriptors: tuple[Any, ...] = ()) -> None:
         """Launch on the device of the first tensor, in its current stream."""
         device = tensors[0].get_device()
         if device >= 0 and device != _C._cuda_getDevice():
             with torch.cuda.device(device):
-                return self(*tensors)
+                return self(*tensors, descriptors=descriptors)
 
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         aligned = math.gcd(16, *pointers) == 16
         if aligned and (binary := self._binaries.get(device)) is not None:
             where = self.programs, 1, 1, _C._cuda_getCurrentRawStream(device)
             # The three Nones are the metadata and hooks of Triton's own profiler.
-            binary.run(*where, binary.function, binary.packed_metadata, None, None, None, *pointers, *self.scalars)
+            binary.run(
+                *where,
+                binary.function,
+                binary.packed_metadata,
+                None,
+                None,
+                None,
+                *descriptors,
+                *pointers,
+                *self.scalars,
+            )
         elif self.programs > 0:
-            options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
-            binary = self.kernel[(self.programs,)](*tensors, *self.scalars, **options)
+            binary = self.kernel[(self.programs,)](*descriptors, *tensors, *self.scalars, **self.config.options)
             if aligned:
                 self._binaries[device] = binary  # None in Triton's interpreter
         return None

@@ -17,7 +17,11 @@ class Target(NamedTuple):
     sms: int = 0
     shared_memory: int = 0  # bytes that one thread block may use
     cuda: tuple[int, ...] = ()  # the toolkit that PyTorch was built with
-    has_triton: bool = False
+    triton: tuple[int, ...] = ()  # its release, if it is installed
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
 
 
 @functools.cache
@@ -33,8 +37,8 @@ def target_of(device: torch.device) -> Target:
         name=gpu.name,
         sms=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,
-        cuda=tuple(int(part) for part in torch.version.cuda.split(".")[:2]),
-        has_triton=importlib.util.find_spec("triton") is not None,
+        cuda=_release(torch.version.cuda),
+        triton=_release(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
     )
 
 
@@ -44,6 +48,6 @@ def triton_refusal(target: Target) -> str | None:
         return f"needs an NVIDIA GPU, not {target.name}"
     if target.arch not in TRITON_ARCHS:
         return f"needs a GPU with FP8 (Ada, Hopper or Blackwell), not {target.name} ({target.arch})"
-    if not target.has_triton:
+    if not target.triton:
         return "needs the triton package, which is not installed (`pip install triton`, on Linux)"
     return None

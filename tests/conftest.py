@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 INTERPRETING = not HAS_GPU and importlib.util.find_spec("triton") is not None
-ON_GPU = ("cuda", "large", "portable")
+ON_GPU = ("cuda", "cublaslt", "hopper", "portable")
 
 if INTERPRETING:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -51,8 +52,10 @@ def _tier(name):
     """Yields the device for tensors.
 
     "portable" and "untuned interpreter" take the path of a GPU that has no tuning table, and "interpreter" that of an
-    H100 without cuBLASLt. "cuda" is the GPU as it is, and "large" the same GPU choosing backends as for large products.
+    H100 with no other backend. "cuda" is the GPU as it is. "cublaslt" and "hopper" are the same GPU preferring that
+    backend at every size; with its two SMs, each block of the persistent kernel gets several tiles.
     """
+    from quantlib.matmul import dispatch
     from quantlib.target import target_of
     from tests.support.targets import GPUS, pretend
 
@@ -61,10 +64,11 @@ def _tier(name):
     with contextlib.ExitStack() as stack:
         if name in ("untuned interpreter", "portable"):
             stack.enter_context(pretend(GPUS["sm_89"]))
-        if name == "large":
-            stack.enter_context(pretend(target_of(torch.device("cuda"))._replace(sms=0)))
+        if name in ("cublaslt", "hopper"):
+            stack.enter_context(pretend(target_of(torch.device("cuda"))._replace(name=name, sms=2)))
+            stack.enter_context(mock.patch.object(dispatch, "_fastest_first", return_value=(name, "triton")))
         if name == "interpreter":
-            stack.enter_context(pretend(GPUS["sm_90"]._replace(cuda=())))
+            stack.enter_context(pretend(GPUS["sm_90"]._replace(cuda=(), triton=(3, 0))))
         if "interpreter" in name:  # NumPy reports the overflows and NaNs that tests make on purpose.
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", RuntimeWarning)
@@ -75,7 +79,7 @@ def _tiers(*names):
     return [pytest.param(name, marks=[pytest.mark.gpu] if name in ON_GPU else []) for name in names]
 
 
-@pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "large", "portable"))
+@pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "cublaslt", "hopper", "portable"))
 def device(request):
     """Every implementation: the reference, the interpreted kernels, and a GPU with tuned and default configs."""
     with _tier(request.param) as device:
@@ -96,16 +100,16 @@ def untuned_device(request):
         yield device
 
 
-@pytest.fixture(params=_tiers("cpu", "cuda", "large"))
+@pytest.fixture(params=_tiers("cpu", "cuda", "cublaslt", "hopper"))
 def real_device(request):
     """What a user gets."""
     with _tier(request.param) as device:
         yield device
 
 
-@pytest.fixture(params=_tiers("cuda", "large"))
+@pytest.fixture(params=_tiers("cuda", "cublaslt", "hopper"))
 def each_gpu_backend(request):
-    """Runs a GPU test on both automatic choices."""
+    """Runs a GPU test on each automatic choice."""
     with _tier(request.param):
         yield
 

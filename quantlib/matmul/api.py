@@ -25,7 +25,8 @@ def gemm(
     Args:
         epilogue: One of `Bias`, `Gelu`, `DGelu`, `BiasGrad` and `Accumulate`, fused into the product.
         out_dtype: bfloat16, float16 or float32. By default bfloat16, or the dtype of `Accumulate`'s tensor.
-        backend: "cublaslt", "triton" or "reference", which then runs or raises. By default the fastest that accepts.
+        backend: "hopper", "cublaslt", "triton" or "reference", which then runs or raises. By default the fastest
+            that accepts.
 
     Raises:
         UnsupportedError: Before any launch, if no verified code computes this combination.

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
-from quantlib.matmul import cublaslt, portable, reference
+from quantlib.matmul import cublaslt, hopper, portable, reference
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Problem
 from quantlib.target import Target
@@ -22,8 +22,7 @@ class Backend(Protocol):
         """The (m, n) product of two matrices, in a fresh contiguous tensor unless the epilogue is Accumulate."""
 
 
-# Fastest first.
-BACKENDS: dict[str, Backend] = {"cublaslt": cublaslt, "triton": portable, "reference": reference}
+BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "triton": portable, "reference": reference}
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,21 @@ class Explanation:
         return "\n".join(lines + [f"  {name} {reason or 'accepts'}" for name, reason in self.refusals.items()])
 
 
+def _fastest_first(problem: Problem, target: Target) -> tuple[str, ...]:
+    if portable.is_launch_bound(problem, target):
+        return "triton", "cublaslt", "reference"  # Its launch takes a fraction of the others'.
+    if target.arch != "sm_90" or not hopper.beats_portable(problem, target):
+        return "cublaslt", "triton", "reference"
+    if hopper.beats_cublaslt(problem, target):
+        return "hopper", "cublaslt", "triton", "reference"
+    return "cublaslt", "hopper", "triton", "reference"
+
+
 def explain(problem: Problem, target: Target, requested: str | None) -> Explanation:
     refusals = {name: backend.refusal(problem, target) for name, backend in BACKENDS.items()}
     if requested != "reference" and target.vendor != "cpu" and refusals["reference"] is None:
         refusals["reference"] = 'is slow, so it runs on a GPU only with backend="reference"'
-    candidates = list(BACKENDS) if requested is None else [requested]
-    if requested is None and portable.is_launch_bound(problem, target):
-        candidates.insert(0, "triton")  # Its launch takes a fraction of cuBLASLt's.
+    candidates = _fastest_first(problem, target) if requested is None else (requested,)
     return Explanation(next((name for name in candidates if refusals[name] is None), None), refusals)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from quantlib.formats import BLOCKS, E4M3, FP8_DTYPES, WIDE_DTYPES, block_name, dtype_name
 from quantlib.matmul.dispatch import explain
+from quantlib.matmul.hopper import TRITON_RELEASES
 from quantlib.matmul.portable import LAUNCH_BOUND_K
 from quantlib.matmul.problem import Problem
 from quantlib.target import Target
@@ -16,11 +17,11 @@ EPILOGUES = (None, "Bias", "Gelu", "DGelu", "BiasGrad", "Accumulate")
 
 # Each device, and how far its code has been checked.
 DEVICES = {
-    Target("nvidia", "sm_90", "Hopper", cuda=(13, 0), has_triton=True): "Run and tuned on an H100.",
-    Target("nvidia", "sm_89", "Ada", cuda=(13, 0), has_triton=True): "Compiled only.",
-    Target("nvidia", "sm_100", "Blackwell", cuda=(13, 0), has_triton=True): "Compiled only.",
-    Target("nvidia", "sm_120", "Blackwell RTX", cuda=(13, 0), has_triton=True): "Compiled only.",
-    Target("nvidia", "sm_80", "Ampere", cuda=(13, 0), has_triton=True): "Refused: it has no FP8.",
+    Target("nvidia", "sm_90", "Hopper", sms=132, cuda=(13, 0), triton=(3, 6)): "Run and tuned on an H100.",
+    Target("nvidia", "sm_89", "Ada", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
+    Target("nvidia", "sm_100", "Blackwell", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
+    Target("nvidia", "sm_120", "Blackwell RTX", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
+    Target("nvidia", "sm_80", "Ampere", cuda=(13, 0), triton=(3, 6)): "Refused: it has no FP8.",
     Target("amd", "gfx942", "AMD"): "Refused.",
     Target("cpu"): "Run. FP8 is emulated, slowly.",
 }
@@ -72,7 +73,8 @@ def page() -> str:
         tables[_table(target)].append(target.name)
     devices = "\n".join(f"| {target.name} | {target.arch} | {status} |" for target, status in DEVICES.items())
     sections = "\n\n".join(f"### {', '.join(names)}\n\n{table}" for table, names in tables.items())
-    return _PAGE.format(devices=devices, sections=sections, small_k=LAUNCH_BOUND_K)
+    releases = " and ".join(f"{major}.{minor}" for major, minor in TRITON_RELEASES)
+    return _PAGE.format(devices=devices, sections=sections, small_k=LAUNCH_BOUND_K, releases=releases)
 
 
 _PAGE = """\
@@ -91,11 +93,14 @@ configuration it gets has been run on an H100. They have not run on that GPU its
 
 ## The backend that `gemm` chooses
 
-Columns after the third are epilogues. Any M, N and K work.
+Columns after the third are epilogues. Any M, N and K work; the tables are for large ones.
 
-- `backend="triton"` takes every cell that says `cublaslt` or `triton`.
+- `backend="triton"` takes every cell that is not refused.
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
-- `cublaslt` needs a PyTorch built with CUDA 12.9 or later, and no size of 0. Otherwise `triton` runs.
+- `hopper` runs only on Triton {releases}, where it has been verified. It is first choice if N is a multiple of 16 and
+  its 256x128 tiles keep the SMs busy. Otherwise `cublaslt` is, with E4M3 operands and either no epilogue or a Bias of
+  the output's 16-bit dtype.
+- `cublaslt` needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper` takes a size of 0.
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.

@@ -13,9 +13,17 @@ class Config(NamedTuple):
     stages: int = 1
     # The quantizer's rows are loaded this far apart: 4 * warps gives each thread neighbours, and 1 turns it off.
     interleave: int = 1
-    # A GEMM's output tile; each side divides 128.
+    # A GEMM's output tile. In the "triton" backend, each side divides 128.
     tile_m: int = 128
     tile_n: int = 128
+    # The most registers that a thread starts with, if limited.
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Triton's launch options."""
+        limit = {} if self.registers is None else {"maxnreg": self.registers}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
 
 def table_name(target: Target) -> str:

@@ -30,6 +30,12 @@ def quantized(pair, a, b):
     return QUANTIZER[pair[0]].quantize(a), QUANTIZER[pair[1]].quantize(b)
 
 
+def skip_if_refused(a, b, backend):
+    """The support matrix's tests say which refusals are right."""
+    if reason := ql.explain_gemm(a, b, backend=backend).refusals[backend]:
+        pytest.skip(f"{backend} {reason}")
+
+
 @pytest.mark.ragged
 @each_pair
 @pytest.mark.parametrize(("m", "n", "k"), [*SIZES, (256, 384, 128), (256, 384, 384), (256, 384, 640)])
@@ -47,13 +53,25 @@ def test_every_element_is_within_its_bound(device, pair, m, n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cublaslt", "triton"])
+@pytest.mark.parametrize("backend", ["hopper", "cublaslt", "triton"])
 @each_pair
 def test_the_sum_is_promoted_to_fp32_after_every_128_terms(pair, backend):
     a, b = quantized(pair, torch.randn(2304, 16384, device="cuda"), torch.randn(528, 16384, device="cuda"))
+    skip_if_refused(a, b, backend)
     expected = exact_product(a, b)[0]
     error = ql.gemm(a, b, out_dtype=torch.float32, backend=backend) - expected
     assert error.norm() / expected.norm() < 3e-4  # One accumulator throughout gives 2e-3.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [SUBCHANNEL, TILE], ids=block_name)
+def test_the_hopper_kernels_barriers_hold_over_many_launches(block):
+    """Back to back on every SM, with from one step to several turns of the ring for each tile."""
+    for m, n, k in (torch.randint(1, 4500, (25, 3)) // torch.tensor([1, 1, 3]) + 1).tolist():
+        a, b = small_integers(m, k, SUBCHANNEL, device="cuda"), small_integers(n, k, block, device="cuda")
+        skip_if_refused(a, b, "hopper")
+        expected = exact_product(a, b)[0].bfloat16()
+        assert all(torch.equal(out, expected) for out in [ql.gemm(a, b, backend="hopper") for _ in range(20)])
 
 
 @each_pair
@@ -103,7 +121,7 @@ def test_leading_axes_of_a_are_kept(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cublaslt", "triton"])
+@pytest.mark.parametrize("backend", ["hopper", "cublaslt", "triton"])
 @pytest.mark.parametrize(("n", "k"), [(128, 2**14), (2**14, 128)], ids=["operand", "output"])
 def test_more_than_2_to_the_31_elements(backend, n, k):
     m, tail, b = (
@@ -111,6 +129,7 @@ def test_more_than_2_to_the_31_elements(backend, n, k):
         small_integers(131, k, SUBCHANNEL, device="cuda"),
         small_integers(n, k, TILE, device="cuda"),
     )
+    skip_if_refused(tail, b, backend)
     data, scale = torch.zeros(m, k, dtype=E4M3, device="cuda"), torch.ones(m, k // 128, device="cuda")
     data[-131:], scale[-131:] = tail.data, tail.scale
     out = ql.gemm(ql.QuantizedTensor.from_parts(data, scale, SUBCHANNEL), b, backend=backend)
@@ -151,6 +170,7 @@ def test_bad_input_is_refused_before_any_launch(a, b, options, error, message):
 def test_explain_gemm_prints_the_choice_and_each_refusal():
     assert str(ql.explain_gemm(A, B)).splitlines() == [
         "backend: reference",
+        "  hopper runs on Hopper GPUs only, not on CPU",
         "  cublaslt has blockwise scales on Hopper GPUs only, not on CPU",
         "  triton needs an NVIDIA GPU, not CPU",
         "  reference accepts",

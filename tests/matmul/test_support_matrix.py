@@ -71,10 +71,11 @@ def check_cell(cell, device, backend):
         assert_within(*extra)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("cell", CELLS, ids=cell_id)
-def test_cell(real_device, cell, backend):
-    check_cell(cell, real_device, backend)
+def test_cell(cell, backend, device):
+    check_cell(cell, device, backend)
 
 
 @pytest.mark.parametrize("cell", CELLS, ids=cell_id)
@@ -88,9 +89,11 @@ def test_the_matrix_is_the_promised_one():
         paired = cell.blocks != (TILE, TILE)
         plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
         vendor = cell.dtypes == (E4M3, E4M3) and (cell.epilogue is None or plain_bias)
-        expected = {GPUS["sm_90"]: "cublaslt" if vendor else "triton", A100: None, MI300: None}
+        gluon = cell.blocks[0] != TILE and cell.epilogue in (None, "Bias", "Accumulate")
+        other_triton, otherwise = GPUS["sm_90"]._replace(triton=(3, 99)), "cublaslt" if vendor else "triton"
+        expected = {GPUS["sm_90"]: "hopper" if gluon else otherwise, other_triton: otherwise, A100: None, MI300: None}
         expected |= {gpu: "triton" for arch, gpu in GPUS.items() if arch != "sm_90"}
-        expected |= {GPUS["sm_90"]._replace(cuda=(12, 8)): "triton", ql.target.Target("cpu"): "reference"}
+        expected |= {other_triton._replace(cuda=(12, 8)): "triton", ql.target.Target("cpu"): "reference"}
         for target, backend in expected.items():
             assert explain(cell, target, None).backend == (backend if paired else None)
             assert explain(cell, target, "reference").backend == ("reference" if paired else None)
@@ -103,6 +106,22 @@ def test_the_matrix_is_the_promised_one():
 def test_small_products_take_the_cheaper_launch_unless_a_backend_is_named(sizes, backend):
     cell = next(support.cells(*sizes))
     assert [explain(cell, GPUS["sm_90"], name).backend for name in (None, "cublaslt")] == [backend, "cublaslt"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "plain", "accumulating"),
+    [
+        ((16383, 4096, 4096), "hopper", "hopper"),
+        ((8192, 8190, 2048), "cublaslt", "hopper"),  # Rows of the output are misaligned.
+        ((3072, 3072, 8192), "cublaslt", "hopper"),  # 2.2 waves
+        ((1536, 1536, 8192), "cublaslt", "hopper"),  # 0.55 waves
+        ((256, 4096, 4096), "cublaslt", "triton"),
+    ],
+)
+def test_the_hopper_kernel_is_chosen_only_where_it_wins(sizes, plain, accumulating):
+    cell = next(support.cells(*sizes))
+    assert explain(cell, GPUS["sm_90"], None).backend == plain
+    assert explain(cell._replace(epilogue="Accumulate"), GPUS["sm_90"], None).backend == accumulating
 
 
 @pytest.mark.usefixtures("no_launches")

@@ -59,7 +59,7 @@ def test_bad_input(call, error, message):
 
 @pytest.mark.parametrize(
     ("target", "message"),
-    [(A100, "not A100"), (MI300, "not MI300X"), (GPUS["sm_90"]._replace(has_triton=False), "pip install triton")],
+    [(A100, "not A100"), (MI300, "not MI300X"), (GPUS["sm_90"]._replace(triton=()), "pip install triton")],
 )
 def test_a_gpu_that_cannot_run_the_kernel_is_told_the_way_out(target, message):
     with pretend(target), pytest.raises(ql.UnsupportedError, match=rf"{message}.*fp8_recipe\(enabled=False\)"):

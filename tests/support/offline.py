@@ -22,7 +22,7 @@ from tests.support.data import ROWS, TILES
 from tests.support.targets import GPUS, pretend
 
 
-def launches():
+def launches(arch):
     """The launches of training, by name."""
     x = torch.zeros(256, 512, dtype=torch.bfloat16)
     rows, tiles = (
@@ -32,10 +32,14 @@ def launches():
     e5m2 = ql.QuantizedTensor.from_parts(x.to(torch.float8_e5m2), rows.scale, (1, 128))
     vector, matrix = torch.zeros(256), torch.zeros(256, 256, dtype=torch.bfloat16)
 
-    def gemm(a, b, epilogue=None):
-        return lambda: ql.gemm(a, b, epilogue=epilogue, backend="triton")
+    def gemm(a, b, epilogue=None, backend="triton"):
+        return lambda: ql.gemm(a, b, epilogue=epilogue, backend=backend)
 
-    return {
+    hopper = {
+        "gemm on hopper, Bias": gemm(rows, tiles, ql.Bias(vector), "hopper"),
+        "gemm on hopper, Accumulate": gemm(e5m2, rows, ql.Accumulate(matrix), "hopper"),
+    }
+    return (hopper if arch == "sm_90" else {}) | {
         "quantize rows": lambda: ROWS.quantize(x),
         "quantize rows, both ways": lambda: ROWS.quantize_with_transpose(x),
         "quantize tiles, both ways": lambda: TILES.quantize_with_transpose(x),
@@ -92,9 +96,9 @@ def compile_for(arch, launch):
     )
     binaries = []
 
-    def compile_only(self, *tensors):
-        options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
-        binaries.append(self.kernel.warmup(*tensors, *self.scalars, grid=(self.programs,), **options))
+    def compile_only(self, *tensors, descriptors=()):
+        arguments = *descriptors, *tensors, *self.scalars
+        binaries.append(self.kernel.warmup(*arguments, grid=(self.programs,), **self.config.options))
 
     with pretend(GPUS[arch]), mock.patch.object(Launch, "__call__", compile_only):
         launch()
@@ -103,4 +107,8 @@ def compile_for(arch, launch):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: resources(compile_for(sys.argv[1], launch)) for name, launch in launches().items()}))
+    print(
+        json.dumps(
+            {name: resources(compile_for(sys.argv[1], launch)) for name, launch in launches(sys.argv[1]).items()}
+        )
+    )

@@ -7,12 +7,12 @@ from unittest import mock
 from quantlib.target import Target, target_of
 
 GPUS = {
-    "sm_89": Target("nvidia", "sm_89", "L40S", 142, 101376, (13, 0), True),
-    "sm_90": Target("nvidia", "sm_90", "H100", 132, 232448, (13, 0), True),
-    "sm_100": Target("nvidia", "sm_100", "B200", 148, 232448, (13, 0), True),
-    "sm_120": Target("nvidia", "sm_120", "RTX 5090", 170, 101376, (13, 0), True),
+    "sm_89": Target("nvidia", "sm_89", "L40S", 142, 101376, (13, 0), (3, 6)),
+    "sm_90": Target("nvidia", "sm_90", "H100", 132, 232448, (13, 0), (3, 6)),
+    "sm_100": Target("nvidia", "sm_100", "B200", 148, 232448, (13, 0), (3, 6)),
+    "sm_120": Target("nvidia", "sm_120", "RTX 5090", 170, 101376, (13, 0), (3, 6)),
 }
-A100 = Target("nvidia", "sm_80", "A100", 108, 166912, (13, 0), True)
+A100 = Target("nvidia", "sm_80", "A100", 108, 166912, (13, 0), (3, 6))
 MI300 = Target("amd", "gfx942", "MI300X", 304)
 
 

@@ -49,7 +49,7 @@ def gemm_suite(rounds: int) -> Iterator[Row]:
         calls: dict[str, Call] = {"bf16": partial(torch.mm, x, w.T)}
         a = _ROWS.quantize(x)
         for b in (_TILES.quantize(w), _ROWS.quantize(w)):
-            for backend in ("cublaslt", "triton"):
+            for backend in ("hopper", "cublaslt", "triton"):
                 if explain_gemm(a, b, backend=backend).backend is not None:
                     name = f"{backend} 1x128 by {block_name(b.block)}"
                     check(name, [gemm(a, b, backend=backend)], [x @ w.T], 0.05)
