@@ -5,6 +5,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ REMEMBERED_LAUNCHES = 4096
 Layout = Sequence[tuple[tuple[int, int], torch.dtype]]
 
 _C: Any = torch._C
+_thread = threading.local()
 
 
 def allocate(layout: Layout, device: torch.device) -> list[Tensor]:
@@ -27,6 +29,11 @@ def allocate(layout: Layout, device: torch.device) -> list[Tensor]:
         return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layout]
     empty = _C._dynamo.guards._empty_strided_cuda
     return [empty(shape, (shape[1] or 1, 1), dtype) for shape, dtype in layout]
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it does not start at a multiple of 16 bytes, which TMA and cuBLASLt need."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 @functools.cache
@@ -41,7 +48,7 @@ def _describer(box: tuple[int, ...], itemsize: int) -> Any:
 def descriptor(matrix: Tensor, *box: int) -> Any:
     """A Gluon kernel's TMA descriptor, for swizzled boxes of `matrix`; or, given one side, for runs of its elements."""
     shape, strides = (matrix.shape, matrix.stride()) if len(box) == 2 else ((matrix.numel(),), (1,))
-    return _describer(box, matrix.itemsize)(matrix, shape, strides)
+    return _describer(box, matrix.itemsize)(aligned(matrix), shape, strides)
 
 
 class Launch:
@@ -62,9 +69,14 @@ class Launch:
             with torch.cuda.device(device):
                 return self(*tensors, descriptors=descriptors)
 
+        if descriptors and device >= 0 and not hasattr(_thread, "has_context"):
+            # Triton encodes descriptors before it makes sure that the thread has a CUDA context.
+            torch.cuda.set_device(device)
+            _thread.has_context = True
+
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        aligned = math.gcd(16, *pointers) == 16
-        if aligned and (binary := self._binaries.get(device)) is not None:
+        reusable = math.gcd(16, *pointers) == 16
+        if reusable and (binary := self._binaries.get(device)) is not None:
             where = self.programs, 1, 1, _C._cuda_getCurrentRawStream(device)
             # The three Nones are the metadata and hooks of Triton's own profiler.
             binary.run(
@@ -80,6 +92,6 @@ class Launch:
             )
         elif self.programs > 0:
             binary = self.kernel[(self.programs,)](*descriptors, *tensors, *self.scalars, **self.config.options)
-            if aligned:
+            if reusable:
                 self._binaries[device] = binary  # None in Triton's interpreter
         return None

@@ -55,7 +55,7 @@ def _tier(name):
     H100 with no other backend. "cuda" is the GPU as it is. "cublaslt" and "hopper" are the same GPU preferring that
     backend at every size; with its two SMs, each block of the persistent kernel gets several tiles.
     """
-    from quantlib.matmul import dispatch
+    from quantlib.matmul import dispatch, support
     from quantlib.target import target_of
     from tests.support.targets import GPUS, pretend
 
@@ -65,7 +65,10 @@ def _tier(name):
         if name in ("untuned interpreter", "portable"):
             stack.enter_context(pretend(GPUS["sm_89"]))
         if name in ("cublaslt", "hopper"):
-            stack.enter_context(pretend(target_of(torch.device("cuda"))._replace(name=name, sms=2)))
+            target = target_of(torch.device("cuda"))._replace(name=name, sms=2)
+            if reason := dispatch.BACKENDS[name].refusal(next(support.cells(128, 128, 128)), target):
+                pytest.skip(f"{name} {reason}")
+            stack.enter_context(pretend(target))
             stack.enter_context(mock.patch.object(dispatch, "_fastest_first", return_value=(name, "triton")))
         if name == "interpreter":
             stack.enter_context(pretend(GPUS["sm_90"]._replace(cuda=(), triton=(3, 0))))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, dtype_name
+from quantlib.launch import aligned
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Problem, common_refusal
 from quantlib.target import Target
@@ -50,11 +51,11 @@ def _padded_bias(bias: Tensor, length: int) -> Tensor:
 def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
     padded_m, padded_n = a._data.shape[0], b._data.shape[0]
     out = F.scaled_mm(
-        a._data,
-        b._data.t(),
-        a._scale.t(),
+        aligned(a._data),
+        aligned(b._data).t(),
+        aligned(a._scale).t(),
         _SCALING[a.block],
-        b._scale.t(),
+        aligned(b._scale).t(),
         _SCALING[b.block],
         bias=None if fusion.bias is None else _padded_bias(fusion.bias, padded_n),
         output_dtype=problem.out_dtype,

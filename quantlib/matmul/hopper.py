@@ -49,10 +49,10 @@ def beats_portable(problem: Problem, target: Target) -> bool:
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
-    """Its lead is lost if it cannot store whole vectors, or idles more SMs than cuBLASLt's shorter tiles do."""
+    """It leads only with 128x128 scales, whole vectors to store, and no more idle SMs than shorter tiles leave."""
     waves, short_waves = (ceil_div(_tiles(problem, height), target.sms) for height in (256, 128))
-    busy = _tiles(problem, 256) >= 0.8 * waves * target.sms
-    return problem.n % 16 == 0 and busy and 2 * waves <= 1.07 * short_waves
+    busy = problem.m * problem.n >= 0.8 * waves * target.sms * _CONFIG.tile_m * _CONFIG.tile_n
+    return problem.blocks[1] == TILE and problem.n % 16 == 0 and busy and 2 * waves <= 1.07 * short_waves
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)

@@ -78,19 +78,18 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, TILED: gl.constexp
 def _promote(
     partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor, TILED: gl.constexpr
 ) -> gl.tensor:
-    """`total + partial * rows * columns`.
+    """`total + partial * (rows * columns)`. Scaling `partial` twice is faster, but a huge scale then overflows it.
 
     Impure assembly, so that the compiler cannot sink it past the next product: that keeps two partials and spills.
     """
     if TILED:
-        rows *= columns
+        operands = partial, (rows * columns)[:, None], total
+        total = gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
     else:
-        partial = gl.inline_asm_elementwise(
-            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [partial, columns[None, :]], dtype=gl.float32, is_pure=False, pack=1
-        )
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, rows[:, None], total], gl.float32, is_pure=False, pack=1
-    )
+        CODE: gl.constexpr = "{ .reg .f32 s; mul.rn.f32 s, $2, $3; fma.rn.f32 $0, $1, s, $4; }"
+        operands = partial, rows[:, None], columns[None, :], total
+        total = gl.inline_asm_elementwise(CODE, "=f,f,f,f,f", operands, gl.float32, False, 1)
+    return total
 
 
 @gluon.jit

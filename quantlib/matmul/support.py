@@ -97,10 +97,10 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 
 - `backend="triton"` takes every cell that is not refused.
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
-- `hopper` runs only on Triton {releases}, where it has been verified. It is first choice if N is a multiple of 16 and
-  its 256x128 tiles keep the SMs busy. Otherwise `cublaslt` is, with E4M3 operands and either no epilogue or a Bias of
-  the output's 16-bit dtype.
-- `cublaslt` needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper` takes a size of 0.
+- `hopper` runs only on Triton {releases}, where it has been verified. It gives way to `cublaslt` unless N is a
+  multiple of 16 and its 256x128 tiles keep the SMs busy, and to `triton` if they would fill under half of them.
+- `cublaslt` takes E4M3 operands, with no epilogue or with a Bias of the output's 16-bit dtype.
+  It needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper` takes a size of 0.
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.

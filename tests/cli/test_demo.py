@@ -38,7 +38,7 @@ def test_on_a_gpu_it_names_the_backend(capsys):
     status, output, _ = demo(capsys, "--steps", 3)
     torch.cuda.empty_cache()
     assert status == 0
-    assert re.search(r"backend: (hopper|cublaslt|triton) \d+\.\nRan on ", output)
+    assert re.search(r"backend: ((hopper|cublaslt|triton) [\d,]+ ?)+\.\nRan on ", output)
     assert "too small" not in output
 
 

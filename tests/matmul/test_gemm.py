@@ -1,6 +1,7 @@
 """Sizes, scales and special values, on every backend."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import quantlib as ql
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
+from quantlib.matmul.op import launches
 from quantlib.matmul.problem import SCALING_PAIRS
 from tests.support.data import ROWS, TILES, assert_within, exact_product, label, small_integers, varied
 
@@ -74,6 +76,35 @@ def test_the_hopper_kernels_barriers_hold_over_many_launches(block):
         assert all(torch.equal(out, expected) for out in [ql.gemm(a, b, backend="hopper") for _ in range(20)])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cublaslt", "hopper"], indirect=True)
+def test_a_tier_runs_the_backend_that_it_is_named_for(device, request):
+    before = launches.copy()
+    ql.gemm(small_integers(5, 7, SUBCHANNEL, device=device), small_integers(5, 7, TILE, device=device))
+    assert launches - before == {request.node.callspec.params["device"]: 1}
+
+
+def test_a_product_may_be_a_threads_first_work_on_the_device(real_device):
+    a, b = small_integers(130, 200, SUBCHANNEL, device=real_device), small_integers(48, 200, TILE, device=real_device)
+    total = torch.zeros(130, 48, device=real_device)
+    ql.gemm(a, b, epilogue=ql.Accumulate(total))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(ql.gemm, a, b, epilogue=ql.Accumulate(total)).result()
+    assert torch.equal(total.double(), 2 * exact_product(a, b)[0])
+
+
+@pytest.mark.ragged
+def test_buffers_may_be_misaligned(device):
+    """As after a saved-tensor hook that packs them into one flat tensor."""
+
+    def shifted(buffer):
+        return buffer.new_empty(buffer.numel() + 1)[1:].view(buffer.shape).copy_(buffer)
+
+    a, b = small_integers(130, 200, SUBCHANNEL, device=device), small_integers(48, 200, TILE, device=device)
+    moved = (ql.QuantizedTensor(shifted(q._data), shifted(q._scale), q.shape, q.block) for q in (a, b))
+    assert torch.equal(ql.gemm(*moved, out_dtype=torch.float32).double(), exact_product(a, b)[0])
+
+
 @each_pair
 def test_scales_need_not_be_powers_of_two(device, pair):
     a, b = small_integers(130, 256, pair[0], device=device), small_integers(140, 256, pair[1], device=device)
@@ -87,9 +118,10 @@ def test_scales_need_not_be_powers_of_two(device, pair):
 
 @each_pair
 def test_tiny_blocks_meet_huge_ones(device, pair):
-    a, b = quantized(pair, torch.full((16, 128), 1e-38, device=device), torch.full((16, 128), 3e38, device=device))
-    out = ql.gemm(a, b, out_dtype=torch.float32)
-    torch.testing.assert_close(out, torch.full_like(out, 3.0 * 128), rtol=0.07, atol=0)
+    tiny, huge = torch.full((16, 128), 1e-38, device=device), torch.full((16, 128), 3e38, device=device)
+    for inputs in ((tiny, huge), (huge, tiny)):
+        out = ql.gemm(*quantized(pair, *inputs), out_dtype=torch.float32)
+        torch.testing.assert_close(out, torch.full_like(out, 3.0 * 128), rtol=0.07, atol=0)
 
 
 @each_pair

@@ -69,14 +69,16 @@ def _cuobjdump(cubin, flag):
 
 
 def _main_loop(sass):
-    """The instructions of the loops that multiply matrices; or all of them, for a kernel that multiplies none."""
+    """The instructions of the innermost loops that multiply matrices; or all, for a kernel that multiplies none."""
     code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", sass)]
     multiplies = [address for address, text in code if re.search(r"\b(QG|Q|H|UTCQ)MMA", text)]
     if not multiplies:
         return [text for _, text in code]
     jumps = [(int(jump[1], 16), end) for end, text in code if (jump := re.search(r"BRA\b.*0x([0-9a-f]+)", text))]
-    start, end = min(((a, b) for a, b in jumps if any(a <= m <= b for m in multiplies)), key=lambda j: j[1] - j[0])
-    return [text for address, text in code if start <= address <= end]
+    loops = {
+        min(((a, b) for a, b in jumps if a <= m <= b), key=lambda j: j[1] - j[0], default=(0, 0)) for m in multiplies
+    }
+    return [text for address, text in code if any(start <= address <= end for start, end in loops)]
 
 
 def resources(binary):
