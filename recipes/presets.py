@@ -15,7 +15,7 @@ class BlockScaling(Recipe):
 
     Args:
         tile_wgrad: Give the saved input 128x128 scales, so that the weight gradient is as fast as the other products.
-        grad_dtype: The format of the output gradient. E5M2 has more range and less precision, and is slower.
+        grad_dtype: The format of the output gradient. E5M2 has more range and less precision.
         pow2: Power-of-two scales; if False, plain fp32 scales.
         high_precision: Those of "forward", "dgrad" and "wgrad" that do not run in FP8.
     """
