@@ -87,8 +87,8 @@ def _promote(
         total = gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
     else:
         CODE: gl.constexpr = "{ .reg .f32 s; mul.rn.f32 s, $2, $3; fma.rn.f32 $0, $1, s, $4; }"
-        operands = partial, rows[:, None], columns[None, :], total
-        total = gl.inline_asm_elementwise(CODE, "=f,f,f,f,f", operands, gl.float32, False, 1)
+        factors = partial, rows[:, None], columns[None, :], total
+        total = gl.inline_asm_elementwise(CODE, "=f,f,f,f,f", factors, gl.float32, False, 1)
     return total
 
 
