@@ -1,5 +1,6 @@
 """`convert` and `revert`."""
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import WIDE_DTYPES
+from quantlib.modules.head import LinearCrossEntropy, uses_fp8
 from quantlib.modules.report import ConversionReport, LayerReport
 from quantlib.modules.roles import Roles
-from quantlib.modules.swap import has_foreign_forward, replacements, swap_class
+from quantlib.modules.swap import FusedHead, has_foreign_forward, replacements, swap_class
 from quantlib.recipes.recipe import Recipe, check_recipe
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -28,7 +30,11 @@ _MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 
 
 def convert(
-    model: nn.Module, recipe: Recipe | None = None, *, skip: str | Iterable[str] | Predicate = ()
+    model: nn.Module,
+    recipe: Recipe | None = None,
+    *,
+    skip: str | Iterable[str] | Predicate = (),
+    fuse: str | Iterable[str] = (),
 ) -> ConversionReport:
     """Make the `nn.Linear` and GPT-2 `Conv1D` layers of `model` follow `fp8_recipe`, in place.
 
@@ -37,6 +43,8 @@ def convert(
     Args:
         recipe: Bind this recipe to the layers, which then need no `fp8_recipe` block. None keeps what is bound.
         skip: More layers to leave: globs that match whole parts of a name, or a predicate of (name, module).
+        fuse: With "head", a Hugging Face causal language model that is given labels in training computes its loss
+            with `linear_cross_entropy`, and returns no logits.
 
     Returns:
         A report of every layer, which prints as a table.
@@ -46,9 +54,12 @@ def convert(
     names: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
-    survey = _Survey(model, _predicate(skip, [name for aliases in names.values() for name in aliases]))
+    skipped = _predicate(skip, [name for aliases in names.values() for name in aliases])
 
     # Everything is decided before anything changes, so an error leaves the model as it was.
+    fusions = _head_fusions(model, fuse)
+    head_recipes = {head: recipe or getattr(owner, "head_recipe", None) for owner, head, _ in fusions}
+    survey = _Survey(model, skipped, head_recipes, recipe)
     plan = [(module, *found) for module, aliases in names.items() if (found := survey.examine(module, aliases))]
     entries = tuple(entry for _, entry, _ in plan)
     if not any(entry.converted for entry in entries):
@@ -62,8 +73,32 @@ def convert(
             swap_class(module, new_class)
             if recipe is not None:
                 vars(module)["recipe"] = recipe
-    bound = all(getattr(module, "recipe", None) is not None for module, entry, _ in plan if entry.converted)
-    return ConversionReport(entries, bound)
+    for owner, head, fused_class in fusions:
+        swap_class(owner, fused_class)
+        vars(owner)["head_recipe"] = head_recipes[head]
+    recipes = (
+        head_recipes.get(module, getattr(module, "recipe", None)) for module, entry, _ in plan if entry.converted
+    )
+    return ConversionReport(entries, all(bound is not None for bound in recipes))
+
+
+def _head_fusions(model: nn.Module, fuse: str | Iterable[str]) -> list[tuple[nn.Module, nn.Module, type[nn.Module]]]:
+    """The language models whose heads are to be fused, or already are; each with its head and its class."""
+    wanted = list(fuse) if isinstance(fuse, Iterable) and not isinstance(fuse, str) else [fuse]
+    if any(name != "head" for name in wanted):
+        raise ValueError(f'convert: fuse is {fuse!r}, but the only thing to fuse is "head". Pass fuse=("head",).')
+    if not wanted:
+        owners: list[Any] = [module for module in model.modules() if isinstance(module, FusedHead)]
+        return [(owner, owner.get_output_embeddings(), type(owner)) for owner in owners]
+    if sys.modules.get("transformers") is not None:
+        from quantlib.modules.integrations import causal_lm
+
+        if fusions := causal_lm.fusions(model):
+            return fusions
+    raise UnsupportedError(
+        f"convert: {type(model).__name__} holds no Hugging Face causal language model whose head could be fused. "
+        "In a model of your own, use quantlib.LinearCrossEntropy or quantlib.linear_cross_entropy."
+    )
 
 
 def revert(model: nn.Module) -> None:
@@ -71,15 +106,19 @@ def revert(model: nn.Module) -> None:
     _check_model("revert", model)
     stock = {ours: theirs for theirs, ours in replacements().items()}
     for name, module in model.named_modules():
-        if isinstance(module, tuple(stock)) and type(module) not in stock:
+        if "stock_class" in vars(type(module)) and isinstance(module, FusedHead):
+            stock[type(module)] = module.stock_class
+        if isinstance(module, (FusedHead, *stock)) and type(module) not in stock:
             raise UnsupportedError(
                 f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
                 "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."
             )
     for module in model.modules():
         if type(module) in stock:
+            vars(module).pop("head_recipe" if isinstance(module, FusedHead) else "recipe", None)
             swap_class(module, stock[type(module)])
-            vars(module).pop("recipe", None)
+        elif isinstance(module, LinearCrossEntropy):  # It has no stock class.
+            module.recipe = None
 
 
 def _check_model(caller: str, model: object) -> None:
@@ -106,7 +145,10 @@ def _predicate(skip: str | Iterable[str] | Predicate, names: list[str]) -> Predi
 class _Survey:
     """Decides what becomes of each module."""
 
-    def __init__(self, model: nn.Module, skipped: Predicate) -> None:
+    def __init__(
+        self, model: nn.Module, skipped: Predicate, fused_heads: dict[nn.Module, Recipe | None], recipe: Recipe | None
+    ) -> None:
+        self._fused_heads, self._recipe = fused_heads, recipe
         self._skipped, self._roles, self._replacements = skipped, Roles(model), replacements()
         self._bypass_notes = {
             layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
@@ -114,6 +156,8 @@ class _Survey:
 
     def examine(self, module: nn.Module, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None] | None:
         """The module's line in the report and the class to give it; None if it is not a kind of linear layer."""
+        if module in self._fused_heads or isinstance(module, LinearCrossEntropy):
+            return self._examine_head(module, names)
         if not isinstance(module, tuple(self._replacements)):
             reason = _other_matmul(module)
             return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
@@ -128,6 +172,20 @@ class _Survey:
         too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
         return entry, None if spared else self._replacements.get(type(module), type(module))
+
+    def _examine_head(self, head: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
+        skipped, own = any(self._skipped(name, head) for name in names), isinstance(head, LinearCrossEntropy)
+        if skipped and not own:
+            raise ValueError(
+                f"convert: `skip` matches {names[0]}, which is a fused head. Take it out of `skip`; to keep it out of "
+                "FP8, use BlockScaling(head=False)."
+            )
+        recipe = ((None if skipped else self._recipe) or head.recipe) if own else self._fused_heads[head]
+        note = "fused with the loss" + (
+            "" if recipe is None or uses_fp8(recipe) else "; this recipe keeps it out of FP8"
+        )
+        entry = LayerReport(names[0], tuple(head.weight.shape), True, note=note)
+        return entry, type(head) if own and not skipped else None
 
     def _reason_to_spare(self, layer: nn.Module, names: list[str]) -> str | None:
         for name in names:

@@ -61,32 +61,33 @@ class _FP8Linear(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, None, None, None
 
 
-def _checked_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """Check the arguments by `F.linear`'s rules, and return the dtype of the output."""
-    check_wide("linear", "the input", x)
+    check_wide(caller, "the input", x)
     device = x.device
     autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
     for name, tensor in (("weight", weight),) if bias is None else (("weight", weight), ("bias", bias)):
-        check_wide("linear", name, tensor)
+        check_wide(caller, name, tensor)
         if tensor.device != device:
-            raise ValueError(f"linear: the input is on {device} and {name} on {tensor.device}. Move one of them.")
+            raise ValueError(f"{caller}: the input is on {device} and {name} on {tensor.device}. Move one of them.")
         if tensor.dtype != x.dtype and not autocast:
             raise TypeError(
-                f"linear: the input is {x.dtype} and {name} is {tensor.dtype}. Cast one of them, or use autocast."
+                f"{caller}: the input is {x.dtype} and {name} is {tensor.dtype}. Cast one of them, or use autocast."
             )
     if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"linear: the input must be (..., in) and weight (out, in), not {tuple(x.shape)} and {tuple(weight.shape)}."
+            f"{caller}: the input must be (..., in) and weight (out, in), "
+            f"not {tuple(x.shape)} and {tuple(weight.shape)}."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"linear: bias has shape {tuple(bias.shape)}, but weight needs ({weight.shape[0]},).")
+        raise ValueError(f"{caller}: bias has shape {tuple(bias.shape)}, but weight needs ({weight.shape[0]},).")
     return torch.get_autocast_dtype(device.type) if autocast else x.dtype
 
 
 def linear_under(recipe: Recipe | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if recipe is None or (recipe.forward is None and recipe.dgrad is None and recipe.wgrad is None):
         return F.linear(x, weight, bias)
-    dtype = _checked_dtype(x, weight, bias)
+    dtype = checked_dtype("linear", x, weight, bias)
     if x.ndim == 2:
         return _FP8Linear.apply(x, weight, bias, recipe, dtype, torch.is_grad_enabled())
     # Reshaped out here, since autograd forbids changing in place a view that was made inside a Function.

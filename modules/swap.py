@@ -6,9 +6,17 @@ from types import MethodType
 from torch import nn
 
 from quantlib.modules.linear import Linear
+from quantlib.recipes.recipe import Recipe
 
 # Accelerate's hooks store the bound `forward` under the second name, and under the first once they are removed.
 _STORED_FORWARDS = ("forward", "_old_forward")
+
+
+class FusedHead(nn.Module):
+    """Marks a language model whose class has been swapped for one that fuses its head and its loss."""
+
+    stock_class: type[nn.Module]
+    head_recipe: Recipe | None = None
 
 
 def replacements() -> dict[type[nn.Module], type[nn.Module]]:

@@ -4,6 +4,8 @@ from quantlib.errors import UnsupportedError
 from quantlib.matmul.api import explain_gemm, gemm
 from quantlib.matmul.epilogues import Accumulate, Bias, BiasGrad, DGelu, Gelu
 from quantlib.modules.convert import convert, revert
+from quantlib.modules.cross_entropy import cross_entropy
+from quantlib.modules.head import LinearCrossEntropy, linear_cross_entropy
 from quantlib.modules.linear import Linear, linear
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, SubchannelQuantizer
 from quantlib.recipes.context import bind_recipe, fp8_recipe
@@ -20,6 +22,7 @@ __all__ = [
     "DGelu",
     "Gelu",
     "Linear",
+    "LinearCrossEntropy",
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
@@ -27,9 +30,11 @@ __all__ = [
     "UnsupportedError",
     "bind_recipe",
     "convert",
+    "cross_entropy",
     "explain_gemm",
     "fp8_recipe",
     "gemm",
     "linear",
+    "linear_cross_entropy",
     "revert",
 ]

@@ -95,3 +95,21 @@ class Launch:
             if reusable:
                 self._binaries[device] = binary  # None in Triton's interpreter
         return None
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _remembered(kernel: Any, programs: int, scalars: tuple[Hashable, ...], config: Config, dtypes: Hashable) -> Launch:
+    return Launch(kernel, programs, scalars, config)
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    config: Config,
+    tensors: Sequence[Tensor | None],
+    scalars: tuple[Hashable, ...],
+    descriptors: tuple[Any, ...] = (),
+) -> None:
+    """For a caller that keeps no `Launch` of its own. The scalars and the config decide the descriptors' boxes."""
+    dtypes = *(None if tensor is None else tensor.dtype for tensor in tensors), *(d.base.dtype for d in descriptors)
+    _remembered(kernel, programs, scalars, config, dtypes)(*tensors, descriptors=descriptors)

@@ -8,6 +8,8 @@ import torch
 
 # Architectures that the Triton kernels compile for. Minor revisions of Blackwell share their family's entry.
 TRITON_ARCHS = ("sm_89", "sm_90", "sm_100", "sm_120")
+# The kernels without FP8 compile for these too.
+WIDE_ARCHS = ("sm_80", "sm_86", "gfx942")
 
 
 class Target(NamedTuple):
@@ -29,8 +31,9 @@ def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device.type, name=device.type.upper())
     gpu: Any = torch.cuda.get_device_properties(device)
+    triton = _release(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else ()
     if torch.version.cuda is None:
-        return Target("amd", gpu.gcnArchName.split(":")[0], gpu.name, gpu.multi_processor_count)
+        return Target("amd", gpu.gcnArchName.split(":")[0], gpu.name, gpu.multi_processor_count, triton=triton)
     return Target(
         vendor="nvidia",
         arch=f"sm_{gpu.major}{gpu.minor if gpu.major < 10 else 0}",
@@ -38,15 +41,17 @@ def target_of(device: torch.device) -> Target:
         sms=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,
         cuda=_release(torch.version.cuda),
-        triton=_release(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
+        triton=triton,
     )
 
 
-def triton_refusal(target: Target) -> str | None:
-    """Why the Triton FP8 kernels do not run on `target`, or None if they do."""
-    if target.vendor != "nvidia":
+def triton_refusal(target: Target, fp8: bool = True) -> str | None:
+    """Why the Triton kernels, with or without FP8, do not run on `target`; or None if they do."""
+    if not fp8 and target.arch not in TRITON_ARCHS + WIDE_ARCHS:
+        return f"needs an NVIDIA GPU from Ampere to Blackwell or an AMD MI300, not {target.name}"
+    if fp8 and target.vendor != "nvidia":
         return f"needs an NVIDIA GPU, not {target.name}"
-    if target.arch not in TRITON_ARCHS:
+    if fp8 and target.arch not in TRITON_ARCHS:
         return f"needs a GPU with FP8 (Ada, Hopper or Blackwell), not {target.name} ({target.arch})"
     if not target.triton:
         return "needs the triton package, which is not installed (`pip install triton`, on Linux)"

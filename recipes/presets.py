@@ -18,6 +18,7 @@ class BlockScaling(Recipe):
         grad_dtype: The format of the output gradient. E5M2 has more range and less precision.
         pow2: Power-of-two scales; if False, plain fp32 scales.
         high_precision: Those of "forward", "dgrad" and "wgrad" that do not run in FP8.
+        head: If False, `linear_cross_entropy` stays in high precision.
     """
 
     forward: Product = field(init=False, repr=False)
@@ -29,7 +30,7 @@ class BlockScaling(Recipe):
     high_precision: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for switch in ("tile_wgrad", "pow2"):
+        for switch in ("tile_wgrad", "pow2", "head"):
             if not isinstance(getattr(self, switch), bool):
                 raise TypeError(f"BlockScaling: {switch} is {getattr(self, switch)!r}. Pass True or False.")
         if self.grad_dtype not in FP8_DTYPES:

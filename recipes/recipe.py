@@ -22,13 +22,17 @@ class Recipe:
         forward: (input, weight), giving the output.
         dgrad: (output gradient, weight), giving the input's gradient.
         wgrad: (output gradient, input), giving the weight's gradient.
+        head: Whether `linear_cross_entropy` computes its gradients in FP8. It needs `dgrad` and `wgrad` in FP8 too.
     """
 
     forward: Product
     dgrad: Product
     wgrad: Product
+    head: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.head, bool):
+            raise TypeError(f"Recipe: head is {self.head!r}. Pass True or False.")
         for name in PRODUCTS:
             pair = getattr(self, name)
             if pair is None:

@@ -96,6 +96,20 @@ def kernel_device(request):
         yield device
 
 
+@pytest.fixture(params=_tiers("cpu", "interpreter", "cuda"))
+def loss_device(request):
+    """The reference and the kernels, for tests to which the GEMM backend makes no difference."""
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("cpu", "cuda"))
+def plain_device(request):
+    """The same without the interpreter, for tests that do not aim at a kernel."""
+    with _tier(request.param) as device:
+        yield device
+
+
 @pytest.fixture(params=_tiers("untuned interpreter", "portable"))
 def untuned_device(request):
     """The Triton kernels with the default configs."""

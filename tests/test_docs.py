@@ -1,10 +1,19 @@
 import re
 
+import pytest
+
 from tests.support.process import ROOT
 from tests.support.training import expect_gemms
 
 
-def test_the_examples_in_the_usage_page_run_in_order():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)
-    with expect_gemms(5 + 2 + 2 + 1):  # a step, a bound forward, a forward in a worker, and `gemm`
+@pytest.mark.parametrize(
+    ("page", "gemms"),
+    [
+        ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
+        ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
+    ],
+)
+def test_the_examples_in_a_page_run_in_order(page, gemms):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    with expect_gemms(gemms):
         exec("\n".join(examples), {})

@@ -4,17 +4,18 @@ import json
 
 import pytest
 
-from quantlib.target import TRITON_ARCHS
+from quantlib.target import TRITON_ARCHS, WIDE_ARCHS
 from tests.support.process import python
-from tests.support.targets import GPUS
+from tests.support.targets import EVERY_GPU
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("arch", TRITON_ARCHS)
+@pytest.mark.parametrize("arch", TRITON_ARCHS + WIDE_ARCHS)
 def test_kernels_fit(arch):
     kernels = json.loads(python("-m", "tests.support.offline", arch))
-    assert {name.split()[0] for name in kernels} == {"quantize", "gemm"}
+    expected = {"row", "logits", "product", "gradient"} | ({"quantize", "gemm"} if arch in TRITON_ARCHS else set())
+    assert {name.split("_kernel")[0] for name in kernels} >= expected
     for name, usage in kernels.items():
-        assert usage["shared"] <= GPUS[arch].shared_memory, name
+        assert usage["shared"] <= EVERY_GPU[arch].shared_memory, name
         assert usage["spills_in_main_loop"] == 0, name

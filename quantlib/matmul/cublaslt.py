@@ -10,7 +10,7 @@ from torch import Tensor
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, dtype_name
 from quantlib.launch import aligned
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.problem import Problem, common_refusal
+from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor
 
@@ -48,7 +48,9 @@ def _padded_bias(bias: Tensor, length: int) -> Tensor:
     return padded
 
 
-def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+def run(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
+) -> Tensor:
     padded_m, padded_n = a._data.shape[0], b._data.shape[0]
     out = F.scaled_mm(
         aligned(a._data),

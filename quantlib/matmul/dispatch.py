@@ -9,7 +9,7 @@ from torch import Tensor
 from quantlib.errors import UnsupportedError
 from quantlib.matmul import cublaslt, hopper, portable, reference
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.problem import Problem
+from quantlib.matmul.problem import Extent, Problem
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor
 
@@ -18,7 +18,9 @@ class Backend(Protocol):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """Why the backend does not take this problem, as the rest of a sentence that starts with its name."""
 
-    def run(self, problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+    def run(
+        self, problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
+    ) -> Tensor:
         """The (m, n) product of two matrices, in a fresh contiguous tensor unless the epilogue is Accumulate."""
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from quantlib.formats import BLOCK, SUBCHANNEL, TILE
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate, descriptor
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.problem import Problem, common_refusal
+from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, triton_refusal
 from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div
 from quantlib.tuning import Config
@@ -49,14 +49,15 @@ def beats_portable(problem: Problem, target: Target) -> bool:
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
-    """It leads only with 128x128 scales, whole vectors to store, and no more idle SMs than shorter tiles leave."""
+    """It leads only with whole vectors to store, and no more idle SMs than shorter tiles leave."""
     waves, short_waves = (ceil_div(_tiles(problem, height), target.sms) for height in (256, 128))
     busy = problem.m * problem.n >= 0.8 * waves * target.sms * _CONFIG.tile_m * _CONFIG.tile_n
-    return problem.blocks[1] == TILE and problem.n % 16 == 0 and busy and 2 * waves <= 1.07 * short_waves
+    return problem.n % 16 == 0 and busy and 2 * waves <= 1.07 * short_waves
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _launch(problem: Problem, target: Target) -> Launch:
+def _launch(problem: Problem, target: Target, *limited: bool) -> Launch:
+    """`limited` says which parts of the extent are given, which needs a launch each."""
     from quantlib.matmul.hopper_kernel import gemm_kernel  # Triton may be absent.
 
     m, n, k = problem[:3]
@@ -65,7 +66,9 @@ def _launch(problem: Problem, target: Target) -> Launch:
     return Launch(gemm_kernel, min(_tiles(problem, _CONFIG.tile_m), target.sms), scalars, _CONFIG)
 
 
-def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+def run(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
+) -> Tensor:
     out = fusion.written
     if out is None:
         (out,) = allocate([((problem.m, problem.n), problem.out_dtype)], a.device)
@@ -77,5 +80,6 @@ def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion
         None if tiled else descriptor(b._scale, _CONFIG.tile_n),
     )
     bias = None if fusion.bias is None else fusion.bias.contiguous()
-    _launch(problem, target)(out, bias, b._scale if tiled else None, descriptors=descriptors)
+    launch = _launch(problem, target, extent.rows is not None, extent.terms is not None)
+    launch(out, bias, b._scale if tiled else None, *extent, descriptors=descriptors)
     return out

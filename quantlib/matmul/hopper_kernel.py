@@ -78,7 +78,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, TILED: gl.constexp
 def _promote(
     partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor, TILED: gl.constexpr
 ) -> gl.tensor:
-    """`total + partial * (rows * columns)`. Scaling `partial` twice is faster, but a huge scale then overflows it.
+    """`total + partial * rows * columns`, in cuBLASLt's order. Multiplying two vectors of scales first is 10% slower.
 
     Impure assembly, so that the compiler cannot sink it past the next product: that keeps two partials and spills.
     """
@@ -86,7 +86,7 @@ def _promote(
         operands = partial, (rows * columns)[:, None], total
         total = gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
     else:
-        CODE: gl.constexpr = "{ .reg .f32 s; mul.rn.f32 s, $2, $3; fma.rn.f32 $0, $1, s, $4; }"
+        CODE: gl.constexpr = "{ .reg .f32 t; mul.rn.f32 t, $1, $2; fma.rn.f32 $0, t, $3, $4; }"
         factors = partial, rows[:, None], columns[None, :], total
         total = gl.inline_asm_elementwise(CODE, "=f,f,f,f,f", factors, gl.float32, False, 1)
     return total
@@ -171,6 +171,8 @@ def gemm_kernel(
     out: gl.tensor,
     bias: gl.tensor,
     tile_scales: gl.tensor,
+    live_rows: gl.tensor,
+    live_terms: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
     steps: gl.tensor,
@@ -179,6 +181,13 @@ def gemm_kernel(
     ACCUMULATE: gl.constexpr,
 ) -> None:
     """The first four are TMA descriptors. B's scales come as `b_scales` if 1x128, and else as `tile_scales`."""
+    if live_rows is not None:
+        m = gl.minimum(m, gl.load(live_rows))
+    if live_terms is not None:
+        live_steps = gl.load(live_terms) // 128
+        steps = gl.minimum(steps, gl.maximum(live_steps, 1))
+        if ACCUMULATE:
+            m = gl.where(live_steps > 0, m, 0)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):

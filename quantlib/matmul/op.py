@@ -11,7 +11,7 @@ from quantlib.formats import BLOCK
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.matmul.dispatch import BACKENDS, choose
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
-from quantlib.matmul.problem import describe
+from quantlib.matmul.problem import WHOLE, Extent, describe
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor
 
@@ -24,20 +24,26 @@ _OPERANDS = (
 )
 
 
-def _run(
-    a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, requested: str | None
+def dispatch_and_run(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    fusion: Fusion,
+    out_dtype: torch.dtype,
+    requested: str | None,
+    extent: Extent = WHOLE,
 ) -> Tensor:
+    """What the ops do, for them and for code that is itself inside an op."""
     problem, target = describe(a, b, fusion, out_dtype), target_of(a.device)
     backend = choose(problem, target, requested)
     launches[backend] += 1
-    return BACKENDS[backend].run(problem, a, b, fusion, target)
+    return BACKENDS[backend].run(problem, a, b, fusion, extent, target)
 
 
 def _multiply(operands: tuple[Any, ...], fusion: Fusion) -> Tensor:
     a_data, a_scale, a_height, b_data, b_scale, b_height, m, n, k, out_dtype, requested = operands
     a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), (a_height, BLOCK))
     b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), (b_height, BLOCK))
-    return _run(a, b, fusion, out_dtype, requested)
+    return dispatch_and_run(a, b, fusion, out_dtype, requested)
 
 
 def _gemm(bias: Tensor | None, *operands: Any) -> Tensor:
@@ -83,7 +89,7 @@ def multiply(
     """The product of two checked matrices. With Accumulate, the result is in `fusion.written` alone."""
     plain = fusion.kind is None or fusion.kind == "Bias"
     if plain and not needs_dispatcher(a._data, b._data, fusion.bias):
-        return _run(a, b, fusion, out_dtype, backend)
+        return dispatch_and_run(a, b, fusion, out_dtype, backend)
     m, (n, k) = a.shape[0], b.shape
     operands = a._data, a._scale, a.block[0], b._data, b._scale, b.block[0], m, n, k, out_dtype, backend
     return _gemm_op(fusion.bias, *operands) if plain else _gemm_fused_op(*fusion, *operands)

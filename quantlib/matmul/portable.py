@@ -8,7 +8,7 @@ from torch import Tensor
 from quantlib.formats import BLOCK, TILE
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.problem import Problem, common_refusal
+from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, triton_refusal
 from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div, round_up
 from quantlib.tuning import config_for
@@ -29,7 +29,7 @@ def is_launch_bound(problem: Problem, target: Target) -> bool:
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
 def _launch(problem: Problem, approximate: str, target: Target, *extra_dtypes: torch.dtype | None) -> Launch:
-    """`extra_dtypes` are those of the epilogue's tensors, which need a launch each."""
+    """`extra_dtypes` are those of the epilogue's and the extent's tensors, which need a launch each."""
     from quantlib.matmul.portable_kernel import gemm_kernel  # Triton may be absent.
 
     (m, n, k), config = problem[:3], config_for("gemm", target)
@@ -41,9 +41,11 @@ def _launch(problem: Problem, approximate: str, target: Target, *extra_dtypes: t
     return Launch(gemm_kernel, programs, scalars, config)
 
 
-def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+def run(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
+) -> Tensor:
     kind, approximate, bias, read, written = fusion
-    extra_dtypes = None if read is None else read.dtype, None if written is None else written.dtype
+    extra_dtypes = [None if tensor is None else tensor.dtype for tensor in (read, written, *extent)]
     launch, partial_sums = _launch(problem, approximate, target, *extra_dtypes), None
     if kind == "Accumulate" and written is not None:
         out, written = written, None
@@ -54,7 +56,8 @@ def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion
         partial_sums = out.new_empty((ceil_div(problem.m, launch.config.tile_m), problem.n), dtype=torch.float32)
 
     bias, read = None if bias is None else bias.contiguous(), None if read is None else read.contiguous()
-    launch(a._data, a._scale, b._data, b._scale, out, bias, read, written if partial_sums is None else partial_sums)
+    extras = bias, read, written if partial_sums is None else partial_sums
+    launch(a._data, a._scale, b._data, b._scale, out, *extras, *extent)
     if written is not None and partial_sums is not None:
         written.detach().copy_(partial_sums.sum(0))
     return out

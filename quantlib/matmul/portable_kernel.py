@@ -56,6 +56,8 @@ def gemm_kernel(
     bias: tl.tensor,
     read: tl.tensor,
     written: tl.tensor,
+    live_rows: tl.tensor,
+    live_terms: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     padded_k: tl.tensor,
@@ -76,8 +78,14 @@ def gemm_kernel(
     a_tile = a + a_row[:, None] * padded_k + tl.arange(0, 128)[None, :]
     b_tile = b + b_row[None, :] * padded_k + tl.arange(0, 128)[:, None]
 
+    steps = tl.where(n > 0, padded_k // 128, 0)
+    if live_rows is not None:
+        steps = tl.where(first_row < tl.load(live_rows), steps, 0)
+    if live_terms is not None:
+        steps = tl.minimum(steps, tl.load(live_terms) // 128)
+
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for step in range(tl.where(n > 0, padded_k // 128, 0)):
+    for step in range(steps):
         a_scale = _load_scales(a_scales, a_stride, first_row, a_row, step, A_TILED)
         b_scale = _load_scales(b_scales, b_stride, first_column, b_row, step, B_TILED)
         # A fresh dot for every 128 terms: chained through one accumulator, Hopper sums in reduced precision.

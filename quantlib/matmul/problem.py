@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from quantlib.formats import SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
 from quantlib.matmul.epilogues import Fusion
@@ -22,6 +23,16 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype
     epilogue: str | None = None
     bias_dtype: torch.dtype | None = None
+
+
+class Extent(NamedTuple):
+    """How much of a product matters, as int32 scalars on the device. A backend may skip the rest, or ignore this."""
+
+    rows: Tensor | None = None  # The result's rows from here on are not read.
+    terms: Tensor | None = None  # A multiple of 128, from which on every term is zero.
+
+
+WHOLE = Extent()
 
 
 def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype) -> Problem:

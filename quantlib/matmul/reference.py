@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.problem import Problem, common_refusal
+from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor
 
@@ -17,7 +17,9 @@ def refusal(problem: Problem, target: Target) -> str | None:
 
 
 @torch.no_grad()
-def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
+def run(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
+) -> Tensor:
     left = a.dequantize(torch.float64)
     result = left @ b.dequantize(torch.float64).t()
     if fusion.bias is not None:

@@ -21,8 +21,10 @@ DEVICES = {
     Target("nvidia", "sm_89", "Ada", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
     Target("nvidia", "sm_100", "Blackwell", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
     Target("nvidia", "sm_120", "Blackwell RTX", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
-    Target("nvidia", "sm_80", "Ampere", cuda=(13, 0), triton=(3, 6)): "Refused: it has no FP8.",
-    Target("amd", "gfx942", "AMD"): "Refused.",
+    Target(
+        "nvidia", "sm_80", "Ampere", cuda=(13, 0), triton=(3, 6)
+    ): "FP8 is refused, since it has none. The losses without FP8 are compiled only.",
+    Target("amd", "gfx942", "AMD MI300"): "FP8 is refused. The losses without FP8 are compiled only.",
     Target("cpu"): "Run. FP8 is emulated, slowly.",
 }
 

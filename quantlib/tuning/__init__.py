@@ -1,9 +1,9 @@
-"""Launch configurations: one JSON table for each tuned architecture, and a default that fits every supported GPU."""
+"""Launch configurations: JSON tables by architecture, over a default that fits every supported GPU."""
 
 import functools
 import json
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantlib.target import Target
 
@@ -13,9 +13,14 @@ class Config(NamedTuple):
     stages: int = 1
     # The quantizer's rows are loaded this far apart: 4 * warps gives each thread neighbours, and 1 turns it off.
     interleave: int = 1
-    # A GEMM's output tile. In the "triton" backend, each side divides 128.
+    # What a block works on at a time. In the "triton" GEMM backend, each side divides 128.
     tile_m: int = 128
     tile_n: int = 128
+    tile_k: int = 128
+    # Blocks for each SM, in a persistent kernel.
+    resident: int = 1
+    # Whether the head's GEMMs load their operands by TMA.
+    tma: bool = False
     # The most registers that a thread starts with, if limited.
     registers: int | None = None
 
@@ -26,12 +31,17 @@ class Config(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
 
-def table_name(target: Target) -> str:
-    """The architecture's name if it has a table, else "default"."""
-    return target.arch if (resources.files(__name__) / f"{target.arch}.json").is_file() else "default"
+@functools.cache
+def _table(name: str) -> dict[str, dict[str, Any]]:
+    file = resources.files(__name__) / f"{name}.json"
+    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+
+
+def table_name(kernel: str, target: Target) -> str:
+    """The architecture's name if its table has the kernel, else "default"."""
+    return target.arch if kernel in _table(target.arch) else "default"
 
 
 @functools.cache
 def config_for(kernel: str, target: Target) -> Config:
-    table = json.loads((resources.files(__name__) / f"{table_name(target)}.json").read_text(encoding="utf-8"))
-    return Config(**table[kernel])
+    return Config(**_table(table_name(kernel, target))[kernel])

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import quantlib as ql
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
-from quantlib.matmul.op import launches
-from quantlib.matmul.problem import SCALING_PAIRS
+from quantlib.matmul.epilogues import NO_FUSION, Fusion
+from quantlib.matmul.op import dispatch_and_run, launches
+from quantlib.matmul.problem import SCALING_PAIRS, Extent
 from tests.support.data import ROWS, TILES, assert_within, exact_product, label, small_integers, varied
 
 each_pair = pytest.mark.parametrize("pair", SCALING_PAIRS, ids=lambda pair: "-".join(map(block_name, pair)))
@@ -105,6 +106,20 @@ def test_buffers_may_be_misaligned(device):
     assert torch.equal(ql.gemm(*moved, out_dtype=torch.float32).double(), exact_product(a, b)[0])
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("live", [0, 128, 384, 640])
+@pytest.mark.parametrize("block", [SUBCHANNEL, TILE], ids=block_name)
+def test_an_extent_changes_nothing_that_matters(device, block, live):
+    a, b = small_integers(520, 600, SUBCHANNEL, device=device), small_integers(40, 600, block, device=device)
+    end = torch.tensor(live, dtype=torch.int32, device=device)
+    out = dispatch_and_run(a, b, NO_FUSION, torch.float32, None, Extent(rows=end))
+    assert torch.equal(out[:live].double(), exact_product(a, b)[0][:live])
+    a.data.view(torch.uint8)[:, live:] = 0
+    total = dispatch_and_run(a, b, NO_FUSION, torch.float32, None, Extent(terms=end))
+    dispatch_and_run(a, b, Fusion("Accumulate", written=total), torch.float32, None, Extent(terms=end))
+    assert torch.equal(total.double(), 2 * exact_product(a, b)[0])
+
+
 @each_pair
 def test_scales_need_not_be_powers_of_two(device, pair):
     a, b = small_integers(130, 256, pair[0], device=device), small_integers(140, 256, pair[1], device=device)
@@ -122,8 +137,8 @@ def test_tiny_blocks_meet_huge_ones(device, pair):
     for inputs in ((tiny, huge), (huge, tiny)):
         a, b = quantized(pair, *inputs)
         out, backend = ql.gemm(a, b, out_dtype=torch.float32), ql.explain_gemm(a, b, out_dtype=torch.float32).backend
-        if inputs[0] is huge and TILE not in pair and backend == "cublaslt" and out.isinf().all():
-            continue  # The documented limit: it applies the scale of `a` alone first.
+        if inputs[0] is huge and TILE not in pair and backend in ("cublaslt", "hopper") and out.isinf().all():
+            continue  # The documented limit: they apply the scale of `a` alone first.
         torch.testing.assert_close(out, torch.full_like(out, 3.0 * 128), rtol=0.07, atol=0)
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import quantlib as ql
-from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
+from quantlib.formats import E4M3, TILE, block_name
 from quantlib.matmul import support
 from quantlib.matmul.dispatch import BACKENDS, explain
 from quantlib.matmul.op import launches
@@ -91,7 +91,6 @@ def test_the_matrix_is_the_promised_one():
         vendor = cell.dtypes == (E4M3, E4M3) and (cell.epilogue is None or plain_bias)
         gluon = cell.blocks[0] != TILE and cell.epilogue in (None, "Bias", "Accumulate")
         other_triton, otherwise = GPUS["sm_90"]._replace(triton=(3, 99)), "cublaslt" if vendor else "triton"
-        gluon = gluon and (cell.blocks[1] == TILE or not vendor)
         expected = {GPUS["sm_90"]: "hopper" if gluon else otherwise, other_triton: otherwise, A100: None, MI300: None}
         expected |= {gpu: "triton" for arch, gpu in GPUS.items() if arch != "sm_90"}
         expected |= {other_triton._replace(cuda=(12, 8)): "triton", ql.target.Target("cpu"): "reference"}
@@ -121,7 +120,7 @@ def test_small_products_take_the_cheaper_launch_unless_a_backend_is_named(sizes,
     ],
 )
 def test_the_hopper_kernel_is_chosen_only_where_it_wins(sizes, plain, accumulating):
-    cell = next(support.cells(*sizes))._replace(blocks=(SUBCHANNEL, TILE))
+    cell = next(support.cells(*sizes))
     assert explain(cell, GPUS["sm_90"], None).backend == plain
     assert explain(cell._replace(epilogue="Accumulate"), GPUS["sm_90"], None).backend == accumulating
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import quantlib as ql
 from tests.support.data import assert_all_equal, relative_error
+from tests.support.hugging_face import TOKENS, build, train_once
 from tests.support.training import expect_gemms, notes, step
 
 transformers = pytest.importorskip("transformers")
@@ -16,25 +17,6 @@ peft = pytest.importorskip("peft")
 hooks = pytest.importorskip("accelerate.hooks")
 
 DEFAULT = ql.BlockScaling()
-SIZES = {"vocab_size": 99, "hidden_size": 144, "num_hidden_layers": 2, "num_attention_heads": 3}
-TOKENS = torch.arange(26).view(2, 13) * 3
-
-
-def build(kind, device="cpu", **options):
-    if kind != "gpt2":
-        options = {"intermediate_size": 200, "num_key_value_heads": 1, **options}
-    config = transformers.AutoConfig.for_model(kind, **SIZES, bos_token_id=None, eos_token_id=None, **options)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device)
-
-
-def train_once(model, block):
-    torch.manual_seed(0)
-    model.zero_grad()
-    tokens = TOKENS.to(model.device)
-    with block:
-        loss = model(tokens, labels=tokens).loss
-    loss.backward()
-    return [loss.detach(), *(parameter.grad for parameter in model.parameters() if parameter.requires_grad)]
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("llama", 14), ("gpt2", 8)])

@@ -18,8 +18,10 @@ from triton.backends.compiler import GPUTarget
 import quantlib as ql
 from quantlib.launch import Launch
 from quantlib.quantize.quantizer import quantize_orientations
+from quantlib.target import TRITON_ARCHS
 from tests.support.data import ROWS, TILES
-from tests.support.targets import GPUS, pretend
+from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
+from tests.support.targets import EVERY_GPU, pretend
 
 
 def launches(arch):
@@ -61,6 +63,28 @@ def launches(arch):
     }
 
 
+def loss_launches(fp8):
+    hidden, weight, labels = torch.zeros(256, 256), torch.zeros(512, 256), torch.zeros(256, dtype=torch.long)
+
+    def loss(dtype, **options):
+        return lambda: loss_and_gradients(
+            ql.cross_entropy, [hidden.new_zeros(256, 32768)], labels, dtype=dtype, **options
+        )
+
+    def head(dtype, in_fp8=False):
+        step = ql.fp8_recipe(enabled=in_fp8)(loss_and_gradients)
+        workspace = 2**20 if dtype == torch.bfloat16 and not in_fp8 else 2**30  # A second chunk accumulates.
+        return lambda: step(fused_head, (hidden, weight, None), labels, dtype=dtype, workspace_bytes=workspace)
+
+    cases = {
+        "loss, every option": loss(torch.bfloat16, inplace=True, **realized(EVERYTHING, 32768, "cpu")),
+        "loss in float32": loss(torch.float32, inplace=True),
+        "head": head(torch.bfloat16),
+        "head in float32": head(torch.float32),
+    }
+    return cases | ({"head in FP8": head(torch.bfloat16, in_fp8=True)} if fp8 else {})
+
+
 def _cuobjdump(cubin, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
@@ -82,6 +106,8 @@ def _main_loop(sass):
 
 
 def resources(binary):
+    if "cubin" not in binary.asm:
+        return {"shared": binary.metadata.shared, "spills_in_main_loop": binary.asm["amdgcn"].count("scratch_store")}
     usage, sass = (_cuobjdump(binary.asm["cubin"], flag) for flag in ("-res-usage", "-sass"))
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -91,8 +117,8 @@ def resources(binary):
 
 
 def compile_for(arch, launch):
-    """The binary of the one kernel that `launch()` starts."""
-    target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    """The binaries of the kernels that `launch()` starts."""
+    target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: arch, get_current_stream=id)
     )
@@ -100,17 +126,24 @@ def compile_for(arch, launch):
 
     def compile_only(self, *tensors, descriptors=()):
         arguments = *descriptors, *tensors, *self.scalars
+        if self.kernel.__name__ == "objective_kernel":
+            tensors[-1].fill_(1)  # The host reads whether the labels were valid.
         binaries.append(self.kernel.warmup(*arguments, grid=(self.programs,), **self.config.options))
 
-    with pretend(GPUS[arch]), mock.patch.object(Launch, "__call__", compile_only):
+    with pretend(EVERY_GPU[arch]), mock.patch.object(Launch, "__call__", compile_only):
         launch()
-    (binary,) = binaries
-    return binary
+    return binaries
+
+
+def report(arch):
+    fp8 = arch in TRITON_ARCHS
+    cases = (launches(arch) if fp8 else {}) | loss_launches(fp8)
+    return {
+        f"{binary.name}: {name}": resources(binary)
+        for name, case in cases.items()
+        for binary in compile_for(arch, case)
+    }
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            {name: resources(compile_for(sys.argv[1], launch)) for name, launch in launches(sys.argv[1]).items()}
-        )
-    )
+    print(json.dumps(report(sys.argv[1])))

@@ -13,7 +13,12 @@ GPUS = {
     "sm_120": Target("nvidia", "sm_120", "RTX 5090", 170, 101376, (13, 0), (3, 6)),
 }
 A100 = Target("nvidia", "sm_80", "A100", 108, 166912, (13, 0), (3, 6))
-MI300 = Target("amd", "gfx942", "MI300X", 304)
+MI300 = Target("amd", "gfx942", "MI300X", 304, 65536, (), (3, 6))
+EVERY_GPU = GPUS | {
+    "sm_80": A100,
+    "sm_86": A100._replace(arch="sm_86", name="A10", shared_memory=101376),
+    "gfx942": MI300,
+}
 
 
 @contextlib.contextmanager

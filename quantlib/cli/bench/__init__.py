@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from quantlib.cli.arguments import UsageError, positive
-from quantlib.cli.bench import kernels, layers, models, peers
+from quantlib.cli.bench import kernels, layers, losses, models, peers
 from quantlib.cli.bench.race import Row
 from quantlib.target import target_of, triton_refusal
 
@@ -20,6 +20,8 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "host": layers.host_suite,
     "sizes": layers.sizes_suite,
     "step": models.step_suite,
+    "head": losses.head_suite,
+    "cross_entropy": losses.cross_entropy_suite,
 }
 
 

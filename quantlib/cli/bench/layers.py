@@ -1,7 +1,6 @@
 """Suites for one `Linear`, forward and backward, in eager mode on bf16 tensors."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.cli.bench.kernels import random
-from quantlib.cli.bench.peers import linear_peers
+from quantlib.cli.bench.peers import may_fail, peers_for
 from quantlib.cli.bench.race import Call, Row, check, geometric_means, graphed, race, speed_rows
 from quantlib.formats import E5M2
 from quantlib.modules.convert import convert
@@ -55,12 +54,10 @@ class _Contest:
         self._enter(name, fp8_recipe(recipe)(layer.__call__), layer.weight, len(self._x) - missing_tokens)
 
     def add_peers(self) -> None:
-        for name, make in linear_peers().items():
-            try:
+        for name, make in peers_for("linear").items():
+            with may_fail(name):
                 layer = make(copy.deepcopy(self._layer))
                 self._enter(name, layer, next(layer.parameters()), len(self._x))
-            except Exception as error:  # A peer that fails on this GPU or release must not cost the other rows.
-                print(f"{name} is left out: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def linear_suite(rounds: int) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantlib.cli.bench.kernels import random
 from quantlib.cli.bench.layers import RECIPES
-from quantlib.cli.bench.race import Call, Row, check, race, speed_rows
+from quantlib.cli.bench.race import Row, check, memory_rows, race, speed_rows
 from quantlib.cli.transformer import Transformer, next_token_loss
 from quantlib.modules.convert import convert
 from quantlib.modules.linear import linear
@@ -47,12 +47,6 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, windows: Tensor, b
     return loss.detach()
 
 
-def _peak(call: Call) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return torch.cuda.max_memory_allocated()
-
-
 def step_suite(rounds: int) -> Iterator[Row]:
     """One layer's saved tensors; then the demo's transformer in bf16, eager, with fused AdamW."""
     yield from _saved_rows()
@@ -67,7 +61,5 @@ def step_suite(rounds: int) -> Iterator[Row]:
         check(name, [step()], [expected], 0.01)
 
     case = f"width {WIDTH}, {DEPTH} blocks, {BATCH} x {CONTEXT} tokens"
-    peaks = {name: _peak(step) for name, step in steps.items()}
-    for name, peak in peaks.items():
-        yield Row(f"{case}, peak", name, peak / 2**20, "MiB", peak / peaks["bf16"], "memory")
+    yield from memory_rows(f"{case}, peak", steps, with_inputs=True)
     yield from speed_rows(case, race(steps, rounds))

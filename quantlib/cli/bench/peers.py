@@ -1,11 +1,13 @@
-"""Other libraries' FP8 layers, for those that are installed."""
+"""Other libraries' layers and losses, for those that are installed."""
 
+import contextlib
 import importlib.util
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def _torchao_blockwise(layer: nn.Linear) -> Any:
@@ -21,13 +23,41 @@ def _torchao_per_tensor(layer: nn.Linear) -> Any:
     return torch.compile(convert_to_float8_training(layer), dynamic=False)
 
 
-_PEERS = {"torchao": {"torchao blockwise": _torchao_blockwise, "torchao per-tensor, compiled": _torchao_per_tensor}}
+def _liger_loss(logits: Tensor, labels: Tensor) -> Any:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return liger_cross_entropy(logits, labels)
+
+
+def _liger_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> Any:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return liger_fused_linear_cross_entropy(hidden, weight, labels)
+
+
+# By package and suite. Those for "linear" turn a bf16 `nn.Linear` without bias into their layer; the others are losses.
+_PEERS: dict[str, dict[str, dict[str, Any]]] = {
+    "torchao": {
+        "linear": {"torchao blockwise": _torchao_blockwise, "torchao per-tensor, compiled": _torchao_per_tensor}
+    },
+    "liger_kernel": {"cross_entropy": {"Liger": _liger_loss}, "head": {"Liger fused": _liger_head}},
+}
 
 
 def installed() -> list[str]:
     return [package for package in _PEERS if importlib.util.find_spec(package) is not None]
 
 
-def linear_peers() -> dict[str, Callable[[nn.Linear], nn.Module]]:
-    """Functions that turn a bf16 `nn.Linear` without bias into a peer's layer."""
-    return {name: make for package in installed() for name, make in _PEERS[package].items()}
+def peers_for(suite: str) -> dict[str, Callable[..., Any]]:
+    return {name: peer for package in installed() for name, peer in _PEERS[package].get(suite, {}).items()}
+
+
+@contextlib.contextmanager
+def may_fail(name: str, only_if: bool = True) -> Iterator[None]:
+    """A peer that fails on this GPU or release must not cost the other rows."""
+    try:
+        yield
+    except Exception as error:
+        if not only_if:
+            raise
+        print(f"{name} is left out: {type(error).__name__}: {error}", file=sys.stderr)

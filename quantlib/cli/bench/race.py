@@ -79,6 +79,20 @@ def speed_rows(case: str, seconds: Mapping[str, float]) -> list[Row]:
     return [Row(case, name, 1e3 * time, "ms", baseline / time, "speed") for name, time in seconds.items()]
 
 
+def memory_rows(case: str, candidates: Mapping[str, Call], with_inputs: bool = False) -> list[Row]:
+    """The peak that each call reaches, results included; above what was allocated before, unless `with_inputs`."""
+    peaks = []
+    for call in candidates.values():
+        before = 0 if with_inputs else torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    return [
+        Row(case, name, peak / 2**20, "MiB", peak / peaks[0], "memory")
+        for name, peak in zip(candidates, peaks, strict=True)
+    ]
+
+
 def geometric_means(case: str, rows: Sequence[Row]) -> list[Row]:
     means = []
     for name in dict.fromkeys(row.candidate for row in rows):

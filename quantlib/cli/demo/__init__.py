@@ -115,5 +115,5 @@ def _what_ran(device: torch.device, products: Counter[str]) -> str:
     if device.type == "cpu":
         return f"{backends}.\nFP8 was emulated on the CPU, which shows its accuracy but not its speed."
     target = target_of(device)
-    configs = "untuned default" if table_name(target) == "default" else f"tuned {target.arch}"
+    configs = "untuned default" if table_name("quantize", target) == "default" else f"tuned {target.arch}"
     return f"{backends}.\nRan on {target.name}, with Triton quantizers in their {configs} configuration."

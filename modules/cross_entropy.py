@@ -1,0 +1,117 @@
+"""`cross_entropy`, on given logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import check_wide
+from quantlib.library import needs_dispatcher
+from quantlib.modules.loss_arguments import (
+    check_classes,
+    check_switch,
+    checked_labels,
+    checked_options,
+    refuse_double_backward,
+)
+from quantlib.ops.cross_entropy import op
+from quantlib.ops.cross_entropy.objective import Options
+from quantlib.ops.rescale.api import rescale_
+from quantlib.tensor import matrix_shape
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The rows' losses, or their sum if `reduced`. Backward recomputes the softmax from the logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: Options, reduced: bool
+    ) -> Tensor:
+        run = op.forward if needs_dispatcher(logits, labels, class_weight) else op.run_forward
+        losses, others = run(logits, labels, class_weight, *options)
+        ctx.save_for_backward(logits, labels, class_weight, others)
+        ctx.options = options
+        return losses.sum() if reduced else losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward("cross_entropy")
+        saved = ctx.saved_tensors
+        run = op.backward if needs_dispatcher(*saved, upstream) else op.run_backward
+        return run(*saved, upstream, *ctx.options), None, None, None, None
+
+
+class _CrossEntropyInPlace(torch.autograd.Function):
+    """The same, with the gradient in the logits' memory. Forward writes it, while each row is still in the cache.
+
+    In float16 it waits for backward, since a loss scale has to come before the rounding.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: Options, reduced: bool
+    ) -> Tensor:
+        memory, ctx.early = op.with_plain_rows(logits.detach()), logits.dtype != torch.float16
+        losses, others = op.run_forward(memory, labels, class_weight, *options, overwrite=ctx.early)
+        if ctx.early:
+            torch.autograd.graph.increment_version(memory)
+        ctx.save_for_backward(memory, labels, class_weight, others)
+        ctx.options, ctx.spent = options, False
+        return losses.sum() if reduced else losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward("cross_entropy")
+        if ctx.spent:
+            raise RuntimeError("cross_entropy: inplace=True allows one backward, since the logits are gone. Unset it.")
+        ctx.spent, (memory, *inputs) = True, ctx.saved_tensors
+        memory = op.with_plain_rows(memory.detach())
+        torch.autograd.graph.increment_version(memory)
+        if ctx.early:
+            return rescale_(memory, upstream), None, None, None, None
+        return op.run_backward(memory, *inputs, upstream, *ctx.options, overwrite=True), None, None, None, None
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    class_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    inplace: bool = False,
+) -> Tensor:
+    """`F.cross_entropy` of `logits` (..., classes) and integer `target` (...), in float32. It stores no softmax.
+
+    If every label is ignored, the mean is 0, where PyTorch gives NaN.
+
+    Args:
+        class_weight: (classes,); `F.cross_entropy`'s `weight`.
+        softcap: Use `softcap * tanh(logits / softcap)` as the logits.
+        z_loss: Add `z_loss * logsumexp^2` for each row that is kept, after the softcap and without class weights.
+        inplace: Allow the gradient to overwrite `logits`, which must not be used again.
+    """
+    caller = "cross_entropy"
+    options = checked_options(caller, ignore_index, reduction, label_smoothing, softcap, z_loss)
+    check_switch(caller, "inplace", inplace)
+    check_wide(caller, "logits", logits)
+    if logits.ndim == 0:
+        raise ValueError("cross_entropy: logits is a scalar, but must be (..., classes).")
+    labels = checked_labels(caller, target, "logits", logits)
+    check_classes(caller, logits.shape[-1], class_weight, logits.device)
+
+    # A compiler plans the memory itself.
+    overwrite = (
+        inplace
+        and logits.requires_grad
+        and torch.is_grad_enabled()
+        and not needs_dispatcher(logits, labels, class_weight)
+    )
+    function = _CrossEntropyInPlace if overwrite else _CrossEntropy
+    if logits.ndim != 2:
+        logits, labels = logits.reshape(matrix_shape(logits.shape)), labels.reshape(-1)
+    loss = function.apply(logits, labels, class_weight, options, reduction != "none")
+    return loss.view(target.shape) if reduction == "none" else loss

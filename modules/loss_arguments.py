@@ -1,0 +1,81 @@
+"""Checks the arguments that `cross_entropy` and `linear_cross_entropy` share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quantlib.errors import UnsupportedError
+from quantlib.ops.cross_entropy.objective import Options
+
+_LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+_MOST_CLASSES = 2**30
+
+
+def _number(caller: str, name: str, value: object, largest: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{caller}: {name} is {value!r}. Pass a float.")
+    if not 0 <= value <= largest or value == math.inf:
+        rule = "finite and not negative" if largest == math.inf else f"from 0 to {largest}"
+        raise ValueError(f"{caller}: {name} is {value}, but must be {rule}.")
+    return float(value)
+
+
+def check_switch(caller: str, name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{caller}: {name} is {value!r}. Pass True or False.")
+
+
+def checked_options(
+    caller: str, ignore_index: int, reduction: str, label_smoothing: float, softcap: float | None, z_loss: float
+) -> Options:
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, int):
+        raise TypeError(f"{caller}: ignore_index is {ignore_index!r}. Pass an int.")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'{caller}: reduction is {reduction!r}. Use "mean", "sum" or "none".')
+    cap = 0.0 if softcap is None else _number(caller, "softcap", softcap, math.inf)
+    if softcap is not None and cap == 0:
+        raise ValueError(f"{caller}: softcap is 0, but must be positive. Pass None for no softcap.")
+    smoothing = _number(caller, "label_smoothing", label_smoothing, 1)
+    return Options(ignore_index, reduction == "mean", smoothing, cap, _number(caller, "z_loss", z_loss, math.inf))
+
+
+def checked_labels(caller: str, target: Tensor, name: str, rows: Tensor) -> Tensor:
+    """`target` as int64, if it has one label for each of the `rows`."""
+    if not isinstance(target, Tensor) or target.dtype not in _LABEL_DTYPES:
+        found = target.dtype if isinstance(target, Tensor) else f"a {type(target).__name__}"
+        raise TypeError(
+            f"{caller}: target is {found}, but must be a tensor of integer class indices. "
+            "For class probabilities, use F.cross_entropy."
+        )
+    if target.shape != rows.shape[:-1]:
+        raise ValueError(
+            f"{caller}: target has shape {tuple(target.shape)}, but {name} {tuple(rows.shape)} needs "
+            f"{tuple(rows.shape[:-1])}: a label for each position before the last axis."
+        )
+    if target.device != rows.device:
+        raise ValueError(f"{caller}: target is on {target.device} and {name} on {rows.device}. Move one of them.")
+    return target.long()
+
+
+def check_classes(caller: str, classes: int, class_weight: Tensor | None, device: torch.device | None) -> None:
+    if not 0 < classes <= _MOST_CLASSES:
+        raise ValueError(f"{caller}: there are {classes} classes, but there must be from 1 to {_MOST_CLASSES:,}.")
+    if class_weight is None:
+        return
+    if not isinstance(class_weight, Tensor) or not class_weight.is_floating_point():
+        found = class_weight.dtype if isinstance(class_weight, Tensor) else f"a {type(class_weight).__name__}"
+        raise TypeError(f"{caller}: class_weight is {found}. Pass a floating-point tensor.")
+    if class_weight.shape != (classes,):
+        raise ValueError(f"{caller}: class_weight has shape {tuple(class_weight.shape)}, but needs ({classes},).")
+    if device is not None and class_weight.device != device:
+        raise ValueError(f"{caller}: class_weight is on {class_weight.device}, not on {device}. Move it there.")
+    if class_weight.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"{caller}: class_weight requires grad, but gets none. Pass its .detach().")
+
+
+def refuse_double_backward(caller: str) -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{caller}: double backward (create_graph=True) does not work through its kernels. Use F.cross_entropy."
+        )

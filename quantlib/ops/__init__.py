@@ -1,0 +1,1 @@
+"""Fused operations, each with a reference in plain PyTorch and Triton kernels."""

@@ -1,0 +1,1 @@
+"""Cross-entropy on given logits, and the formulas that the fused head shares."""

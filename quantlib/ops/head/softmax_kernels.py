@@ -1,0 +1,134 @@
+"""From a chunk's stored logits to its losses, and to the logits' gradient."""
+
+import triton
+import triton.language as tl
+
+from quantlib.ops.cross_entropy.primitives import LOG2_E, LOWEST, capped, class_weights, exp, row_terms, through_cap
+from quantlib.ops.head.storage import grouped, stored_offsets
+from quantlib.quantize.primitives import ROW_MULTIPLE, interleaved, round_up, store_quantized
+
+
+@triton.jit(do_not_specialize=["rows", "classes"])
+def losses_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    target: tl.tensor,
+    class_weight: tl.tensor,
+    totals: tl.tensor,
+    upstream: tl.tensor,
+    block_lse: tl.tensor,
+    block_sums: tl.tensor,
+    results: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    width: tl.tensor,
+    smoothing: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+    CAPPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """`results` is (5, rows): the five `row_terms`, and zeros for a row that is ignored."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    label = tl.load(target + row)
+    kept = label >= 0
+
+    terms = tl.zeros((ROWS, STEP), tl.float32)
+    for start in range(0, width, STEP):
+        column = start + tl.arange(0, STEP)[None, :]
+        inside = kept[:, None] & (column < width)
+        x = tl.load(hidden + row[:, None] * width + column, mask=inside, other=0.0)
+        terms += x.to(tl.float32) * tl.load(weight + label[:, None] * width + column, inside, 0.0).to(tl.float32)
+    own = tl.sum(terms, 1)
+    if bias is not None:
+        own += tl.load(bias + label, mask=kept, other=0.0)
+    own = capped(own, softcap, CAPPED)
+
+    top, total, weighted_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros_like(own), tl.zeros_like(own)
+    for start in range(0, tl.cdiv(classes, 128), STEP):
+        block = start + tl.arange(0, STEP)[:, None]
+        offsets, present = block.to(tl.int64) * rows + row[None, :], kept[None, :] & (block < tl.cdiv(classes, 128))
+        part = tl.load(block_lse + offsets, mask=present, other=LOWEST)
+        new_top = tl.maximum(top, tl.max(part, 0))
+        top, total = new_top, total * exp(top - new_top) + tl.sum(exp(part - new_top[None, :]), 0)
+        if block_sums is not None:
+            weighted_sum += tl.sum(tl.load(block_sums + offsets, mask=present, other=0.0), 0)
+
+    own_weight = class_weights(class_weight, label, kept)
+    loss, lse, mass, floor, miss = row_terms(
+        top + tl.log(total), own, weighted_sum, own_weight, totals, classes, smoothing, z_loss, block_sums is not None
+    )
+    factor = 1.0 if upstream is None else tl.load(upstream + row)
+    values = loss, lse, mass * factor, floor * factor, through_cap(miss, own, softcap, CAPPED) * factor
+    for index in tl.static_range(5):
+        tl.store(results + index * rows + row, tl.where(kept, values[index], 0.0))
+
+
+@triton.jit(do_not_specialize=["rows", "classes"])
+def gradient_kernel(
+    stored: tl.tensor,
+    live: tl.tensor,
+    target: tl.tensor,
+    class_weight: tl.tensor,
+    block_lse: tl.tensor,
+    results: tl.tensor,
+    bias_sums: tl.tensor,
+    unit: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    data_t: tl.tensor,
+    scales_t: tl.tensor,
+    column_sums: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    softcap: tl.tensor,
+    SMOOTHED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    WAYS: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    """Replace a 128x128 tile of `stored` by its gradient. `data` and `data_t` are views of the same memory.
+
+    With `data_t` the gradient is in FP8 and leaves out the labels' entries, and the tile's row sums replace its
+    `block_lse`. `bias_sums` and `column_sums` have a row for each row of tiles, and start as zeros.
+    """
+    SPLIT: tl.constexpr = data_t is not None
+    row_block, column_block = grouped(tl.program_id(0), rows // 128, tl.cdiv(classes, 128), 16)
+    row_block, column_block = row_block.to(tl.int64), column_block.to(tl.int64)
+    within = interleaved(WAYS)
+    row, column = row_block * 128 + within, column_block.to(tl.int32) * 128 + tl.arange(0, 128)
+    real = column < classes
+    if row_block * 128 >= tl.load(live):
+        if SPLIT:  # cuBLASLt cannot be told to skip these terms.
+            lines = column.to(tl.int64)[:, None] * (rows // 128) + row_block
+            tl.store(data_t.to(tl.pointer_type(tl.int32)) + lines * 32 + tl.arange(0, 32)[None, :], 0)
+            padded = round_up(classes, ROW_MULTIPLE)
+            tl.store(scales_t + row_block * padded + column, 1.0, mask=column < padded)
+        return
+
+    offsets = stored_offsets(row_block, column_block, within, rows, classes, SPLIT)
+    log2_p, base = tl.load(stored + offsets).to(tl.float32), tl.load(block_lse + column_block * rows + row)
+    label, lse = tl.load(target + row).to(tl.int32), tl.load(results + rows + row)
+    factor = tl.where(label >= 0, tl.load(results + 2 * rows + row) * exp(base - lse), 0.0)
+    tl.debug_barrier()  # All of the tile is read before any of it is overwritten.
+    grad = tl.exp2(log2_p) * factor[:, None]  # 0 at the label and past the last class
+    is_label = column[None, :] == label[:, None]
+    if SMOOTHED:
+        grad -= tl.load(results + 3 * rows + row)[:, None] * class_weights(class_weight, column, real)[None, :]
+    if SMOOTHED or CAPPED:
+        grad = through_cap(grad, log2_p * (1.0 / LOG2_E) + base[:, None], softcap, CAPPED)
+        grad = tl.where(real[None, :] & ~is_label, grad, 0.0)
+    whole = tl.where(is_label, tl.load(results + 4 * rows + row)[:, None], grad)
+    if bias_sums is not None:
+        tl.store(bias_sums + row_block * classes + column, tl.sum(whole, 0), mask=real)
+
+    if SPLIT:
+        tl.store(column_sums + row_block * classes + column, tl.sum(grad, 0), mask=real)
+        tl.store(block_lse + column_block * rows + row, tl.sum(grad, 1) if SMOOTHED or CAPPED else factor)
+        x = grad.to(tl.bfloat16)  # Half the registers, and an error far below FP8's.
+        store_quantized(x, data, scales, row_block, column_block, rows, classes, WAYS, 1, False, True, VIA_FP16)
+        store_quantized(x.T, data_t, scales_t, column_block, row_block, classes, rows, 1, WAYS, False, True, VIA_FP16)
+    else:
+        tl.store(data + offsets, whole if unit is None else whole * (1.0 / tl.load(unit)))

@@ -1,0 +1,1 @@
+"""Applies an upstream gradient to a gradient that the forward pass has already computed."""

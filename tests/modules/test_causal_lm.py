@@ -1,0 +1,241 @@
+"""`convert(model, fuse=("head",))` on Hugging Face language models."""
+
+import copy
+import inspect
+import json
+import pickle
+from types import MethodType
+
+import pytest
+import torch
+from torch import nn
+
+import quantlib as ql
+from tests.support.data import assert_all_equal, relative_error
+from tests.support.hugging_face import TOKENS, build, train_once, transformers
+from tests.support.training import expect_gemms, notes
+
+peft = pytest.importorskip("peft")
+
+MODELS = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma2": {"final_logit_softcapping": 0.5},
+    "gpt2": {},
+    "phi": {},  # Its head has a bias.
+    "gpt_neox": {},
+}
+
+
+def stock_and_fused(kind="llama", device="cpu", **options):
+    stock = build(kind, device, **options)
+    fused = copy.deepcopy(stock)
+    ql.convert(fused, fuse=("head",))
+    return stock, fused
+
+
+def assert_same_step(stock, fused, **arguments):
+    steps = (train_once(model, torch.enable_grad(), **arguments) for model in (fused, stock))
+    torch.testing.assert_close(*steps, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_loss_and_gradients_are_the_stock_models(plain_device, kind):
+    stock, fused = stock_and_fused(kind, plain_device, **MODELS[kind])
+    assert_same_step(stock, fused)
+    tokens = TOKENS.to(plain_device)
+    assert fused(tokens, labels=tokens).logits is None
+    assert torch.equal(fused.eval()(tokens).logits, stock.eval()(tokens).logits)
+
+
+def test_the_head_follows_the_recipe(plain_device):
+    stock, fused = stock_and_fused(device=plain_device)
+    with expect_gemms(3 * 14 + 2):
+        fp8 = train_once(fused, ql.fp8_recipe())
+    assert relative_error(fp8[-1], train_once(stock, torch.enable_grad())[-1]) < 0.1
+    report = ql.convert(fused, ql.BlockScaling(head=False))
+    assert (report.bound, report.layers[-1].note) == (True, "fused with the loss; this recipe keeps it out of FP8")
+    with expect_gemms(3 * 14):
+        train_once(fused, torch.enable_grad())
+    assert notes(ql.convert(fused, ql.BlockScaling(), fuse="head")) == {}
+    with expect_gemms(3 * 14 + 2):
+        train_once(fused, torch.enable_grad())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"shift_labels": TOKENS.flip(1)},
+        {"shift_labels": TOKENS.flip(1).flatten(), "num_items_in_batch": 7},
+        {"ignore_index": 9},
+        {"labels": TOKENS[:, -4:], "logits_to_keep": 4},
+    ],
+    ids=lambda arguments: "-".join(arguments),
+)
+def test_the_stock_losss_arguments(arguments):
+    assert_same_step(*stock_and_fused(), **arguments)
+
+
+def test_micro_batches_of_3_and_13_kept_tokens_equal_one_batch(plain_device):
+    stock, fused = stock_and_fused(device=plain_device)
+    tokens = torch.randint(99, (2, 14), device=plain_device)
+    labels = tokens.clone()
+    labels[0, 4:] = -100
+    count = torch.tensor(16, device=plain_device)
+    losses = [
+        fused(x[None], labels=y[None], num_items_in_batch=count).loss for x, y in zip(tokens, labels, strict=True)
+    ]
+    totals = sum(losses), stock(tokens, labels=labels).loss
+    results = (
+        [loss, *torch.autograd.grad(loss, model.parameters())]
+        for loss, model in zip(totals, (fused, stock), strict=True)
+    )
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert fused(tokens, labels=torch.full_like(labels, -100), num_items_in_batch=0).loss == 0
+
+
+def test_a_trainer_run_with_gradient_accumulation_matches_the_unfused_one(plain_device, tmp_path):
+    tokens = torch.randint(99, (24, 14))
+    labels = tokens.masked_fill(torch.arange(14) > torch.randint(2, 14, (24, 1)), -100)
+    data = [{"input_ids": x, "labels": y, "unused": "text"} for x, y in zip(tokens, labels, strict=True)]
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 4, "logging_steps": 1}
+    arguments |= {"optim": "sgd", "learning_rate": 0.5, "use_cpu": plain_device.type == "cpu", "report_to": "none"}
+    runs = []
+    for model in stock_and_fused("qwen2", tie_word_embeddings=True):
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(tmp_path, save_strategy="no", disable_tqdm=True, **arguments),
+            train_dataset=data,
+            compute_metrics=lambda result: {"mean_logit": float(result.predictions.mean())},
+        )
+        trainer.train()
+        log = [[entry["loss"], entry["grad_norm"]] for entry in trainer.state.log_history if "loss" in entry]
+        runs.append([torch.tensor(log), torch.tensor(trainer.evaluate(data)["eval_mean_logit"]), *model.parameters()])
+    assert runs[0][0].shape == (4, 2)
+    torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-5)
+
+
+def test_other_ways_to_call_the_model():
+    stock, fused = stock_and_fused()
+    position = list(inspect.signature(fused.forward).parameters).index("labels")
+    assert inspect.signature(fused.forward) == inspect.signature(stock.forward)
+    loss, *rest = fused(TOKENS, *[None] * (position - 1), TOKENS, return_dict=False, use_cache=False)
+    assert not rest
+    torch.testing.assert_close(loss, stock(TOKENS, labels=TOKENS).loss)
+    assert len(fused(TOKENS, labels=TOKENS, output_hidden_states=True).hidden_states) == 3
+    assert_all_equal(*([model.eval().generate(TOKENS, max_new_tokens=2, do_sample=False)] for model in (fused, stock)))
+
+
+def test_a_mixture_of_experts_keeps_its_router_loss():
+    assert_same_step(*stock_and_fused("mixtral", num_local_experts=2, output_router_logits=True))
+
+
+def test_revert_after_accelerate_has_wrapped_the_forward():
+    stock, fused = stock_and_fused()
+    fused.forward = MethodType(torch.autocast("cpu", enabled=False)(fused.forward.__func__), fused)
+    ql.revert(fused)
+    assert torch.equal(fused(TOKENS, labels=TOKENS).logits, stock(TOKENS).logits)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_the_model_compiles_as_one_graph(plain_device, kind):
+    torch.compiler.reset()
+    model = stock_and_fused(kind, plain_device, use_cache=False, **MODELS[kind])[1]
+    count = torch.tensor(7, device=plain_device)
+    expected = train_once(model, torch.enable_grad(), num_items_in_batch=count)
+    model.compile(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(train_once(model, torch.enable_grad(), num_items_in_batch=count), expected)
+
+
+def test_copies_files_and_revert(tmp_path):
+    stock, fused = stock_and_fused("gpt2")
+    for copied in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert type(copied) is type(fused)
+        assert copied.lm_head.weight is copied.transformer.wte.weight
+        assert_same_step(stock, copied)
+    fused.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), stock.state_dict())
+    ql.revert(fused)
+    assert (type(fused), vars(fused).keys() - vars(stock).keys()) == (type(stock), set())
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_lora_works_in_the_body_and_is_refused_on_the_head(convert_first):
+    def adapted(model, targets):
+        torch.manual_seed(0)
+        if convert_first:
+            ql.convert(model, fuse="head")
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **targets))
+        ql.convert(model, fuse=() if convert_first else "head")
+        assert model(TOKENS, labels=TOKENS).logits is None
+        return model
+
+    model = adapted(build("llama"), {"target_modules": ["v_proj"]})
+    stock = copy.deepcopy(model)
+    ql.revert(stock)
+    assert_same_step(stock, model)
+    for targets in ({"target_modules": ["lm_head"]}, {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}):
+        with pytest.raises(ql.UnsupportedError, match=r"its head is a peft\..*may hold an adapter"):
+            adapted(build("llama"), targets)
+
+
+class SharpenedLlama(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids)[0])
+        return (self.loss_function(logits.exp(), labels, 99),)
+
+
+class CountingLlama(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        self.calls = 1
+        return (self.loss_function(self.lm_head(self.model(input_ids)[0]), labels, 99),)
+
+
+class WrappedLlama(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        return super().forward(input_ids, labels=labels)
+
+
+def changed(model, change):
+    change(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: build("cohere", pad_token_id=None), r"it computes `logits \* 0.0625`, which is not a softcap"),
+        (lambda: build("granite", logits_scaling=8.0), "it computes `logits / 8.0`"),
+        (lambda: SharpenedLlama(build("llama").config), "something unknown around the head.*'exp'"),
+        (lambda: changed(build("llama"), lambda m: m.lm_head.register_forward_hook(print)), "its head has hooks"),
+        (lambda: changed(build("llama"), lambda m: setattr(m, "loss_function", print)), "not the stock causal one"),
+        (lambda: changed(build("llama"), lambda m: setattr(m, "forward", print)), "its forward has been replaced"),
+        (lambda: CountingLlama(build("llama").config), "sets an attribute"),
+        (lambda: WrappedLlama(build("llama").config), "calls `super"),
+        (lambda: build("llama").model, "holds no Hugging Face causal language model"),
+        (lambda: nn.Sequential(nn.Linear(4, 4)), "use quantlib.LinearCrossEntropy"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unknown_head_is_refused_and_the_model_left_as_it_was(make, message):
+    model = make()
+    classes = [type(module) for module in model.modules()]
+    with pytest.raises(ql.UnsupportedError, match=message):
+        ql.convert(model, fuse=("head",))
+    assert [type(module) for module in model.modules()] == classes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"fuse": ("heads",)}, "the only thing to fuse"),
+        ({"fuse": True}, "fuse is True"),
+        ({"fuse": "head", "skip": "lm_head"}, "head=False"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ql.convert(build("llama"), **arguments)
