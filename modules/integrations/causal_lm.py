@@ -59,13 +59,10 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return self._replaced[name] if name in self._replaced else getattr(self._stood_for, name)
 
-
-def _run_on_stand_in(stock: Any, model: nn.Module, replaced: dict[str, Any], args: Any, kwargs: Any) -> Any:
-    stand_in = _StandIn(model, replaced)
-    output = stock.forward(stand_in, *args, **kwargs)
-    if len(stand_in.__dict__) > 2:
-        raise UnsupportedError("its forward sets an attribute of the model, which a fused head would lose")
-    return output
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_stood_for", "_replaced"):
+            raise UnsupportedError(f"its forward sets an attribute of the model, {name}, which a fused head would lose")
+        object.__setattr__(self, name, value)
 
 
 def _head_name(model: Any) -> str | None:
@@ -129,7 +126,7 @@ def _fused_forward(stock: Any, head_name: str) -> Callable[..., Any]:
                 'convert it again without "head" in `fuse`.'
             )
         replaced = {head_name: _Logits, "loss_function": functools.partial(_loss, self, head)}
-        output = _run_on_stand_in(stock, self, replaced, args, kwargs)
+        output = stock.forward(_StandIn(self, replaced), *args, **kwargs)
         if isinstance(output, tuple):
             return tuple(value for value in output if not isinstance(value, _Logits))
         return type(output)(**{name: value for name, value in output.items() if not isinstance(value, _Logits)})
@@ -184,7 +181,7 @@ def _rehearsal_failure(model: Any, head_name: str) -> str | None:
     if "output_router_logits" in inspect.signature(type(model).forward).parameters:
         inputs["output_router_logits"] = False  # The routers' loss needs the body, and not the head.
     try:
-        output = _run_on_stand_in(type(model), model, replaced, (), inputs)
+        output = type(model).forward(_StandIn(model, replaced), **inputs)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # Whatever went wrong, this forward needs more than a softcap and the loss.
