@@ -69,7 +69,8 @@ def _tier(name):
             if reason := dispatch.BACKENDS[name].refusal(next(support.cells(128, 128, 128)), target):
                 pytest.skip(f"{name} {reason}")
             stack.enter_context(pretend(target))
-            stack.enter_context(mock.patch.object(dispatch, "_fastest_first", return_value=(name, "triton")))
+            order = name, "triton", "reference"
+            stack.enter_context(mock.patch.object(dispatch, "_fastest_first", return_value=order))
         if name == "interpreter":
             stack.enter_context(pretend(GPUS["sm_90"]._replace(cuda=(), triton=(3, 0))))
         if "interpreter" in name:  # NumPy reports the overflows and NaNs that tests make on purpose.
