@@ -9,6 +9,9 @@ RUN := $(VENV)/bin/python
 demo: $(VENV)/installed-base
 	$(RUN) -m quantlib demo $(ARGS)
 
+# Reusing freed memory spares the float64 references a minute of page faults.
+test: export MALLOC_MMAP_MAX_ = 0
+test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 test: $(VENV)/installed-test
 	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal $(ARGS)
 

@@ -57,7 +57,7 @@ def test_every_option(loss_device, options, recipe):
 
 @pytest.mark.ragged
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("recipe", [None, ql.BlockScaling(), TILED], ids=["wide", "fp8", "tile_wgrad"])
+@each_mode
 def test_chunks_that_are_full_partly_kept_and_all_ignored(device, recipe):
     inputs, target = head_inputs(300, 136, 257, device), labels_for((300,), 257, device)
     target[100:230] = -100

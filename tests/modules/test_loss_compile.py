@@ -35,7 +35,9 @@ def _fresh_compiler():
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("loss", [unfused_head, fused_head], ids=["cross_entropy", "head"])
 def test_fullgraph_with_changing_token_counts(plain_device, loss, reduction):
-    counter = CompileCounterWithBackend("inductor" if reduction == "mean" else "aot_eager")
+    counter = CompileCounterWithBackend(
+        "inductor" if plain_device.type == "cuda" else "aot_eager"
+    )  # For a quick start.
     compiled = torch.compile(loss, fullgraph=True, backend=counter)
     options = realized(EVERYTHING, 129, plain_device) | {"reduction": reduction, "scale": 0.37}
     for tokens in (40, 7, 300):
