@@ -49,7 +49,7 @@ def row_kernel(
     if losses is None:
         rest = tl.load(others + row)
     else:
-        top, total = LOWEST * 1.0, 0.0
+        top, total = tl.full((), LOWEST, tl.float32), 0.0
         for block in range(blocks):
             index = block * BLOCK + tl.arange(0, BLOCK)
             z = capped(tl.load(logits + index, mask=index < classes, other=0.0), softcap, CAPPED)
