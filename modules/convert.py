@@ -84,7 +84,7 @@ def convert(
 
 def _head_fusions(model: nn.Module, fuse: str | Iterable[str]) -> list[tuple[nn.Module, nn.Module, type[nn.Module]]]:
     """The language models whose heads are to be fused, or already are; each with its head and its class."""
-    wanted = list(fuse) if isinstance(fuse, Iterable) and not isinstance(fuse, str) else [fuse]
+    wanted = _listed(fuse)
     if any(name != "head" for name in wanted):
         raise ValueError(f'convert: fuse is {fuse!r}, but the only thing to fuse is "head". Pass fuse=("head",).')
     if not wanted:
@@ -126,6 +126,10 @@ def _check_model(caller: str, model: object) -> None:
         raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module.")
 
 
+def _listed(names: object) -> list[object]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
 def _matches(name: str, glob: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{glob}.*")
 
@@ -133,7 +137,7 @@ def _matches(name: str, glob: str) -> bool:
 def _predicate(skip: str | Iterable[str] | Predicate, names: list[str]) -> Predicate:
     if callable(skip) and not isinstance(skip, (nn.Module, type)):
         return skip
-    globs = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    globs = _listed(skip)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError("convert: skip must be a name glob, a list of them, or a function of (name, module).")
     for glob in globs:

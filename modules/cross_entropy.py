@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantlib.errors import check_switch
 from quantlib.formats import check_wide
 from quantlib.library import needs_dispatcher
 from quantlib.modules.loss_arguments import (
     check_classes,
-    check_switch,
     checked_labels,
     checked_options,
     refuse_double_backward,

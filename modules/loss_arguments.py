@@ -21,11 +21,6 @@ def _number(caller: str, name: str, value: object, largest: float) -> float:
     return float(value)
 
 
-def check_switch(caller: str, name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{caller}: {name} is {value!r}. Pass True or False.")
-
-
 def checked_options(
     caller: str, ignore_index: int, reduction: str, label_smoothing: float, softcap: float | None, z_loss: float
 ) -> Options:

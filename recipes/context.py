@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from quantlib.errors import check_switch
 from quantlib.recipes import recompute
 from quantlib.recipes.presets import BlockScaling
 from quantlib.recipes.recipe import Recipe, check_recipe
@@ -44,8 +45,7 @@ class fp8_recipe(contextlib.ContextDecorator):
 
     def __init__(self, recipe: Recipe | None = None, *, enabled: bool = True) -> None:
         check_recipe("fp8_recipe", recipe)
-        if not isinstance(enabled, bool):
-            raise TypeError(f"fp8_recipe: enabled is {enabled!r}. Pass True or False.")
+        check_switch("fp8_recipe", "enabled", enabled)
         self._recipe, self._enabled = recipe, enabled
 
     def __enter__(self) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from quantlib.errors import check_switch
 from quantlib.formats import E4M3, FP8_DTYPES
 from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
 from quantlib.recipes.recipe import PRODUCTS, Product, Recipe
@@ -31,8 +32,7 @@ class BlockScaling(Recipe):
 
     def __post_init__(self) -> None:
         for switch in ("tile_wgrad", "pow2", "head"):
-            if not isinstance(getattr(self, switch), bool):
-                raise TypeError(f"BlockScaling: {switch} is {getattr(self, switch)!r}. Pass True or False.")
+            check_switch("BlockScaling", switch, getattr(self, switch))
         if self.grad_dtype not in FP8_DTYPES:
             raise ValueError(
                 f"BlockScaling: grad_dtype is {self.grad_dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantlib.errors import UnsupportedError
+from quantlib.errors import UnsupportedError, check_switch
 from quantlib.matmul.problem import scaling_refusal
 from quantlib.quantize.quantizer import Quantizer
 
@@ -31,8 +31,7 @@ class Recipe:
     head: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.head, bool):
-            raise TypeError(f"Recipe: head is {self.head!r}. Pass True or False.")
+        check_switch("Recipe", "head", self.head)
         for name in PRODUCTS:
             pair = getattr(self, name)
             if pair is None:

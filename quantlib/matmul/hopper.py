@@ -9,7 +9,7 @@ from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate, descriptor
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, triton_refusal
-from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div
+from quantlib.tensor import QuantizedTensor, ceil_div
 from quantlib.tuning import Config
 
 # Gluon is experimental, and a miscompiled barrier hangs. So a release is listed only once the tests have run on it.
@@ -61,8 +61,7 @@ def _launch(problem: Problem, target: Target, *limited: bool) -> Launch:
     from quantlib.matmul.hopper_kernel import gemm_kernel  # Triton may be absent.
 
     m, n, k = problem[:3]
-    scale_strides = [buffer_shapes(rows, k, block)[1][1] for rows, block in zip((m, n), problem.blocks, strict=True)]
-    scalars = m, n, ceil_div(k, BLOCK), *scale_strides, problem.epilogue == "Accumulate"
+    scalars = m, n, ceil_div(k, BLOCK), *problem.scale_strides, problem.epilogue == "Accumulate"
     return Launch(gemm_kernel, min(_tiles(problem, _CONFIG.tile_m), target.sms), scalars, _CONFIG)
 
 

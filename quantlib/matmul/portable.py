@@ -10,7 +10,7 @@ from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, triton_refusal
-from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div, round_up
+from quantlib.tensor import QuantizedTensor, ceil_div, round_up
 from quantlib.tuning import config_for
 
 LAUNCH_BOUND_K = 512
@@ -35,9 +35,8 @@ def _launch(problem: Problem, approximate: str, target: Target, *extra_dtypes: t
     (m, n, k), config = problem[:3], config_for("gemm", target)
     # Even with no columns, one column of programs computes BiasGrad.
     programs = ceil_div(m, config.tile_m) * max(ceil_div(n, config.tile_n), 1)
-    scale_strides = [buffer_shapes(rows, k, block)[1][1] for rows, block in zip((m, n), problem.blocks, strict=True)]
     flags = *(block == TILE for block in problem.blocks), problem.epilogue or "", approximate == "tanh"
-    scalars = m, n, round_up(k, BLOCK), *scale_strides, *flags, config.tile_m, config.tile_n
+    scalars = m, n, round_up(k, BLOCK), *problem.scale_strides, *flags, config.tile_m, config.tile_n
     return Launch(gemm_kernel, programs, scalars, config)
 
 

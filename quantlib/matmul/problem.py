@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantlib.formats import SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
 from quantlib.matmul.epilogues import Fusion
-from quantlib.tensor import QuantizedTensor
+from quantlib.tensor import QuantizedTensor, buffer_shapes
 
 SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL))
 
@@ -23,6 +23,12 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype
     epilogue: str | None = None
     bias_dtype: torch.dtype | None = None
+
+    @property
+    def scale_strides(self) -> list[int]:
+        """The row stride of each operand's scale buffer."""
+        operands = zip((self.m, self.n), self.blocks, strict=True)
+        return [buffer_shapes(rows, self.k, block)[1][1] for rows, block in operands]
 
 
 class Extent(NamedTuple):

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from quantlib.errors import check_switch
 from quantlib.formats import E4M3, FP8_DTYPES, SUBCHANNEL, TILE, Block, Scheme, check_wide
 from quantlib.quantize.op import quantize_buffers
 from quantlib.tensor import QuantizedTensor, matrix_shape
@@ -32,8 +33,7 @@ class Quantizer:
             raise ValueError(
                 f"{type(self).__name__}: dtype is {self.dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
             )
-        if not isinstance(self.pow2, bool):
-            raise TypeError(f"{type(self).__name__}: pow2 is {self.pow2!r}. Pass True or False.")
+        check_switch(type(self).__name__, "pow2", self.pow2)
         object.__setattr__(self, "_scheme", Scheme(self.block, self.dtype, self.pow2).name)
 
     def quantize(self, x: Tensor) -> QuantizedTensor:

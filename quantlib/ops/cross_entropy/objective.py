@@ -44,9 +44,10 @@ def objective_for(
 ) -> Objective:
     """Check the labels, without a host sync, and weigh the rows."""
     class_weight = None if class_weight is None else class_weight.float().contiguous()
-    labels, totals, valid = (_weigh if gpu.vendor == "cpu" else _weigh_on_gpu)(
-        target, classes, class_weight, options, gpu
-    )
+    if gpu.vendor == "cpu":
+        labels, totals, valid = _weigh(target, classes, class_weight, options)
+    else:
+        labels, totals, valid = _weigh_on_gpu(target, classes, class_weight, options, gpu)
     rule = f"must be from 0 to {classes - 1}, or ignore_index ({options.ignore_index}). Check the vocabulary's size."
     if target.is_cuda:
         torch._assert_async(valid, f"cross-entropy: each label {rule}")
@@ -59,7 +60,7 @@ def objective_for(
     return Objective(options, labels, class_weight, totals, upstream)
 
 
-def _weigh(target: Tensor, classes: int, weight: Tensor | None, options: Options, _: Target) -> tuple[Tensor, ...]:
+def _weigh(target: Tensor, classes: int, weight: Tensor | None, options: Options) -> tuple[Tensor, ...]:
     wanted = target != options.ignore_index
     kept = wanted & (target >= 0) & (target < classes)
     weight = target.new_ones(classes, dtype=torch.float32) if weight is None else weight

@@ -97,7 +97,11 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
 
     bias_sums = block_lse.new_zeros((rows // BLOCK, classes)) if needs.bias else None
     logits = _Logits(stored, live, objective.target, smoothing_weight, block_lse, results, bias_sums)
-    gradient = (_split_gradient if fp8 else _wide_gradient)(logits, classes, options, weight.dtype, target)
+    gradient: SplitGradient | WideGradient
+    if fp8:
+        gradient = _split_gradient(logits, classes, options, target)
+    else:
+        gradient = _wide_gradient(logits, classes, options, weight.dtype, target)
     return Scores(results[0], gradient, None if bias_sums is None else bias_sums.sum(0))
 
 
@@ -120,7 +124,7 @@ def _wide_gradient(logits: _Logits, classes: int, options: Options, dtype: torch
     return WideGradient(matrix[:, :classes], unit)
 
 
-def _split_gradient(logits: _Logits, classes: int, options: Options, _: torch.dtype, target: Target) -> SplitGradient:
+def _split_gradient(logits: _Logits, classes: int, options: Options, target: Target) -> SplitGradient:
     rows, block_lse, forms = len(logits.stored), logits.block_lse, []
     for half, shape in zip(logits.stored.view(E4M3).view(2, -1), ((rows, classes), (classes, rows)), strict=True):
         (height, length), scale_shape = buffer_shapes(*shape, SUBCHANNEL)

@@ -35,7 +35,7 @@ def chunk_rows(tokens: int, weight: Tensor, workspace_bytes: int, stages: Stages
             f"linear_cross_entropy: workspace_bytes is {workspace_bytes:,}, but the smallest chunk, {BLOCK} tokens, "
             f"takes {block_bytes:,} on this device. Allow at least that."
         )
-    blocks = max(ceil_div(tokens, BLOCK), 1)
+    blocks = ceil_div(tokens, BLOCK)
     return BLOCK * ceil_div(blocks, ceil_div(blocks, workspace_bytes // block_bytes))
 
 
