@@ -7,6 +7,7 @@ from quantlib.modules.convert import convert, revert
 from quantlib.modules.cross_entropy import cross_entropy
 from quantlib.modules.head import LinearCrossEntropy, linear_cross_entropy
 from quantlib.modules.linear import Linear, linear
+from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, SubchannelQuantizer
 from quantlib.recipes.context import bind_recipe, fp8_recipe
 from quantlib.recipes.presets import BlockScaling
@@ -27,6 +28,7 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "SubchannelQuantizer",
+    "TriangleMultiplicativeUpdate",
     "UnsupportedError",
     "bind_recipe",
     "convert",
@@ -37,4 +39,5 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "revert",
+    "triangle_multiplicative_update",
 ]

@@ -41,14 +41,14 @@ def _describer(box: tuple[int, ...], itemsize: int) -> Any:
     from triton.experimental.gluon import language as gl  # Triton may be absent.
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    layout = gl.NVMMASharedLayout(128 if len(box) == 2 else 0, element_bitwidth=8 * itemsize, rank=len(box))
+    layout = gl.NVMMASharedLayout(128 if len(box) > 1 else 0, element_bitwidth=8 * itemsize, rank=len(box))
     return functools.partial(TensorDescriptor, block_shape=list(box), layout=layout)
 
 
-def descriptor(matrix: Tensor, *box: int) -> Any:
-    """A Gluon kernel's TMA descriptor, for swizzled boxes of `matrix`; or, given one side, for runs of its elements."""
-    shape, strides = (matrix.shape, matrix.stride()) if len(box) == 2 else ((matrix.numel(),), (1,))
-    return _describer(box, matrix.itemsize)(aligned(matrix), shape, strides)
+def descriptor(tensor: Tensor, *box: int) -> Any:
+    """A Gluon kernel's TMA descriptor, for swizzled boxes of `tensor`; or, given one side, for runs of its elements."""
+    shape, strides = (tensor.shape, tensor.stride()) if len(box) > 1 else ((tensor.numel(),), (1,))
+    return _describer(box, tensor.itemsize)(aligned(tensor), shape, strides)
 
 
 class Launch:
@@ -111,5 +111,6 @@ def launch(
     descriptors: tuple[Any, ...] = (),
 ) -> None:
     """For a caller that keeps no `Launch` of its own. The scalars and the config decide the descriptors' boxes."""
-    dtypes = *(None if tensor is None else tensor.dtype for tensor in tensors), *(d.base.dtype for d in descriptors)
+    bases = *tensors, *(d and d.base for d in descriptors)
+    dtypes = tuple(None if tensor is None else tensor.dtype for tensor in bases)
     _remembered(kernel, programs, scalars, config, dtypes)(*tensors, descriptors=descriptors)

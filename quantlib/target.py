@@ -56,3 +56,14 @@ def triton_refusal(target: Target, fp8: bool = True) -> str | None:
     if not target.triton:
         return "needs the triton package, which is not installed (`pip install triton`, on Linux)"
     return None
+
+
+def gluon_refusal(target: Target, releases: tuple[tuple[int, int], ...]) -> str | None:
+    """The same for a Gluon kernel for Hopper that has been verified on these Triton releases."""
+    if target.arch != "sm_90":
+        return f"runs on Hopper GPUs only, not on {target.name}"
+    if reason := triton_refusal(target):
+        return reason
+    if target.triton not in releases:
+        return "has not been verified on Triton {}.{}".format(*target.triton)
+    return None

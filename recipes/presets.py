@@ -20,6 +20,7 @@ class BlockScaling(Recipe):
         pow2: Power-of-two scales; if False, plain fp32 scales.
         high_precision: Those of "forward", "dgrad" and "wgrad" that do not run in FP8.
         head: If False, `linear_cross_entropy` stays in high precision.
+        triangle: If False, the triangle update does.
     """
 
     forward: Product = field(init=False, repr=False)
@@ -31,7 +32,7 @@ class BlockScaling(Recipe):
     high_precision: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for switch in ("tile_wgrad", "pow2", "head"):
+        for switch in ("tile_wgrad", "pow2", "head", "triangle"):
             check_switch("BlockScaling", switch, getattr(self, switch))
         if self.grad_dtype not in FP8_DTYPES:
             raise ValueError(

@@ -23,15 +23,18 @@ class Recipe:
         dgrad: (output gradient, weight), giving the input's gradient.
         wgrad: (output gradient, input), giving the weight's gradient.
         head: Whether `linear_cross_entropy` computes its gradients in FP8. It needs `dgrad` and `wgrad` in FP8 too.
+        triangle: Whether the triangle update contracts in FP8. It needs `forward` and `dgrad` in FP8 too.
     """
 
     forward: Product
     dgrad: Product
     wgrad: Product
     head: bool = True
+    triangle: bool = True
 
     def __post_init__(self) -> None:
         check_switch("Recipe", "head", self.head)
+        check_switch("Recipe", "triangle", self.triangle)
         for name in PRODUCTS:
             pair = getattr(self, name)
             if pair is None:

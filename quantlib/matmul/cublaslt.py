@@ -26,6 +26,8 @@ def refusal(problem: Problem, target: Target) -> str | None:
         return "needs a PyTorch built with CUDA 12.9 or later"
     if problem.dtypes != (E4M3, E4M3):
         return "cannot take E5M2 with blockwise scales"
+    if problem.batch > 1:
+        return "cannot take a batch"
     if problem.epilogue not in (None, "Bias"):
         return f"cannot fuse {problem.epilogue}"
     if problem.bias_dtype is not None:

@@ -21,7 +21,7 @@ class Backend(Protocol):
     def run(
         self, problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
     ) -> Tensor:
-        """The (m, n) product of two matrices, in a fresh contiguous tensor unless the epilogue is Accumulate."""
+        """The (batch * m, n) product, in a fresh contiguous tensor unless the epilogue is Accumulate."""
 
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "triton": portable, "reference": reference}

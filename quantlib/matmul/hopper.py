@@ -8,7 +8,7 @@ from quantlib.formats import BLOCK, SUBCHANNEL, TILE
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate, descriptor
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem, common_refusal
-from quantlib.target import Target, triton_refusal
+from quantlib.target import Target, gluon_refusal
 from quantlib.tensor import QuantizedTensor, ceil_div
 from quantlib.tuning import Config
 
@@ -21,27 +21,21 @@ _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
 
 
 def refusal(problem: Problem, target: Target) -> str | None:
-    if reason := common_refusal(problem):
+    if reason := common_refusal(problem) or gluon_refusal(target, TRITON_RELEASES):
         return reason
-    if target.arch != "sm_90":
-        return f"runs on Hopper GPUs only, not on {target.name}"
-    if reason := triton_refusal(target):
-        return reason
-    if target.triton not in TRITON_RELEASES:
-        return "has not been verified on Triton {}.{}".format(*target.triton)
     if problem.blocks[0] != SUBCHANNEL:
         return "needs 1x128 scales on the first operand"
     if problem.epilogue not in (None, "Bias", "Accumulate"):
         return f"cannot fuse {problem.epilogue}"
     if 0 in problem[:3]:
         return "cannot take an empty operand"
-    if max(problem[:3]) > _LARGEST_SIDE:
+    if max(problem.batch * problem.m, problem.batch * problem.n, problem.k) > _LARGEST_SIDE:
         return f"cannot take a side longer than {_LARGEST_SIDE}"
     return None
 
 
 def _tiles(problem: Problem, height: int) -> int:
-    return ceil_div(problem.m, height) * ceil_div(problem.n, _CONFIG.tile_n)
+    return problem.batch * ceil_div(problem.m, height) * ceil_div(problem.n, _CONFIG.tile_n)
 
 
 def beats_portable(problem: Problem, target: Target) -> bool:
@@ -61,7 +55,8 @@ def _launch(problem: Problem, target: Target, *limited: bool) -> Launch:
     from quantlib.matmul.hopper_kernel import gemm_kernel  # Triton may be absent.
 
     m, n, k = problem[:3]
-    scalars = m, n, ceil_div(k, BLOCK), *problem.scale_strides, problem.epilogue == "Accumulate"
+    batch = problem.batch if problem.batch > 1 else None
+    scalars = m, n, ceil_div(k, BLOCK), *problem.scale_strides, batch, problem.epilogue == "Accumulate"
     return Launch(gemm_kernel, min(_tiles(problem, _CONFIG.tile_m), target.sms), scalars, _CONFIG)
 
 
@@ -70,7 +65,7 @@ def run(
 ) -> Tensor:
     out = fusion.written
     if out is None:
-        (out,) = allocate([((problem.m, problem.n), problem.out_dtype)], a.device)
+        (out,) = allocate([((problem.batch * problem.m, problem.n), problem.out_dtype)], a.device)
     tiled = b.block == TILE
     descriptors = (
         descriptor(a._data, _CONFIG.tile_m, BLOCK),

@@ -16,7 +16,7 @@ STAGES = gl.constexpr(4)
 # Rows of tiles that sweep the columns together, so that one wave of tiles covers a square of the output.
 GROUP = gl.constexpr(8)
 
-_barrier = gl.thread_barrier if hasattr(gl, "thread_barrier") else gl.barrier  # Renamed after Triton 3.6.
+barrier = gl.thread_barrier if hasattr(gl, "thread_barrier") else gl.barrier  # Renamed after Triton 3.6.
 
 _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
 # A few shuffles from `_PRODUCT`, with four neighbours in each thread: 16-bit stores then fill whole 32-byte sectors.
@@ -32,8 +32,9 @@ _NARROW = gl.constexpr(
 
 
 @gluon.jit
-def _tile_count(m: gl.tensor, n: gl.tensor) -> gl.tensor:
-    return gl.cdiv(m, 256) * gl.cdiv(n, 128)
+def _tile_count(m: gl.tensor, n: gl.tensor, batch: gl.tensor) -> gl.tensor:
+    tiles = gl.cdiv(m, 256) * gl.cdiv(n, 128)
+    return tiles if batch is None else batch * tiles
 
 
 @gluon.jit
@@ -45,19 +46,32 @@ def _corner(tile: gl.tensor, m: gl.tensor, n: gl.tensor) -> tuple[gl.tensor, gl.
 
 
 @gluon.jit
+def _place(tile: gl.tensor, m: gl.tensor, n: gl.tensor, batch: gl.tensor) -> gl.tuple:
+    """A tile's first row and column in the result, its first row in `b`, and the row at which its matrix ends."""
+    if batch is None:
+        row, column = _corner(tile, m, n)
+        place = row, column, column, m
+    else:
+        index = tile // _tile_count(m, n, None)
+        row, column = _corner(tile % _tile_count(m, n, None), m, n)
+        place = index * m + row, column, index * n + column, index * m + m
+    return place
+
+
+@gluon.jit
 def _slot(count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The stage of a block's `count`-th step, and the phase in which that stage's barriers then are."""
     return count & (STAGES - 1), (count & STAGES) // STAGES
 
 
 @gluon.jit
-def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, TILED: gl.constexpr) -> None:
+def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor, TILED: gl.constexpr) -> None:
     a, b, a_scales, b_scales = sources
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
     m, n, steps, a_stride, b_stride = sizes
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(m, n), gl.num_programs(0)):
-        row, column = _corner(tile, m, n)
+    for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
+        row, _, column, _ = _place(tile, m, n, batch)
         for step in range(steps):
             stage, phase = _slot(count)
             mbarrier.wait(empty.index(stage), phase ^ 1)
@@ -97,7 +111,7 @@ def _store(
     total: gl.tensor, out: gl.tensor, bias: gl.tensor, corner: gl.tuple, sizes: gl.tuple, ACCUMULATE: gl.constexpr
 ) -> None:
     first_row, first_column = corner
-    m, n = sizes[0], sizes[1]
+    m, n = sizes
     if bias is not None:
         index = first_column + gl.arange(0, 128, gl.SliceLayout(0, _PRODUCT))
         total += gl.load(bias + index, mask=index < n).to(gl.float32)[None, :]
@@ -121,6 +135,7 @@ def _multiply(
     tile_scales: gl.tensor,
     ring: gl.tuple,
     sizes: gl.tuple,
+    batch: gl.tensor,
     FIRST: gl.constexpr,
     ACCUMULATE: gl.constexpr,
 ) -> None:
@@ -129,8 +144,8 @@ def _multiply(
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
     m, n, steps, _, b_stride = sizes
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(m, n), gl.num_programs(0)):
-        row, column = _corner(tile, m, n)
+    for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
+        row, column, b_row, end = _place(tile, m, n, batch)
         partial = gl.zeros((64, 128), gl.float32, _PRODUCT)
         top, bottom = partial, partial
         stage, phase = _slot(count)
@@ -138,7 +153,7 @@ def _multiply(
         for step in range(steps):
             stage = _slot(count)[0]
             if TILED:
-                columns = gl.load(tile_scales + (column // 128 * b_stride + step))
+                columns = gl.load(tile_scales + (b_row // 128 * b_stride + step))
             a, b = a_tiles.index(stage), b_tiles.index(stage).permute((1, 0))
 
             pending = warpgroup_mma(a.slice(FIRST, 64), b, partial, use_acc=False, is_async=True)
@@ -155,14 +170,14 @@ def _multiply(
             next_stage, next_phase = _slot(count)
             mbarrier.wait(full.index(next_stage), next_phase, pred=step + 1 < steps)
             partial = warpgroup_mma_wait(0, deps=[pending])
-            _barrier()  # One thread frees the stage for all four warps.
+            barrier()  # One thread frees the stage for all four warps.
             mbarrier.arrive(empty.index(stage))
             bottom = _promote(partial, rows, columns, bottom, TILED)
-        _store(top, out, bias, (row + FIRST, column), sizes, ACCUMULATE)
-        _store(bottom, out, bias, (row + FIRST + 64, column), sizes, ACCUMULATE)
+        _store(top, out, bias, (row + FIRST, column), (end, n), ACCUMULATE)
+        _store(bottom, out, bias, (row + FIRST + 64, column), (end, n), ACCUMULATE)
 
 
-@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride"])
+@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "batch"])
 def gemm_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -178,6 +193,7 @@ def gemm_kernel(
     steps: gl.tensor,
     a_stride: gl.tensor,
     b_stride: gl.tensor,
+    batch: gl.tensor,
     ACCUMULATE: gl.constexpr,
 ) -> None:
     """The first four are TMA descriptors. B's scales come as `b_scales` if 1x128, and else as `tile_scales`."""
@@ -204,9 +220,9 @@ def gemm_kernel(
     sizes = m, n, steps, a_stride, b_stride
     gl.warp_specialize(
         [
-            (_multiply, (out, bias, tile_scales, ring, sizes, 0, ACCUMULATE)),
-            (_multiply, (out, bias, tile_scales, ring, sizes, 128, ACCUMULATE)),
-            (_load, ((a, b, a_scales, b_scales), ring, sizes, tile_scales is not None)),
+            (_multiply, (out, bias, tile_scales, ring, sizes, batch, 0, ACCUMULATE)),
+            (_multiply, (out, bias, tile_scales, ring, sizes, batch, 128, ACCUMULATE)),
+            (_load, ((a, b, a_scales, b_scales), ring, sizes, batch, tile_scales is not None)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

@@ -31,9 +31,10 @@ def dispatch_and_run(
     out_dtype: torch.dtype,
     requested: str | None,
     extent: Extent = WHOLE,
+    batch: int = 1,
 ) -> Tensor:
-    """What the ops do, for them and for code that is itself inside an op."""
-    problem, target = describe(a, b, fusion, out_dtype), target_of(a.device)
+    """What the ops do, for them and for code that is itself inside an op. An extent is for a single product."""
+    problem, target = describe(a, b, fusion, out_dtype, batch), target_of(a.device)
     backend = choose(problem, target, requested)
     launches[backend] += 1
     return BACKENDS[backend].run(problem, a, b, fusion, extent, target)

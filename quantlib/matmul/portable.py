@@ -23,7 +23,7 @@ def refusal(problem: Problem, target: Target) -> str | None:
 def is_launch_bound(problem: Problem, target: Target) -> bool:
     """One short wave of tiles, which any backend finishes in less time than the host needs to launch it."""
     config = config_for("gemm", target)
-    tiles = ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
+    tiles = problem.batch * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
     return problem.k <= LAUNCH_BOUND_K and tiles <= target.sms
 
 
@@ -33,10 +33,11 @@ def _launch(problem: Problem, approximate: str, target: Target, *extra_dtypes: t
     from quantlib.matmul.portable_kernel import gemm_kernel  # Triton may be absent.
 
     (m, n, k), config = problem[:3], config_for("gemm", target)
+    rows, batched = problem.batch * m, m if problem.batch > 1 else None
     # Even with no columns, one column of programs computes BiasGrad.
-    programs = ceil_div(m, config.tile_m) * max(ceil_div(n, config.tile_n), 1)
+    programs = ceil_div(rows, config.tile_m) * max(ceil_div(n, config.tile_n), 1)
     flags = *(block == TILE for block in problem.blocks), problem.epilogue or "", approximate == "tanh"
-    scalars = m, n, round_up(k, BLOCK), *problem.scale_strides, *flags, config.tile_m, config.tile_n
+    scalars = rows, batched, n, round_up(k, BLOCK), *problem.scale_strides, *flags, config.tile_m, config.tile_n
     return Launch(gemm_kernel, programs, scalars, config)
 
 
@@ -49,7 +50,7 @@ def run(
     if kind == "Accumulate" and written is not None:
         out, written = written, None
     else:
-        (out,) = allocate([((problem.m, problem.n), problem.out_dtype)], a.device)
+        (out,) = allocate([((problem.batch * problem.m, problem.n), problem.out_dtype)], a.device)
     if kind == "DGelu" and written is not None:
         # One sum for each row of tiles; atomics would make the result differ between runs.
         partial_sums = out.new_empty((ceil_div(problem.m, launch.config.tile_m), problem.n), dtype=torch.float32)

@@ -46,7 +46,7 @@ def _tile(m: tl.tensor, n: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr
     return (first + within % height).to(tl.int64), (within // height).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["m", "a_stride", "b_stride"])
+@triton.jit(do_not_specialize=["m", "batch_rows", "a_stride", "b_stride"])
 def gemm_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -59,6 +59,7 @@ def gemm_kernel(
     live_rows: tl.tensor,
     live_terms: tl.tensor,
     m: tl.tensor,
+    batch_rows: tl.tensor,
     n: tl.tensor,
     padded_k: tl.tensor,
     a_stride: tl.tensor,
@@ -70,11 +71,16 @@ def gemm_kernel(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
 ) -> None:
+    """In a batch, `m` counts all of `a`'s rows, and `batch_rows` those of one matrix."""
     tile_m, tile_n = _tile(m, n, TILE_M, TILE_N)
     first_row, first_column = tile_m * TILE_M, tile_n * TILE_N
     row, column = first_row + tl.arange(0, TILE_M), first_column + tl.arange(0, TILE_N)
     # Rows past an edge reread the last row, so the main loop needs no masks; the stores drop them.
     a_row, b_row = tl.minimum(row, m - 1), tl.minimum(column, n - 1)
+    first_b_row = first_column
+    if batch_rows is not None:
+        earlier = first_row // batch_rows * n
+        first_b_row, b_row = first_b_row + earlier, b_row + earlier
     a_tile = a + a_row[:, None] * padded_k + tl.arange(0, 128)[None, :]
     b_tile = b + b_row[None, :] * padded_k + tl.arange(0, 128)[:, None]
 
@@ -87,7 +93,7 @@ def gemm_kernel(
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
         a_scale = _load_scales(a_scales, a_stride, first_row, a_row, step, A_TILED)
-        b_scale = _load_scales(b_scales, b_stride, first_column, b_row, step, B_TILED)
+        b_scale = _load_scales(b_scales, b_stride, first_b_row, b_row, step, B_TILED)
         # A fresh dot for every 128 terms: chained through one accumulator, Hopper sums in reduced precision.
         partial = tl.dot(tl.load(a_tile + step * 128), tl.load(b_tile + step * 128))
         total += partial * (a_scale[:, None] * b_scale[None, :])

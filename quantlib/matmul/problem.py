@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantlib.formats import SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
+from quantlib.formats import BLOCK, SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
 from quantlib.matmul.epilogues import Fusion
 from quantlib.tensor import QuantizedTensor, buffer_shapes
 
@@ -13,7 +13,7 @@ SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL
 
 
 class Problem(NamedTuple):
-    """(m, k) by (n, k) gives (m, n)."""
+    """(m, k) by (n, k) gives (m, n). In a batch, each operand and the result has its matrices one below the other."""
 
     m: int
     n: int
@@ -23,12 +23,13 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype
     epilogue: str | None = None
     bias_dtype: torch.dtype | None = None
+    batch: int = 1
 
     @property
     def scale_strides(self) -> list[int]:
         """The row stride of each operand's scale buffer."""
         operands = zip((self.m, self.n), self.blocks, strict=True)
-        return [buffer_shapes(rows, self.k, block)[1][1] for rows, block in operands]
+        return [buffer_shapes(self.batch * rows, self.k, block)[1][1] for rows, block in operands]
 
 
 class Extent(NamedTuple):
@@ -41,9 +42,11 @@ class Extent(NamedTuple):
 WHOLE = Extent()
 
 
-def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype) -> Problem:
-    (m, k), bias_dtype = a.shape, None if fusion.bias is None else fusion.bias.dtype
-    return Problem(m, b.shape[0], k, (a.block, b.block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype)
+def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, batch: int = 1) -> Problem:
+    (m, k), n, bias_dtype = a.shape, b.shape[0], None if fusion.bias is None else fusion.bias.dtype
+    if batch > 1:
+        m, n = m // batch, n // batch
+    return Problem(m, n, k, (a.block, b.block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype, batch)
 
 
 def scaling_refusal(blocks: tuple[Block, Block]) -> str | None:
@@ -59,4 +62,6 @@ def common_refusal(problem: Problem) -> str | None:
     """What no backend takes. The reference keeps to it too, so that a program that runs on a CPU runs on a GPU."""
     if problem.out_dtype not in WIDE_DTYPES:
         return f"cannot write {problem.out_dtype} output: ask for bfloat16, float16 or float32, and convert that"
+    if problem.batch > 1 and (problem.epilogue or problem.m % BLOCK or problem.n % BLOCK):
+        return "takes a batch only without an epilogue, and with M and N padded to multiples of 128"
     return scaling_refusal(problem.blocks)

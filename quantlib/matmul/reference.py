@@ -21,7 +21,8 @@ def run(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
 ) -> Tensor:
     left = a.dequantize(torch.float64)
-    result = left @ b.dequantize(torch.float64).t()
+    right = b.dequantize(torch.float64).view(problem.batch, problem.n, problem.k)
+    result = (left.view(problem.batch, problem.m, problem.k) @ right.mT).flatten(0, 1)
     if fusion.bias is not None:
         result += fusion.bias
 

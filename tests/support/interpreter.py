@@ -15,6 +15,7 @@ DTYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
+_ATEN = torch.library.Library("aten", "IMPL")
 
 
 def _cast(array, source, destination, rounding):
@@ -32,7 +33,13 @@ def _as_float32(handle):
     return interpreter.TensorHandle(_cast(handle.data, handle.dtype.scalar, tl.float32, None).view("f4"), tl.float32)
 
 
+def _wide_product(left, right, out_dtype, *, out):
+    return out.copy_(left.to(out_dtype) @ right.to(out_dtype))
+
+
 def repair():
+    for name in ("mm", "bmm"):  # Only on a GPU does PyTorch have products of 16-bit matrices with a float32 result.
+        _ATEN.impl(f"{name}.dtype_out", _wide_product, "CPU")
     builder = interpreter.InterpreterBuilder
     dot, binary_op, patch_tensor = builder.create_dot, builder.binary_op, interpreter._patch_lang_tensor
     reduce = interpreter.ReduceOps.apply_impl

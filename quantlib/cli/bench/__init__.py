@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from quantlib.cli.arguments import UsageError, positive
-from quantlib.cli.bench import kernels, layers, losses, models, peers
+from quantlib.cli.bench import kernels, layers, losses, models, peers, triangle
 from quantlib.cli.bench.race import Row
 from quantlib.target import target_of, triton_refusal
 
@@ -22,6 +22,7 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "step": models.step_suite,
     "head": losses.head_suite,
     "cross_entropy": losses.cross_entropy_suite,
+    "triangle": triangle.triangle_suite,
 }
 
 

@@ -35,12 +35,19 @@ def _liger_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> Any:
     return liger_fused_linear_cross_entropy(hidden, weight, labels)
 
 
-# By package and suite. Those for "linear" turn a bf16 `nn.Linear` without bias into their layer; the others are losses.
+def _cuequivariance_triangle(*arguments: Any, **weights: Tensor) -> Any:
+    from cuequivariance_torch import triangle_multiplicative_update
+
+    return triangle_multiplicative_update(*arguments, **weights)
+
+
+# By package and suite. Those for "linear" turn a bf16 `nn.Linear` without bias into their layer; the others are called.
 _PEERS: dict[str, dict[str, dict[str, Any]]] = {
     "torchao": {
         "linear": {"torchao blockwise": _torchao_blockwise, "torchao per-tensor, compiled": _torchao_per_tensor}
     },
     "liger_kernel": {"cross_entropy": {"Liger": _liger_loss}, "head": {"Liger fused": _liger_head}},
+    "cuequivariance_torch": {"triangle": {"cuEquivariance": _cuequivariance_triangle}},
 }
 
 

@@ -1,0 +1,76 @@
+"""Suites for the triangle update: batch 1, width 128, bf16 throughout, with a mask."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quantlib.cli.bench.kernels import random
+from quantlib.cli.bench.peers import may_fail, peers_for
+from quantlib.cli.bench.race import Call, Row, check, geometric_means, graphed, memory_rows, race, speed_rows
+from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
+from quantlib.recipes.context import fp8_recipe
+
+WIDTH = 128
+SIZES = ((384, 512, 768), (1024, 2048))  # Each group gets a geometric mean.
+
+Update = Callable[..., Tensor]
+
+_OURS: dict[str, Update] = {
+    "quantlib": triangle_multiplicative_update,
+    "quantlib FP8": fp8_recipe()(triangle_multiplicative_update),
+    'backend="triton"': partial(triangle_multiplicative_update, backend="triton"),
+}
+
+
+class _Case:
+    def __init__(self, n: int, direction: str = "outgoing") -> None:
+        layer = TriangleMultiplicativeUpdate(WIDTH, device="cuda", dtype=torch.bfloat16)
+        self.weights = {name.replace(".", "_"): weight for name, weight in layer.named_parameters()}
+        self.x, self.upstream = (random(n * n, WIDTH).view(1, n, n, WIDTH) for _ in range(2))
+        self.x.requires_grad_()
+        self.direction, self.mask = direction, (torch.rand(1, n, n, device="cuda") < 0.9).bfloat16()
+
+    def infer(self, update: Update) -> Tensor:
+        with torch.no_grad():
+            return update(self.x, self.direction, self.mask, **self.weights)
+
+    def train(self, update: Update) -> tuple[Tensor, ...]:
+        y = update(self.x, self.direction, self.mask, **self.weights)
+        return y.detach(), *torch.autograd.grad(y, (self.x, *self.weights.values()), self.upstream)
+
+
+def _checked(case: _Case) -> dict[str, Update]:
+    """The peers, which set the baseline, and then ours. Each must agree with the portable kernels."""
+    expected, updates = case.train(_OURS['backend="triton"']), {}
+    for name, update in (peers_for("triangle") | _OURS).items():
+        with may_fail(name, only_if=name not in _OURS):
+            check(
+                name,
+                (case.infer(update), *case.train(update)),
+                (expected[0], *expected),
+                0.06 if "FP8" in name else 0.02,
+            )
+            updates[name] = update
+    return updates
+
+
+def _gpu_rows(name: str, calls: dict[str, Call], rounds: int) -> list[Row]:
+    torch.cuda.empty_cache()
+    return speed_rows(name, race({name: graphed(call) for name, call in calls.items()}, rounds))
+
+
+def triangle_suite(rounds: int) -> Iterator[Row]:
+    for sizes in SIZES:
+        training: list[Row] = []
+        for n in sizes:
+            case = _Case(n)
+            updates = _checked(case)
+            steps: dict[str, Call] = {name: partial(case.train, update) for name, update in updates.items()}
+            yield from memory_rows(f"N = {n}, training, peak", steps)
+            if n == SIZES[0][0]:
+                yield from speed_rows(f"N = {n}, training, eager wall time", race(steps, rounds))
+            yield from _gpu_rows(f"N = {n}, forward", {k: partial(case.infer, f) for k, f in updates.items()}, rounds)
+            training += _gpu_rows(f"N = {n}, training", steps, rounds)
+        yield from training + geometric_means(f"N = {sizes[0]} to {sizes[-1]}, training", training)

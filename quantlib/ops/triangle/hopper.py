@@ -1,0 +1,119 @@
+"""The triangle update's "hopper" backend: five launches that each read and write their tensors once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.launch import descriptor, launch
+from quantlib.ops.triangle.layout import Folded, Input, Normalized, Plan, empty_input, in_place_of
+from quantlib.target import Target, gluon_refusal
+from quantlib.tensor import ceil_div
+from quantlib.tuning import Config
+
+# As for the GEMM, a release is listed only once the tests have run on it.
+TRITON_RELEASES = ((3, 6),)
+WIDTH = 128
+
+_CONFIG = Config(warps=4)
+_PAIRS = 64  # in a tile
+
+
+def refusal(plan: Plan, target: Target) -> str | None:
+    if reason := gluon_refusal(target, TRITON_RELEASES):
+        return reason
+    if plan.dtype == torch.float32:
+        return "needs bfloat16 or float16, or autocast"
+    if max(plan.dim, plan.hidden) > WIDTH or plan.dim % 8:
+        return f"needs widths up to {WIDTH} and a dim that is a multiple of 8, not {plan.dim} and {plan.hidden}"
+    return None
+
+
+def padded_width(width: int) -> int:
+    return WIDTH
+
+
+def _tiles(plan: Plan) -> int:
+    return plan.batch * plan.side * ceil_div(plan.side, _PAIRS)
+
+
+def partial_sums(plan: Plan, target: Target) -> int:
+    return min(_tiles(plan), target.sms)
+
+
+def _pairs(tensor: Tensor) -> Any:
+    return descriptor(tensor, 1, 1, _PAIRS, WIDTH)
+
+
+def _planes(tensor: Tensor) -> Any:
+    return descriptor(tensor.permute(1, 2, 0, 3), 1, 1, WIDTH, _PAIRS)
+
+
+def _launch(
+    kernel: Any,
+    folded: Folded,
+    descriptors: tuple[Any, ...],
+    tensors: tuple[Tensor | None, ...],
+    scalars: tuple[int | float, ...],
+    plan: Plan,
+    target: Target,
+) -> None:
+    descriptors, scalars = (
+        (descriptor(folded.matrices, WIDTH, WIDTH), *descriptors),
+        (_tiles(plan), plan.side, *scalars),
+    )
+    launch(kernel, partial_sums(plan, target), _CONFIG, (folded.biases, *tensors), scalars, descriptors)
+
+
+def project(
+    x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: Plan, target: Target
+) -> tuple[Tensor, Input | None]:
+    from quantlib.ops.triangle.hopper_forward import project_kernel  # Triton may be absent.
+
+    ab, saved = x.new_empty((2, plan.hidden, *plan.grid), dtype=plan.dtype), empty_input(x, plan) if save else None
+    descriptors = _pairs(x), _planes(ab[0]), _planes(ab[1]), saved and _pairs(saved.values)
+    tensors = mask, *(saved[1:] if saved else (None, None))
+    _launch(project_kernel, folded, descriptors, tensors, (plan.n, plan.eps, plan.dim), plan, target)
+    return ab, saved
+
+
+def finish(
+    o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: Plan, target: Target
+) -> tuple[Tensor, Normalized | None]:
+    from quantlib.ops.triangle.hopper_forward import finish_kernel
+
+    out, saved = x.new_empty(plan.shape, dtype=plan.dtype), None
+    if normalized is not None:
+        x, saved = normalized.values, in_place_of(o, plan)
+    descriptors = _planes(o), _pairs(x), _pairs(out), saved and _planes(saved.values)
+    tensors = (saved.rstd if saved else None,)
+    _launch(finish_kernel, folded, descriptors, tensors, (plan.eps, plan.dim, plan.hidden), plan, target)
+    return out, saved
+
+
+def _sums(sums: Folded | None) -> tuple[Tensor | None, ...]:
+    return (None, None) if sums is None else (sums.matrices, sums.biases)
+
+
+def finish_backward(
+    grad: Tensor, x: Input, o: Normalized, folded: Folded, sums: Folded | None, plan: Plan, target: Target
+) -> tuple[Tensor, Tensor]:
+    from quantlib.ops.triangle.hopper_backward import finish_backward_kernel
+
+    o_grad, share = torch.empty_like(o.values), torch.empty_like(x.values)
+    sources = _pairs(grad), _pairs(x.values), _planes(o.values), descriptor(o.rstd, _PAIRS)
+    descriptors = *sources, _planes(o_grad), _pairs(share)
+    _launch(finish_backward_kernel, folded, descriptors, _sums(sums), (plan.hidden,), plan, target)
+    return o_grad, share
+
+
+def project_backward(
+    half: int, grad: Tensor, x: Input, share: Tensor, folded: Folded, sums: Folded | None, plan: Plan, target: Target
+) -> Tensor:
+    from quantlib.ops.triangle.hopper_backward import project_backward_kernel
+
+    out = share.new_empty(plan.shape, dtype=plan.input_dtype) if half else share
+    vectors = descriptor(x.rstd, _PAIRS), descriptor(x.mask, _PAIRS)
+    descriptors = _planes(grad), _pairs(x.values), _pairs(share), *vectors, _pairs(out)
+    _launch(project_backward_kernel, folded, descriptors, _sums(sums), (plan.dim, half), plan, target)
+    return out

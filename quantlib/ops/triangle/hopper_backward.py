@@ -1,0 +1,242 @@
+"""The backward kernels of the "hopper" backend, in Gluon.
+
+A launch takes one gated projection: it recomputes the value and the gate, and gives all their gradients from one read of
+each tile. The gradients of its two matrices stay in registers throughout and fill half of an SM's, so `a` and `b` need
+a launch each.
+
+Both warpgroups work on every tile, each for 64 of the projection's channels. They leave the gradients of value and gate
+in shared memory, where the products for the inputs' gradients read all 128. The first warpgroup refills the two stages.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from quantlib.matmul.hopper_kernel import barrier
+from quantlib.ops.triangle.hopper_tiles import (
+    COLUMNS,
+    NARROW,
+    ROWS,
+    WIDE,
+    barriers,
+    buffers,
+    by_pair,
+    fetch,
+    first_pair,
+    load_matrices,
+    place,
+    put,
+)
+from quantlib.ops.triangle.primitives import gate_backward, normalize_backward, sigmoid
+
+_CHANNELS, _PAIRS = gl.constexpr(gl.SliceLayout(1, NARROW.value)), gl.constexpr(gl.SliceLayout(0, NARROW.value))
+
+
+@gluon.jit
+def _ring(sources: gl.tuple) -> gl.tuple:
+    """Two stages of three tiles and two vectors, room for the gate's gradient, and three barriers for each stage."""
+    loaded = [buffers(source, 2) for source in sources]
+    return loaded, buffers(sources[0], 2), barriers(2, 1), barriers(2, 2), barriers(2, 1)
+
+
+@gluon.jit
+def _refill(sources: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tensor, sizes: gl.tuple) -> None:
+    tiles, side = sizes
+    where, full, wanted = place(tile, side), ring[2].index(stage), tile < tiles
+    mbarrier.expect(full, 3 * 64 * 128 * 2 + (len(sources) - 3) * 64 * 4, pred=wanted)
+    for index in gl.static_range(3):
+        fetch(sources[index], where, full, ring[0][index].index(stage), wanted)
+    # Past a row's end these read the next row's. Gradients there are zero, and no result there is stored.
+    for index in gl.static_range(3, len(sources)):
+        tma.async_copy_global_to_shared(
+            sources[index], [first_pair(where, side)], full, ring[0][index].index(stage), wanted
+        )
+
+
+@gluon.jit
+def _own(buffer: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    """A warpgroup's part of a tile, as (channels, pairs)."""
+    if buffer.shape[2] == 64:
+        part = buffer.reshape([64, 128]).slice(64 * GROUP, 64, dim=1).permute((1, 0))
+    else:
+        part = buffer.reshape([128, 64]).slice(64 * GROUP, 64)
+    return part
+
+
+@gluon.jit
+def _start_product(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tensor:
+    WIDTH: gl.constexpr = b.shape[1]
+    return warpgroup_mma(a, b, gl.zeros((64, WIDTH), gl.float32, LAYOUT), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _through_gate(
+    inputs: gl.tuple,
+    grads: gl.tuple,
+    mask: gl.shared_memory_descriptor,
+    matrices: gl.tuple,
+    biases: gl.tuple,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """Turn the upstream gradient in `grads[0]` into the value's, put the gate's in `grads[1]`, and return their sums."""
+    gate = _start_product(matrices[1].slice(64 * GROUP, 64), inputs[1].permute((1, 0)), NARROW)
+    value = _start_product(matrices[0].slice(64 * GROUP, 64), inputs[0].permute((1, 0)), NARROW)
+    gate = sigmoid(warpgroup_mma_wait(1, deps=[gate]) + biases[1][:, None])
+    value = warpgroup_mma_wait(0, deps=[value]) + biases[0][:, None]
+    upstream = _own(grads[0], GROUP).load(NARROW).to(gl.float32)
+    if mask is not None:
+        upstream *= mask.load(_PAIRS)[None, :]
+    value_grad, gate_grad = gate_backward(upstream, value, gate)
+    _own(grads[0], GROUP).store(value_grad.to(grads[0].dtype))
+    _own(grads[1], GROUP).store(gate_grad.to(grads[1].dtype))
+    fence_async_shared()
+    barrier()
+    return gl.sum(value_grad, 1), gl.sum(gate_grad, 1)
+
+
+@gluon.jit
+def _work(
+    sources: gl.tuple,
+    outs: gl.tuple,
+    pointers: gl.tuple,
+    layers: gl.tuple,
+    ring: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    sizes: gl.tuple,
+    index: gl.tensor,
+    ROLE: gl.constexpr,
+    WIDTH: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    """`ROLE` is "a", "b" or "output". `WIDTH` is that of the norm which the first warpgroup goes back through."""
+    tiles, side = sizes
+    all_matrices, arrived = layers
+    loaded, gate_grads, full, ready, done = ring
+    first, step, count = gl.program_id(0), gl.num_programs(0), 0
+    if GROUP == 0:
+        _refill(sources, ring, 0, first, sizes)
+        _refill(sources, ring, 1, first + step, sizes)
+    channel = index * 128 + 64 * GROUP + gl.arange(0, 64, _CHANNELS)
+    biases = gl.load(pointers[0] + channel), gl.load(pointers[0] + 128 + channel)
+    value_sum, gate_sum = gl.zeros((64,), gl.float32, _CHANNELS), gl.zeros((64,), gl.float32, _CHANNELS)
+    value_total, gate_total = gl.zeros((64, 128), gl.float32, WIDE), gl.zeros((64, 128), gl.float32, WIDE)
+    mbarrier.wait(arrived, 0)
+    for tile in range(first, tiles, step):
+        stage, phase, where = count & 1, count >> 1 & 1, place(tile, side)
+        # The index is 0. If the compiler knew, it would work out every operand's address ahead of the loop, and spill.
+        matrices = all_matrices.index(count >> 30), all_matrices.index((count >> 30) + 1)
+        count += 1
+        mbarrier.wait(full.index(stage), phase)
+        grads = loaded[0].index(stage), gate_grads.index(stage)
+        x, other = by_pair(loaded[1].index(stage)), by_pair(loaded[2].index(stage))
+        if ROLE == "output":
+            value_input = other
+            sums = _through_gate((other, x), grads, None, matrices, biases, GROUP)
+        else:
+            value_input = x
+            sums = _through_gate((x, x), grads, loaded[4].index(stage), matrices, biases, GROUP)
+        mbarrier.arrive(ready.index(stage))
+        value_sum, gate_sum = value_sum + sums[0], gate_sum + sums[1]
+
+        if ROLE == "output":
+            mbarrier.wait(ready.index(stage), phase)
+            result = _start_product(by_pair(grads[GROUP]), matrices[GROUP], WIDE)
+        elif GROUP == 0:
+            result = other.load(WIDE).to(gl.float32)
+            mbarrier.wait(ready.index(stage), phase)
+            for part in gl.static_range(2):
+                result = warpgroup_mma(by_pair(grads[part]), matrices[part], result, is_async=True)
+        value_pending = warpgroup_mma(_own(grads[0], GROUP), value_input, value_total, is_async=True)
+        gate_pending = warpgroup_mma(_own(grads[1], GROUP), x, gate_total, is_async=True)
+        if ROLE == "output" or GROUP == 0:
+            result = warpgroup_mma_wait(2, deps=[result])
+            if ROLE != "a" and GROUP == 0:
+                result = normalize_backward(result, value_input.load(WIDE), loaded[3].index(stage).load(ROWS), WIDTH)
+            put(result, outs[GROUP], where, staging.index(GROUP))
+        value_total, gate_total = warpgroup_mma_wait(0, deps=[value_pending, gate_pending])
+
+        barrier()
+        if GROUP == 0:
+            mbarrier.wait(done.index(stage), phase)
+            _refill(sources, ring, stage, tile + 2 * step, sizes)
+        else:
+            mbarrier.arrive(done.index(stage))
+
+    if pointers[1] is not None:
+        row = (first * 6 + index) * 128 + 64 * GROUP
+        offsets = (row + gl.arange(0, 64, ROWS))[:, None] * 128 + gl.arange(0, 128, COLUMNS)[None, :]
+        gl.store(pointers[1] + offsets, value_total)
+        gl.store(pointers[1] + 128 * 128 + offsets, gate_total)
+        gl.store(pointers[2] + row + gl.arange(0, 64, _CHANNELS), value_sum)
+        gl.store(pointers[2] + 128 + row + gl.arange(0, 64, _CHANNELS), gate_sum)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _run(
+    matrices: tma.tensor_descriptor,
+    sources: gl.tuple,
+    outs: gl.tuple,
+    pointers: gl.tuple,
+    sizes: gl.tuple,
+    INDEX: gl.constexpr,
+    ROLE: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    ring, staging = _ring(sources), buffers(outs[0], len(outs))
+    layers = load_matrices(matrices, INDEX, 2)
+    gl.warp_specialize(
+        [
+            (_work, (sources, outs, pointers, layers, ring, staging, sizes, INDEX, ROLE, WIDTH, 0)),
+            (_work, (sources, outs, pointers, layers, ring, staging, sizes, INDEX, ROLE, WIDTH, 1)),
+        ],
+        worker_num_warps=[4],
+        worker_num_regs=[248],
+    )
+
+
+@gluon.jit(do_not_specialize=["tiles", "side"])
+def finish_backward_kernel(
+    matrices: tma.tensor_descriptor,
+    grad: tma.tensor_descriptor,
+    x: tma.tensor_descriptor,
+    o: tma.tensor_descriptor,
+    rstd: tma.tensor_descriptor,
+    o_grad: tma.tensor_descriptor,
+    share: tma.tensor_descriptor,
+    biases: gl.tensor,
+    matrix_sums: gl.tensor,
+    bias_sums: gl.tensor,
+    tiles: gl.tensor,
+    side: gl.tensor,
+    HIDDEN: gl.constexpr,
+) -> None:
+    pointers = biases, matrix_sums, bias_sums
+    _run(matrices, (grad, x, o, rstd), (o_grad, share), pointers, (tiles, side), 4, "output", HIDDEN)
+
+
+@gluon.jit(do_not_specialize=["tiles", "side"])
+def project_backward_kernel(
+    matrices: tma.tensor_descriptor,
+    grad: tma.tensor_descriptor,
+    x: tma.tensor_descriptor,
+    share: tma.tensor_descriptor,
+    rstd: tma.tensor_descriptor,
+    mask: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    biases: gl.tensor,
+    matrix_sums: gl.tensor,
+    bias_sums: gl.tensor,
+    tiles: gl.tensor,
+    side: gl.tensor,
+    DIM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    pointers = biases, matrix_sums, bias_sums
+    _run(matrices, (grad, x, share, rstd, mask), (out,), pointers, (tiles, side), 2 * HALF, "b" if HALF else "a", DIM)

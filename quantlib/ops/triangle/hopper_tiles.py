@@ -1,0 +1,92 @@
+"""Tiles of 64 pairs by 128 channels, and their way in and out of shared memory, for the "hopper" kernels.
+
+A tile lies in one row of the pairs. Every descriptor has the axes (batch, row, ..., ...), so TMA fills what lies past N
+or past the width with zeros and drops it from a store: no kernel masks a tile.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from quantlib.matmul.hopper_kernel import barrier
+
+# A warpgroup's products with 128 and with 64 columns.
+WIDE = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
+NARROW = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 16]))
+ROWS, COLUMNS = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl.SliceLayout(0, WIDE.value))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def place(tile: gl.tensor, side: gl.tensor) -> gl.tuple:
+    """The sample, the row and the first column of a tile."""
+    per_row = gl.cdiv(side, 64)
+    line = tile // per_row
+    return line // side, line % side, tile % per_row * 64
+
+
+@gluon.jit
+def first_pair(where: gl.tuple, side: gl.tensor) -> gl.tensor:
+    return (where[0] * side + where[1]) * side + where[2]
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    group = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(group.index(index), count=ARRIVALS)
+    return group
+
+
+@gluon.jit
+def buffers(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def load_matrices(matrices: tma.tensor_descriptor, first: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    """Start to load `COUNT` folded matrices. Returns their buffers, and the barrier at which they arrive."""
+    loaded, arrived = buffers(matrices, COUNT), barriers(1, 1).index(0)
+    fence_async_shared()
+    barrier()
+    mbarrier.expect(arrived, COUNT * matrices.block_type.nbytes)
+    for index in gl.static_range(COUNT):
+        tma.async_copy_global_to_shared(matrices, [(first + index) * 128, 0], arrived, loaded.index(index))
+    return loaded, arrived
+
+
+@gluon.jit
+def _corner(where: gl.tuple, buffer: gl.shared_memory_descriptor) -> gl.tuple:
+    sample, row, column = where
+    channel = gl.to_tensor(0)
+    return (sample, row, column, channel) if buffer.shape[2] == 64 else (sample, row, channel, column)
+
+
+@gluon.jit
+def fetch(
+    source: tma.tensor_descriptor,
+    where: gl.tuple,
+    arrived: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    wanted: gl.tensor,
+) -> None:
+    tma.async_copy_global_to_shared(source, _corner(where, buffer), arrived, buffer, wanted)
+
+
+@gluon.jit
+def by_pair(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """A tile of pairs or of planes, as (pairs, channels)."""
+    return buffer.reshape([64, 128]) if buffer.shape[2] == 64 else buffer.reshape([128, 64]).permute((1, 0))
+
+
+@gluon.jit
+def put(values: gl.tensor, out: tma.tensor_descriptor, where: gl.tuple, staging: gl.shared_memory_descriptor) -> None:
+    """Start to store (pairs, channels) through `staging`, which is the warpgroup's own and has the tile's bytes."""
+    buffer = staging._reinterpret(out.dtype, out.block_shape, out.layout)
+    values = values.to(out.dtype)
+    tma.store_wait(0)
+    barrier()
+    by_pair(buffer).store(values)
+    fence_async_shared()
+    barrier()
+    tma.async_copy_shared_to_global(out, _corner(where, buffer), buffer)

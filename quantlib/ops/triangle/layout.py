@@ -1,0 +1,137 @@
+"""How the triangle update's tensors lie in memory between its stages.
+
+Each side of the N x N pairs is padded to `side`, so that every row starts at an aligned address. A tensor is then either
+
+    pairs    (batch, side, side, channels), like the caller's; or
+    planes   (channels, batch, side, side): a matrix for each channel, which the contraction multiplies.
+
+Padding holds zeros, or in the statistics something finite.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import BLOCK
+from quantlib.target import Target
+from quantlib.tensor import round_up
+
+
+class Weights(NamedTuple):
+    """The layer's parameters. An omitted norm has weight 1 and bias 0."""
+
+    norm_in_weight: Tensor | None
+    norm_in_bias: Tensor | None
+    p_in_weight: Tensor
+    p_in_bias: Tensor | None
+    g_in_weight: Tensor
+    g_in_bias: Tensor | None
+    norm_out_weight: Tensor | None
+    norm_out_bias: Tensor | None
+    p_out_weight: Tensor
+    p_out_bias: Tensor | None
+    g_out_weight: Tensor
+    g_out_bias: Tensor | None
+
+
+class Plan(NamedTuple):
+    """One call, without its tensors. `dtype` is that of the products and the result."""
+
+    batch: int
+    n: int
+    dim: int
+    hidden: int
+    input_dtype: torch.dtype
+    outgoing: bool
+    eps: float
+    dtype: torch.dtype
+    fp8: bool
+
+    @property
+    def side(self) -> int:
+        return round_up(self.n, BLOCK if self.fp8 else 16)
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """The shape of one value for each padded pair."""
+        return self.batch, self.side, self.side
+
+    @property
+    def padded_pairs(self) -> int:
+        return self.batch * self.side * self.side
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """That of the input and the result."""
+        return self.batch, self.n, self.n, self.dim
+
+
+class Folded(NamedTuple):
+    """The three gated projections with their norms' weights folded in; or the partial sums of their gradients.
+
+    The rows are a value's matrix and then its gate's: for `a`, for `b` and for the output. Sums have a leading axis.
+    """
+
+    matrices: Tensor  # (rows, columns), padded with zeros
+    biases: Tensor  # (rows,), float32
+
+
+class Normalized(NamedTuple):
+    """What a norm gives before its weight and bias, and the reciprocal of each pair's standard deviation."""
+
+    values: Tensor
+    rstd: Tensor
+
+
+class Input(NamedTuple):
+    """The normalized input as pairs, and the mask, padded and in float32."""
+
+    values: Tensor
+    rstd: Tensor
+    mask: Tensor
+
+
+def empty_input(like: Tensor, plan: Plan) -> Input:
+    rstd, mask = (like.new_empty(plan.grid, dtype=torch.float32) for _ in range(2))
+    return Input(like.new_empty((*plan.grid, plan.dim), dtype=plan.dtype), rstd, mask)
+
+
+def in_place_of(o: Tensor, plan: Plan) -> Normalized:
+    """Room for the normalized `o`: its own memory, if that has the dtype."""
+    values = o if o.dtype == plan.dtype else torch.empty_like(o, dtype=plan.dtype)
+    return Normalized(values, o.new_empty(plan.grid, dtype=torch.float32))
+
+
+class Backend(Protocol):
+    """The stages around the contraction."""
+
+    def refusal(self, plan: Plan, target: Target) -> str | None:
+        """Why the backend does not take this call, as the rest of a sentence that starts with its name."""
+
+    def padded_width(self, width: int) -> int:
+        """The rows or columns that a folded matrix of this width takes."""
+
+    def partial_sums(self, plan: Plan, target: Target) -> int:
+        """Into how many parts the backward stages split the sums over pairs."""
+
+    def project(
+        self, x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: Plan, target: Target
+    ) -> tuple[Tensor, Input | None]:
+        """The planes of `a` and `b`, stacked; and the normalized input, which is optional unless `save`."""
+
+    def finish(
+        self, o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: Plan, target: Target
+    ) -> tuple[Tensor, Normalized | None]:
+        """The result and, given the normalized input, the normalized planes of `o`, which may overwrite `o`."""
+
+    def finish_backward(
+        self, grad: Tensor, x: Input, o: Normalized, folded: Folded, sums: Folded | None, plan: Plan, target: Target
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of `o` as planes, and the output gate's share in that of the normalized input, as pairs."""
+
+    def project_backward(
+        self, half: int, grad: Tensor, x: Input, share: Tensor, folded: Folded, sums: Folded | None, plan: Plan,
+        target: Target,
+    ) -> Tensor:  # fmt: skip
+        """For `a` (half 0), `share` with that of `a` added in place. For `b`, the input's whole gradient."""

@@ -1,0 +1,113 @@
+"""`torch.ops.quantlib.triangle` and `triangle_backward`. The backend is chosen inside them."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.errors import UnsupportedError
+from quantlib.launch import REMEMBERED_LAUNCHES, aligned
+from quantlib.library import define_op
+from quantlib.ops.triangle import contraction, hopper, portable
+from quantlib.ops.triangle.layout import Backend, Input, Normalized, Plan, Weights
+from quantlib.ops.triangle.reference import reached
+from quantlib.target import Target, target_of, triton_refusal
+
+BACKENDS: dict[str, Backend] = {"hopper": hopper, "triton": portable}  # the fastest first
+MOST_PAIRS = 2**31 - 1  # TMA's coordinates and cuBLAS's sizes are 32-bit.
+
+# How many forwards each backend has run in this process. Replays of a CUDA graph do not count.
+forwards: Counter[str] = Counter()
+
+_SETTINGS = "bool outgoing, float eps, ScalarType dtype, bool fp8, str? backend"
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def choose(plan: Plan, target: Target, requested: str | None) -> str:
+    caller, refusals = "triangle_multiplicative_update", {name: b.refusal(plan, target) for name, b in BACKENDS.items()}
+    if plan.padded_pairs > MOST_PAIRS:
+        raise UnsupportedError(
+            f"{caller} takes up to {MOST_PAIRS:,} pairs, not {plan.padded_pairs:,}. Split the batch."
+        )
+    if reason := refusals[requested or "triton"]:
+        way_out = 'Use backend="reference"' if refusals["triton"] else "Leave backend unset"
+        raise UnsupportedError(f'{caller}: backend "{requested or "triton"}" {reason}. {way_out}.')
+    if plan.fp8 and (reason := triton_refusal(target)):
+        raise UnsupportedError(f"{caller} in FP8 {reason}. Use BlockScaling(triangle=False).")
+    return requested or next(name for name, refusal in refusals.items() if refusal is None)
+
+
+def _plan(shape: Sequence[int], input_dtype: torch.dtype, weights: Sequence[Any], settings: Sequence[Any]) -> Plan:
+    return Plan(shape[0], shape[1], shape[3], Weights(*weights).p_out_weight.shape[1], input_dtype, *settings[:-1])
+
+
+def _contiguous(tensors: Sequence[Any]) -> list[Any]:
+    return [None if tensor is None else aligned(tensor.contiguous()) for tensor in tensors]
+
+
+def _forward(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
+    """The result; then, if `save`, what backward needs."""
+    plan, target = _plan(x.shape, x.dtype, weights, settings), target_of(x.device)
+    name = choose(plan, target, settings[-1])
+    from quantlib.ops.triangle.fold import fold  # Triton may be absent.
+
+    backend, (x, mask, *weights) = BACKENDS[name], _contiguous([x, mask, *weights])
+    forwards[name] += 1
+    folded = fold(Weights(*weights), plan, backend, target)
+    ab, normalized = backend.project(x, mask, folded, save, plan, target)
+    product = contraction.Forward(ab, save, plan, target)
+    del ab
+    out, o = backend.finish(product.contract(), x, normalized, folded, plan, target)
+    if not save or normalized is None or o is None:
+        return [out]
+    if mask is not None and (plan.fp8 or plan.dtype == torch.float16):
+        o.rstd.mul_(reached(normalized.mask, plan.outgoing))
+    return [out, *normalized, *o, *product.saved]
+
+
+def _forward_fake(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
+    plan = _plan(x.shape, x.dtype, weights, settings)
+    vector = plan.grid, torch.float32
+    saved = [((*plan.grid, plan.dim), plan.dtype), vector, vector, ((plan.hidden, *plan.grid), plan.dtype), vector]
+    layout = [(plan.shape, plan.dtype), *([*saved, *contraction.saved_layout(plan)] if save else [])]
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
+
+
+def _backward(
+    grad: Tensor, saved: list[Tensor], weights: list[Any], input_dtype: torch.dtype, trainable: bool, *settings: Any
+) -> list[Tensor]:
+    """The input's gradient; then, if `trainable`, that of each weight that is not None."""
+    from quantlib.ops.triangle.fold import empty_sums, fold, unfold
+
+    plan, target = _plan(grad.shape, input_dtype, weights, settings), target_of(grad.device)
+    backend, parameters = BACKENDS[choose(plan, target, settings[-1])], Weights(*_contiguous(weights))
+    grad, *saved = _contiguous([grad.to(plan.dtype), *saved])
+    x, o, folded = Input(*saved[:3]), Normalized(*saved[3:5]), fold(parameters, plan, backend, target)
+    sums = empty_sums(folded, backend.partial_sums(plan, target)) if trainable else None
+    grad, share = backend.finish_backward(grad, x, o, folded, sums, plan, target)
+    product = contraction.Backward(grad, saved[5:], plan, target)
+    del grad
+    for half in range(2):
+        share = backend.project_backward(half, product.gradient(half), x, share, folded, sums, plan, target)
+    return [share, *([] if sums is None else unfold(sums, parameters, plan, backend, target))]
+
+
+def _backward_fake(
+    grad: Tensor, saved: list[Tensor], weights: list[Any], input_dtype: torch.dtype, trainable: bool, *_: Any
+) -> list[Tensor]:
+    grads = [weight.new_empty(weight.shape) for weight in weights if trainable and weight is not None]
+    return [grad.new_empty(grad.shape, dtype=input_dtype), *grads]
+
+
+forward = define_op(
+    f"triangle(Tensor x, Tensor? mask, Tensor?[] weights, bool save, {_SETTINGS}) -> Tensor[]", _forward, _forward_fake
+)
+backward = define_op(
+    "triangle_backward(Tensor grad, Tensor[] saved, Tensor?[] weights, ScalarType input_dtype, bool trainable, "
+    f"{_SETTINGS}) -> Tensor[]",
+    _backward,
+    _backward_fake,
+)

@@ -1,0 +1,37 @@
+"""The arithmetic that the triangle update's Triton and Gluon kernels share."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """A squared `rsqrt` takes two instructions where `/` takes five."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def gate_backward(grad: tl.tensor, value: tl.tensor, gate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The gradients of `value` and of the sigmoid's argument, given that of `value * gate`."""
+    value_grad = grad * gate
+    return value_grad, (value_grad - value_grad * gate) * value
+
+
+@triton.jit
+def normalize(x: tl.tensor, channel: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of `x`, which are zero past `WIDTH`, at mean 0 and variance 1; and the factors that this took."""
+    x = x.to(tl.float32)
+    x -= tl.sum(x, 1)[:, None] * (1.0 / WIDTH)
+    if x.shape[1] > WIDTH:
+        x = tl.where((channel < WIDTH)[None, :], x, 0.0)
+    rstd = tl.rsqrt(tl.sum(x * x, 1) * (1.0 / WIDTH) + eps)
+    return x * rstd[:, None], rstd
+
+
+@triton.jit
+def normalize_backward(grad: tl.tensor, normalized: tl.tensor, rstd: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """`grad` has come through folded matrices, so the mean of its rows is zero already."""
+    normalized = normalized.to(tl.float32)
+    along = tl.sum(grad * normalized, 1) * (1.0 / WIDTH)
+    return (grad - normalized * along[:, None]) * rstd[:, None]
