@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from quantlib.errors import UnsupportedError
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.head import LinearCrossEntropy, uses_fp8
+from quantlib.modules.integrations import folding
 from quantlib.modules.report import ConversionReport, LayerReport
 from quantlib.modules.roles import Roles
-from quantlib.modules.swap import FusedHead, has_foreign_forward, replacements, swap_class
+from quantlib.modules.swap import FusedHead, FusedTriangle, has_foreign_forward, replacements, swap_class
+from quantlib.modules.triangle import TriangleMultiplicativeUpdate, contracts_in_fp8
 from quantlib.recipes.recipe import Recipe, check_recipe
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -26,6 +28,7 @@ _SMALLEST_WIDTH_THAT_GAINS = 2048
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
 )
+_TRIANGLE_NOTE = "FP8 pays only above N = 1,024, and BlockScaling(triangle=False) turns it off"
 _MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 
 
@@ -38,6 +41,7 @@ def convert(
 ) -> ConversionReport:
     """Make the `nn.Linear` and GPT-2 `Conv1D` layers of `model` follow `fp8_recipe`, in place.
 
+    The triangle updates of ESMFold, OpenFold, Protenix and Boltz get the fused kernels, with or without a recipe.
     Output heads, MoE routers and LoRA adapters are left alone; to convert one, pass that layer as `model`.
 
     Args:
@@ -64,9 +68,9 @@ def convert(
     entries = tuple(entry for _, entry, _ in plan)
     if not any(entry.converted for entry in entries):
         raise ValueError(
-            f"convert: {type(model).__name__} has no nn.Linear or Conv1D layer to convert. Check the model and `skip`. "
-            "To convert a head, router or adapter, pass that layer itself; in a layer of your own, call "
-            f"quantlib.linear.\n{ConversionReport(entries)}"
+            f"convert: {type(model).__name__} has no nn.Linear or Conv1D layer to convert, and no triangle update. "
+            "Check the model and `skip`. To convert a head, router or adapter, pass that layer itself; in a layer of "
+            f"your own, call quantlib.linear.\n{ConversionReport(entries)}"
         )
     for module, _, new_class in plan:
         if new_class is not None:
@@ -106,9 +110,9 @@ def revert(model: nn.Module) -> None:
     _check_model("revert", model)
     stock = {ours: theirs for theirs, ours in replacements().items()}
     for name, module in model.named_modules():
-        if "stock_class" in vars(type(module)) and isinstance(module, FusedHead):
+        if "stock_class" in vars(type(module)) and isinstance(module, (FusedHead, FusedTriangle)):
             stock[type(module)] = module.stock_class
-        if isinstance(module, (FusedHead, *stock)) and type(module) not in stock:
+        if isinstance(module, (FusedHead, FusedTriangle, *stock)) and type(module) not in stock:
             raise UnsupportedError(
                 f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
                 "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."
@@ -116,8 +120,10 @@ def revert(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) in stock:
             vars(module).pop("head_recipe" if isinstance(module, FusedHead) else "recipe", None)
+            if isinstance(module, FusedTriangle):
+                vars(module).pop("backend", None)
             swap_class(module, stock[type(module)])
-        elif isinstance(module, LinearCrossEntropy):  # It has no stock class.
+        elif isinstance(module, (LinearCrossEntropy, TriangleMultiplicativeUpdate)):  # They have no stock class.
             module.recipe = None
 
 
@@ -157,9 +163,20 @@ class _Survey:
         self._bypass_notes = {
             layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
         }
+        self._triangles = {layer: form for layer in model.modules() if (form := folding.form_of(layer))}
+        self._in_triangles = {
+            part
+            for layer, form in self._triangles.items()
+            for name in form.names
+            for part in getattr(layer, name).modules()
+        }
 
     def examine(self, module: nn.Module, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None] | None:
         """The module's line in the report and the class to give it; None if it is not a kind of linear layer."""
+        if module in self._triangles:
+            return self._examine_triangle(module, names)
+        if module in self._in_triangles:
+            return None
         if module in self._fused_heads or isinstance(module, LinearCrossEntropy):
             return self._examine_head(module, names)
         if not isinstance(module, tuple(self._replacements)):
@@ -190,6 +207,18 @@ class _Survey:
         )
         entry = LayerReport(names[0], tuple(head.weight.shape), True, note=note)
         return entry, type(head) if own and not skipped else None
+
+    def _examine_triangle(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
+        form, skipped = self._triangles[layer], any(self._skipped(name, layer) for name in names)
+        shape, new_class = folding.shape(layer, form), None if skipped else type(layer)
+        if not isinstance(layer, (FusedTriangle, TriangleMultiplicativeUpdate)):
+            found = "matched `skip`" if skipped else folding.fused_class(layer, form)
+            if isinstance(found, str):
+                return LayerReport(names[0], shape, False, note=f"triangle update, with its Linears: {found}"), None
+            new_class = found
+        recipe = (None if skipped else self._recipe) or getattr(layer, "recipe", None)
+        note = _TRIANGLE_NOTE if recipe is None or contracts_in_fp8(recipe) else "this recipe keeps it out of FP8"
+        return LayerReport(names[0], shape, True, note=f"fused triangle update; {note}"), new_class
 
     def _reason_to_spare(self, layer: nn.Module, names: list[str]) -> str | None:
         for name in names:

@@ -1,7 +1,9 @@
 """Changes a layer's class in place, which keeps its parameters, ties, hooks and state-dict keys."""
 
 import sys
+from collections.abc import Callable
 from types import MethodType
+from typing import Any
 
 from torch import nn
 
@@ -17,6 +19,29 @@ class FusedHead(nn.Module):
 
     stock_class: type[nn.Module]
     head_recipe: Recipe | None = None
+
+
+class FusedTriangle(nn.Module):
+    """Marks another library's triangle update whose class has been swapped for one that runs the fused kernels."""
+
+    stock_class: type[nn.Module]
+    recipe: Recipe | None = None
+    backend: str | None = None
+
+
+def derived_class(stock: Any, marker: type, forward: Callable[..., Any], maker: Callable[..., Any], *key: Any) -> Any:
+    """A subclass of `stock` with another `forward`. Unpickling gets it from `maker(stock, *key)`."""
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _unpickled, (maker, stock, *key), self.__getstate__()
+
+    # transformers writes the class's name into saved configs, and looks up its features by name and module.
+    members = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__reduce_ex__": reduce}
+    return type(stock)(stock.__name__, (stock, marker), members | {"stock_class": stock, "forward": forward})
+
+
+def _unpickled(maker: Callable[..., Any], *arguments: Any) -> nn.Module:
+    return object.__new__(maker(*arguments))
 
 
 def replacements() -> dict[type[nn.Module], type[nn.Module]]:

@@ -42,8 +42,10 @@ class _Update(torch.autograd.Function):
                 'Use backend="reference", outside FP8.'
             )
         tensors, count = list(ctx.saved_tensors), len(Weights._fields)
-        x_grad, *grads = op.backward(grad, tensors[count:], tensors[:count], *ctx.arguments)
-        return x_grad, None, None, None, *[grads.pop(0) if grads and w is not None else None for w in tensors[:count]]
+        weights, saved = tensors[:count], tensors[count:]
+        results = list(op.backward(grad, saved, weights, *ctx.arguments))
+        grads = [results.pop(1) if weight is not None and len(results) > 1 else None for weight in weights]
+        return results[0], None, None, None, *grads
 
 
 def contracts_in_fp8(recipe: Recipe | None) -> bool:

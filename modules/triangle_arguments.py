@@ -19,6 +19,8 @@ _MATRICES = ("p_in_weight", "g_in_weight", "p_out_weight", "g_out_weight")
 
 
 def is_outgoing(caller: str, direction: object) -> bool:
+    if isinstance(direction, Tensor):
+        raise ValueError(f"{caller}: direction is a Tensor. If that is the mask, pass it as mask=.")
     if not isinstance(direction, str) or direction not in ("outgoing", "incoming"):
         raise ValueError(f'{caller}: direction is {direction!r}. Use "outgoing" or "incoming".')
     return direction == "outgoing"

@@ -36,19 +36,30 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
-@functools.cache
-def _describer(box: tuple[int, ...], itemsize: int) -> Any:
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _description(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, box: tuple[int, ...], axes: tuple[int, ...]
+) -> Any:
     from triton.experimental.gluon import language as gl  # Triton may be absent.
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    layout = gl.NVMMASharedLayout(128 if len(box) > 1 else 0, element_bitwidth=8 * itemsize, rank=len(box))
-    return functools.partial(TensorDescriptor, block_shape=list(box), layout=layout)
+    if len(box) == 1:
+        shape, strides = (math.prod(shape),), (1,)
+    elif axes:
+        shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
+    layout = gl.NVMMASharedLayout(128 if len(box) > 1 else 0, element_bitwidth=8 * dtype.itemsize, rank=len(box))
+    return TensorDescriptor(torch.empty(0, dtype=dtype, device="cpu"), shape, strides, list(box), layout)
 
 
-def descriptor(tensor: Tensor, *box: int) -> Any:
-    """A Gluon kernel's TMA descriptor, for swizzled boxes of `tensor`; or, given one side, for runs of its elements."""
-    shape, strides = (tensor.shape, tensor.stride()) if len(box) > 1 else ((tensor.numel(),), (1,))
-    return _describer(box, tensor.itemsize)(aligned(tensor), shape, strides)
+def descriptor(tensor: Tensor, *box: int, axes: tuple[int, ...] = ()) -> Any:
+    """A Gluon kernel's TMA descriptor, for swizzled boxes of `tensor` with its `axes` in that order.
+
+    Given a box of one side, it is for runs of the tensor's elements.
+    """
+    checked = _description(tensor.shape, tensor.stride(), tensor.dtype, box, axes)
+    described = object.__new__(type(checked))  # The constructor's checks take longer than the launch.
+    vars(described).update(vars(checked), base=aligned(tensor))
+    return described
 
 
 class Launch:

@@ -125,6 +125,19 @@ def real_device(request):
         yield device
 
 
+@pytest.fixture(params=_tiers("cpu", "cuda", "hopper", "portable"))
+def triangle_device(request):
+    """The triangle update's reference, and each of its backends with each GEMM that takes a batch."""
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("cuda", "portable"))
+def each_triangle_backend(request):
+    with _tier(request.param):
+        yield
+
+
 @pytest.fixture(params=_tiers("cuda", "cublaslt", "hopper"))
 def each_gpu_backend(request):
     """Runs a GPU test on each automatic choice."""

@@ -17,7 +17,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from quantlib.errors import UnsupportedError
 from quantlib.modules.head import checked_settings, head_under
 from quantlib.modules.linear import Linear
-from quantlib.modules.swap import FusedHead, has_foreign_forward
+from quantlib.modules.swap import FusedHead, derived_class, has_foreign_forward
 from quantlib.recipes.context import active_recipe
 
 _WAY_OUT = 'Leave "head" out of `fuse`, or call quantlib.linear_cross_entropy in a loss of your own.'
@@ -136,17 +136,7 @@ def _fused_forward(stock: Any, head_name: str) -> Callable[..., Any]:
 
 @functools.cache
 def _fused_class(stock: Any, head_name: str) -> Any:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _unpickled, (stock, head_name), self.__getstate__()
-
-    # transformers writes the class's name into saved configs, and looks up its features by name and module.
-    members = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__reduce_ex__": reduce}
-    members |= {"stock_class": stock, "forward": _fused_forward(stock, head_name)}
-    return type(stock)(stock.__name__, (stock, FusedHead), members)
-
-
-def _unpickled(stock: Any, head_name: str) -> nn.Module:
-    return object.__new__(_fused_class(stock, head_name))
+    return derived_class(stock, FusedHead, _fused_forward(stock, head_name), _fused_class, head_name)
 
 
 class _Trunk:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quantlib.cli import bench, main
-from quantlib.cli.bench import kernels, layers, losses, models, peers, race
+from quantlib.cli.bench import kernels, layers, losses, models, peers, race, triangle, triangle_error
 from quantlib.cli.bench.race import Row
 
 
@@ -58,6 +58,8 @@ def test_each_suite_prints_json(monkeypatch, capsys, suite):
         layers: {"TOKENS": 256, "SHAPES": [(256, 256)], "SWEEP_TOKENS": [256], "SWEEP_WIDTHS": [256]},
         models: {"WIDTH": 256, "DEPTH": 1, "CONTEXT": 128},
         losses: {"TOKENS": 256, "MANY_TOKENS": 512, "HEAD_SHAPES": [(128, 512)], "VOCABULARIES": [512]},
+        triangle: {"SIZES": [(48,)], "OTHER_CASES": [(48, 128, "incoming", True)]},
+        triangle_error: {"N": 48, "DEPTHS": [1, 2]},
         peers: {"_PEERS": {}},
     }
     for module, settings in small.items():

@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 import quantlib as ql
 from quantlib.launch import Launch
+from quantlib.ops.triangle import contraction, portable
+from quantlib.ops.triangle.layout import Plan
 from quantlib.quantize.quantizer import quantize_orientations
 from quantlib.target import TRITON_ARCHS
 from tests.support.data import ROWS, TILES
@@ -85,6 +87,37 @@ def loss_launches(fp8):
     return cases | ({"head in FP8": head(torch.bfloat16, in_fp8=True)} if fp8 else {})
 
 
+def triangle_launches(arch):
+    def step(dtype, backend, autocast=False, fp8=False, training=True):
+        layer = ql.TriangleMultiplicativeUpdate(128, bias=True, dtype=dtype, backend=backend)
+        x, mask = torch.zeros(1, 16, 16, 128, dtype=dtype), torch.ones(1, 16, 16, dtype=dtype)
+
+        def run():
+            with ql.fp8_recipe(enabled=fp8), torch.autocast("cpu", enabled=autocast), torch.set_grad_enabled(training):
+                y = layer(x, mask)
+            if training:
+                with mock.patch.object(portable, "multiply"):  # Only a GPU has its products with a float32 result.
+                    y.sum().backward()
+
+        return run
+
+    def contract():
+        plan, target = Plan(1, 128, 2, 2, torch.bfloat16, True, 1e-5, torch.bfloat16, True), EVERY_GPU[arch]
+        contraction.Forward(
+            torch.zeros(2, 2, *plan.grid, dtype=plan.dtype), True, plan, target._replace(sms=1)
+        ).contract()
+
+    cases = {"triangle": step(torch.bfloat16, "triton")}
+    if arch in TRITON_ARCHS:
+        cases["triangle in FP8"] = contract
+    if arch == "sm_89":  # It has the least shared memory.
+        cases["triangle in float32"] = step(torch.float32, "triton")
+    if arch == "sm_90":
+        cases["triangle on hopper"] = step(torch.float32, "hopper", autocast=True)
+        cases["triangle on hopper, inference"] = step(torch.float32, "hopper", autocast=True, training=False)
+    return cases
+
+
 def _cuobjdump(cubin, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
@@ -137,11 +170,11 @@ def compile_for(arch, launch):
 
 def report(arch):
     fp8 = arch in TRITON_ARCHS
-    cases = (launches(arch) if fp8 else {}) | loss_launches(fp8)
+    cases = (launches(arch) if fp8 else {}) | loss_launches(fp8) | triangle_launches(arch)
     return {
-        f"{binary.name}: {name}": resources(binary)
+        f"{binary.name}: {name}, launch {index}": resources(binary)
         for name, case in cases.items()
-        for binary in compile_for(arch, case)
+        for index, binary in enumerate(dict.fromkeys(compile_for(arch, case)))
     }
 
 

@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from quantlib.cli.arguments import UsageError, positive
-from quantlib.cli.bench import kernels, layers, losses, models, peers, triangle
+from quantlib.cli.bench import kernels, layers, losses, models, peers, triangle, triangle_error
 from quantlib.cli.bench.race import Row
 from quantlib.target import target_of, triton_refusal
 
@@ -23,6 +23,8 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "head": losses.head_suite,
     "cross_entropy": losses.cross_entropy_suite,
     "triangle": triangle.triangle_suite,
+    "triangle_shapes": triangle.shapes_suite,
+    "triangle_error": triangle_error.error_suite,
 }
 
 

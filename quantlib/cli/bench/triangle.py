@@ -1,4 +1,4 @@
-"""Suites for the triangle update: batch 1, width 128, bf16 throughout, with a mask."""
+"""Suites for the triangle update: batch 1, with a mask, and bf16 throughout unless under autocast."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +14,15 @@ from quantlib.recipes.context import fp8_recipe
 
 WIDTH = 128
 SIZES = ((384, 512, 768), (1024, 2048))  # Each group gets a geometric mean.
+# N, the width, the direction, and whether the tensors are float32 under autocast.
+OTHER_CASES = (
+    (768, 128, "incoming", False),
+    (768, 128, "outgoing", True),
+    (701, 128, "outgoing", False),
+    (768, 64, "outgoing", False),
+    (768, 256, "outgoing", False),
+    (768, 384, "outgoing", False),
+)
 
 Update = Callable[..., Tensor]
 
@@ -25,19 +34,24 @@ _OURS: dict[str, Update] = {
 
 
 class _Case:
-    def __init__(self, n: int, direction: str = "outgoing") -> None:
-        layer = TriangleMultiplicativeUpdate(WIDTH, device="cuda", dtype=torch.bfloat16)
+    def __init__(self, n: int, width: int = WIDTH, direction: str = "outgoing", autocast: bool = False) -> None:
+        dtype = torch.float32 if autocast else torch.bfloat16
+        layer = TriangleMultiplicativeUpdate(width, device="cuda", dtype=dtype)
         self.weights = {name.replace(".", "_"): weight for name, weight in layer.named_parameters()}
-        self.x, self.upstream = (random(n * n, WIDTH).view(1, n, n, WIDTH) for _ in range(2))
-        self.x.requires_grad_()
-        self.direction, self.mask = direction, (torch.rand(1, n, n, device="cuda") < 0.9).bfloat16()
+        self.x, self.upstream = (random(n * n, width).view(1, n, n, width) for _ in range(2))
+        self.x, self.mask = self.x.to(dtype).requires_grad_(), (torch.rand(1, n, n, device="cuda") < 0.9).to(dtype)
+        self.direction, self.autocast = direction, autocast
+
+    def _forward(self, update: Update) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.autocast, cache_enabled=False):
+            return update(self.x, self.direction, self.mask, **self.weights)
 
     def infer(self, update: Update) -> Tensor:
         with torch.no_grad():
-            return update(self.x, self.direction, self.mask, **self.weights)
+            return self._forward(update)
 
     def train(self, update: Update) -> tuple[Tensor, ...]:
-        y = update(self.x, self.direction, self.mask, **self.weights)
+        y = self._forward(update)
         return y.detach(), *torch.autograd.grad(y, (self.x, *self.weights.values()), self.upstream)
 
 
@@ -58,7 +72,7 @@ def _checked(case: _Case) -> dict[str, Update]:
 
 def _gpu_rows(name: str, calls: dict[str, Call], rounds: int) -> list[Row]:
     torch.cuda.empty_cache()
-    return speed_rows(name, race({name: graphed(call) for name, call in calls.items()}, rounds))
+    return speed_rows(name, race({candidate: graphed(call) for candidate, call in calls.items()}, rounds))
 
 
 def triangle_suite(rounds: int) -> Iterator[Row]:
@@ -74,3 +88,14 @@ def triangle_suite(rounds: int) -> Iterator[Row]:
             yield from _gpu_rows(f"N = {n}, forward", {k: partial(case.infer, f) for k, f in updates.items()}, rounds)
             training += _gpu_rows(f"N = {n}, training", steps, rounds)
         yield from training + geometric_means(f"N = {sizes[0]} to {sizes[-1]}, training", training)
+
+
+def shapes_suite(rounds: int) -> Iterator[Row]:
+    for n, width, direction, autocast in OTHER_CASES:
+        case, name = (
+            _Case(n, width, direction, autocast),
+            f"N = {n}, width {width}, {direction}{', autocast' * autocast}",
+        )
+        updates = {key: update for key, update in _checked(case).items() if key == "quantlib" or key not in _OURS}
+        for mode, call in (("forward", case.infer), ("training", case.train)):
+            yield from _gpu_rows(f"{name}, {mode}", {key: partial(call, f) for key, f in updates.items()}, rounds)

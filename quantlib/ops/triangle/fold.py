@@ -1,6 +1,6 @@
 """Folds each norm's weight and bias into the matrices that follow it, and takes the gradients back.
 
-With `n` a norm's normalized input, `W (n * gamma + beta) + b` is `W' n + b'` for `W' = W * gamma` and `b' = W beta + b`.
+With `n` a norm's normalized input, `W (n * gamma + beta) + b` is `W' n + b'`: `W' = W * gamma`, `b' = W beta + b`.
 The gradients of `gamma` and `beta` then follow from those of `W'` and `b'`, with no sum over pairs of their own. Since
 `n` has mean zero, each row of `W'` can lose its mean too, which spares the norm's backward one of its two sums.
 """
@@ -30,10 +30,6 @@ def fold(weights: Weights, plan: Plan, backend: Backend, target: Target) -> Fold
     scalars = *sizes, next_power_of_2(columns)
     launch(fold_kernel, rows, config_for("triangle_fold", target), (matrices, biases, *weights), scalars)
     return Folded(matrices, biases)
-
-
-def empty_sums(folded: Folded, parts: int) -> Folded:
-    return Folded(*(folded.biases.new_empty((parts, *tensor.shape)) for tensor in folded))
 
 
 def unfold(sums: Folded, weights: Weights, plan: Plan, backend: Backend, target: Target) -> list[Tensor]:

@@ -80,12 +80,14 @@ def _unfold(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store a row's gradients, and return its terms of those of the norm's weight and bias."""
     inside = real & (column < WIDTH)
-    grad = sums[0] * _load(norm[0], column, inside, 1.0) + sums[1] * _load(norm[1], column, inside, 0.0)
+    folded = tl.where(inside, sums[0], 0.0)
+    folded -= tl.sum(folded) * (1.0 / WIDTH)
+    grad = folded * _load(norm[0], column, inside, 1.0) + sums[1] * _load(norm[1], column, inside, 0.0)
     tl.store(grads[0] + index * WIDTH + column, grad, inside)
     if grads[1] is not None:
         tl.store(grads[1] + index, sums[1], real)
     weights = _load(weight, index * WIDTH + column, inside, 0.0)
-    return tl.where(inside, weights * sums[0], 0.0), tl.where(inside, weights * sums[1], 0.0)
+    return tl.where(inside, weights * folded, 0.0), tl.where(inside, weights * sums[1], 0.0)
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from quantlib.launch import descriptor, launch
-from quantlib.ops.triangle.layout import Folded, Input, Normalized, Plan, empty_input, in_place_of
+from quantlib.ops.triangle.layout import Folded, Input, Plan, Product, empty_input, in_place_of
 from quantlib.target import Target, gluon_refusal
 from quantlib.tensor import ceil_div
 from quantlib.tuning import Config
 
 # As for the GEMM, a release is listed only once the tests have run on it.
-TRITON_RELEASES = ((3, 6),)
+TRITON_RELEASES = ((3, 6), (3, 8))
 WIDTH = 128
 
 _CONFIG = Config(warps=4)
@@ -37,8 +37,11 @@ def _tiles(plan: Plan) -> int:
     return plan.batch * plan.side * ceil_div(plan.side, _PAIRS)
 
 
-def partial_sums(plan: Plan, target: Target) -> int:
-    return min(_tiles(plan), target.sms)
+def empty_sums(folded: Folded, plan: Plan, target: Target) -> Folded:
+    """A part for each block. Rounding one to bfloat16 loses no more than rounding the whole sum would."""
+    blocks, dtype = min(_tiles(plan), target.sms), plan.dtype if plan.dtype == torch.bfloat16 else torch.float32
+    matrices, biases = folded
+    return Folded(matrices.new_empty((blocks, *matrices.shape), dtype=dtype), biases.new_empty((blocks, *biases.shape)))
 
 
 def _pairs(tensor: Tensor) -> Any:
@@ -46,7 +49,7 @@ def _pairs(tensor: Tensor) -> Any:
 
 
 def _planes(tensor: Tensor) -> Any:
-    return descriptor(tensor.permute(1, 2, 0, 3), 1, 1, WIDTH, _PAIRS)
+    return descriptor(tensor, 1, 1, WIDTH, _PAIRS, axes=(1, 2, 0, 3))
 
 
 def _launch(
@@ -62,7 +65,7 @@ def _launch(
         (descriptor(folded.matrices, WIDTH, WIDTH), *descriptors),
         (_tiles(plan), plan.side, *scalars),
     )
-    launch(kernel, partial_sums(plan, target), _CONFIG, (folded.biases, *tensors), scalars, descriptors)
+    launch(kernel, min(_tiles(plan), target.sms), _CONFIG, (folded.biases, *tensors), scalars, descriptors)
 
 
 def project(
@@ -77,16 +80,21 @@ def project(
     return ab, saved
 
 
+def _keeps_raw(plan: Plan) -> bool:
+    """Keeping `o` as it is spares a pass over it. But with float16 it is in float32, which no product here takes."""
+    return plan.dtype == torch.bfloat16
+
+
 def finish(
     o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: Plan, target: Target
-) -> tuple[Tensor, Normalized | None]:
+) -> tuple[Tensor, Product | None]:
     from quantlib.ops.triangle.hopper_forward import finish_kernel
 
     out, saved = x.new_empty(plan.shape, dtype=plan.dtype), None
     if normalized is not None:
         x, saved = normalized.values, in_place_of(o, plan)
-    descriptors = _planes(o), _pairs(x), _pairs(out), saved and _planes(saved.values)
-    tensors = (saved.rstd if saved else None,)
+    descriptors = _planes(o), _pairs(x), _pairs(out), None if not saved or _keeps_raw(plan) else _planes(saved.values)
+    tensors = tuple(saved.statistics) if saved else (None, None)
     _launch(finish_kernel, folded, descriptors, tensors, (plan.eps, plan.dim, plan.hidden), plan, target)
     return out, saved
 
@@ -96,13 +104,18 @@ def _sums(sums: Folded | None) -> tuple[Tensor | None, ...]:
 
 
 def finish_backward(
-    grad: Tensor, x: Input, o: Normalized, folded: Folded, sums: Folded | None, plan: Plan, target: Target
+    grad: Tensor, x: Input, o: Product, folded: Folded, sums: Folded | None, plan: Plan, target: Target
 ) -> tuple[Tensor, Tensor]:
     from quantlib.ops.triangle.hopper_backward import finish_backward_kernel
 
     o_grad, share = torch.empty_like(o.values), torch.empty_like(x.values)
-    sources = _pairs(grad), _pairs(x.values), _planes(o.values), descriptor(o.rstd, _PAIRS)
-    descriptors = *sources, _planes(o_grad), _pairs(share)
+    sources = _pairs(grad), _pairs(x.values), _planes(o.values), descriptor(o.statistics[0], _PAIRS)
+    descriptors = (
+        *sources,
+        descriptor(o.statistics[1], _PAIRS) if _keeps_raw(plan) else None,
+        _planes(o_grad),
+        _pairs(share),
+    )
     _launch(finish_backward_kernel, folded, descriptors, _sums(sums), (plan.hidden,), plan, target)
     return o_grad, share
 

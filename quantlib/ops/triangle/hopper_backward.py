@@ -1,8 +1,8 @@
 """The backward kernels of the "hopper" backend, in Gluon.
 
-A launch takes one gated projection: it recomputes the value and the gate, and gives all their gradients from one read of
-each tile. The gradients of its two matrices stay in registers throughout and fill half of an SM's, so `a` and `b` need
-a launch each.
+A launch takes one gated projection: it recomputes the value and the gate, and gives all their gradients from one read
+of each tile. The gradients of its two matrices stay in registers throughout and fill half of an SM's, so `a` and `b`
+need a launch each.
 
 Both warpgroups work on every tile, each for 64 of the projection's channels. They leave the gradients of value and gate
 in shared memory, where the products for the inputs' gradients read all 128. The first warpgroup refills the two stages.
@@ -29,11 +29,12 @@ from quantlib.ops.triangle.hopper_tiles import (
     by_pair,
     fetch,
     first_pair,
-    load_matrices,
+    gated_matrices,
+    load_layers,
     place,
     put,
 )
-from quantlib.ops.triangle.primitives import gate_backward, normalize_backward, sigmoid
+from quantlib.ops.triangle.primitives import gate_backward, sigmoid
 
 _CHANNELS, _PAIRS = gl.constexpr(gl.SliceLayout(1, NARROW.value)), gl.constexpr(gl.SliceLayout(0, NARROW.value))
 
@@ -80,20 +81,28 @@ def _through_gate(
     inputs: gl.tuple,
     grads: gl.tuple,
     mask: gl.shared_memory_descriptor,
+    factor: gl.shared_memory_descriptor,
     matrices: gl.tuple,
-    biases: gl.tuple,
+    biases: gl.shared_memory_descriptor,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """Turn the upstream gradient in `grads[0]` into the value's, put the gate's in `grads[1]`, and return their sums."""
+    """Turn the upstream gradient in `grads[0]` into the value's, put the gate's in `grads[1]`, and return their sums.
+
+    `factor` multiplies the value's input. It goes into the value's gradient instead, where both products pick it up.
+    """
     gate = _start_product(matrices[1].slice(64 * GROUP, 64), inputs[1].permute((1, 0)), NARROW)
     value = _start_product(matrices[0].slice(64 * GROUP, 64), inputs[0].permute((1, 0)), NARROW)
-    gate = sigmoid(warpgroup_mma_wait(1, deps=[gate]) + biases[1][:, None])
-    value = warpgroup_mma_wait(0, deps=[value]) + biases[0][:, None]
+    gate = sigmoid(warpgroup_mma_wait(1, deps=[gate]) + biases.index(1).slice(64 * GROUP, 64).load(_CHANNELS)[:, None])
+    value = warpgroup_mma_wait(0, deps=[value])
+    if factor is not None:
+        factor = factor.load(_PAIRS)[None, :]
+        value *= factor
     upstream = _own(grads[0], GROUP).load(NARROW).to(gl.float32)
     if mask is not None:
         upstream *= mask.load(_PAIRS)[None, :]
+    value += biases.index(0).slice(64 * GROUP, 64).load(_CHANNELS)[:, None]
     value_grad, gate_grad = gate_backward(upstream, value, gate)
-    _own(grads[0], GROUP).store(value_grad.to(grads[0].dtype))
+    _own(grads[0], GROUP).store((value_grad if factor is None else value_grad * factor).to(grads[0].dtype))
     _own(grads[1], GROUP).store(gate_grad.to(grads[1].dtype))
     fence_async_shared()
     barrier()
@@ -101,10 +110,26 @@ def _through_gate(
 
 
 @gluon.jit
+def _through_norm(
+    grad: gl.tensor,
+    values: gl.shared_memory_descriptor,
+    rstd: gl.shared_memory_descriptor,
+    mean: gl.shared_memory_descriptor,
+    WIDTH: gl.constexpr,
+) -> gl.tensor:
+    """With `mean`, `values` are not normalized yet and `grad` holds the factor `rstd` already."""
+    rstd, shift = rstd.load(ROWS)[:, None], 0.0 if mean is None else mean.load(ROWS)[:, None]
+    along = gl.sum(grad * (values.load(WIDE).to(gl.float32) - shift), 1)[:, None] * (1.0 / WIDTH)
+    barrier()  # It makes the compiler read the values again. Kept in registers, they spill.
+    centered = values.load(WIDE).to(gl.float32) - shift
+    return (grad - centered * along) * rstd if mean is None else grad - centered * (along * rstd * rstd)
+
+
+@gluon.jit
 def _work(
     sources: gl.tuple,
     outs: gl.tuple,
-    pointers: gl.tuple,
+    sums: gl.tuple,
     layers: gl.tuple,
     ring: gl.tuple,
     staging: gl.shared_memory_descriptor,
@@ -115,34 +140,34 @@ def _work(
     GROUP: gl.constexpr,
 ) -> None:
     """`ROLE` is "a", "b" or "output". `WIDTH` is that of the norm which the first warpgroup goes back through."""
+    RAW: gl.constexpr = ROLE == "output" and len(sources) == 5
     tiles, side = sizes
-    all_matrices, arrived = layers
+    _, biases, arrived = layers
     loaded, gate_grads, full, ready, done = ring
     first, step, count = gl.program_id(0), gl.num_programs(0), 0
     if GROUP == 0:
         _refill(sources, ring, 0, first, sizes)
         _refill(sources, ring, 1, first + step, sizes)
-    channel = index * 128 + 64 * GROUP + gl.arange(0, 64, _CHANNELS)
-    biases = gl.load(pointers[0] + channel), gl.load(pointers[0] + 128 + channel)
     value_sum, gate_sum = gl.zeros((64,), gl.float32, _CHANNELS), gl.zeros((64,), gl.float32, _CHANNELS)
     value_total, gate_total = gl.zeros((64, 128), gl.float32, WIDE), gl.zeros((64, 128), gl.float32, WIDE)
     mbarrier.wait(arrived, 0)
     for tile in range(first, tiles, step):
-        stage, phase, where = count & 1, count >> 1 & 1, place(tile, side)
-        # The index is 0. If the compiler knew, it would work out every operand's address ahead of the loop, and spill.
-        matrices = all_matrices.index(count >> 30), all_matrices.index((count >> 30) + 1)
-        count += 1
+        stage, phase = count & 1, count >> 1 & 1
+        matrices = gated_matrices(layers, 0, tile)
+        count += 1  # noqa: SIM113
         mbarrier.wait(full.index(stage), phase)
         grads = loaded[0].index(stage), gate_grads.index(stage)
         x, other = by_pair(loaded[1].index(stage)), by_pair(loaded[2].index(stage))
         if ROLE == "output":
             value_input = other
-            sums = _through_gate((other, x), grads, None, matrices, biases, GROUP)
+            own = _through_gate(
+                (other, x), grads, None, loaded[3].index(stage) if RAW else None, matrices, biases, GROUP
+            )
         else:
             value_input = x
-            sums = _through_gate((x, x), grads, loaded[4].index(stage), matrices, biases, GROUP)
+            own = _through_gate((x, x), grads, loaded[4].index(stage), None, matrices, biases, GROUP)
         mbarrier.arrive(ready.index(stage))
-        value_sum, gate_sum = value_sum + sums[0], gate_sum + sums[1]
+        value_sum, gate_sum = value_sum + own[0], gate_sum + own[1]
 
         if ROLE == "output":
             mbarrier.wait(ready.index(stage), phase)
@@ -157,8 +182,9 @@ def _work(
         if ROLE == "output" or GROUP == 0:
             result = warpgroup_mma_wait(2, deps=[result])
             if ROLE != "a" and GROUP == 0:
-                result = normalize_backward(result, value_input.load(WIDE), loaded[3].index(stage).load(ROWS), WIDTH)
-            put(result, outs[GROUP], where, staging.index(GROUP))
+                mean = loaded[4].index(stage) if RAW else None
+                result = _through_norm(result, value_input, loaded[3].index(stage), mean, WIDTH)
+            put(result, outs[GROUP], place(tile, side), staging.index(GROUP))
         value_total, gate_total = warpgroup_mma_wait(0, deps=[value_pending, gate_pending])
 
         barrier()
@@ -168,13 +194,13 @@ def _work(
         else:
             mbarrier.arrive(done.index(stage))
 
-    if pointers[1] is not None:
+    if sums[0] is not None:
         row = (first * 6 + index) * 128 + 64 * GROUP
         offsets = (row + gl.arange(0, 64, ROWS))[:, None] * 128 + gl.arange(0, 128, COLUMNS)[None, :]
-        gl.store(pointers[1] + offsets, value_total)
-        gl.store(pointers[1] + 128 * 128 + offsets, gate_total)
-        gl.store(pointers[2] + row + gl.arange(0, 64, _CHANNELS), value_sum)
-        gl.store(pointers[2] + 128 + row + gl.arange(0, 64, _CHANNELS), gate_sum)
+        gl.store(sums[0] + offsets, value_total.to(sums[0].dtype.element_ty))
+        gl.store(sums[0] + 128 * 128 + offsets, gate_total.to(sums[0].dtype.element_ty))
+        gl.store(sums[1] + row + gl.arange(0, 64, _CHANNELS), value_sum)
+        gl.store(sums[1] + 128 + row + gl.arange(0, 64, _CHANNELS), gate_sum)
     tma.store_wait(0)
 
 
@@ -183,18 +209,19 @@ def _run(
     matrices: tma.tensor_descriptor,
     sources: gl.tuple,
     outs: gl.tuple,
-    pointers: gl.tuple,
+    biases: gl.tensor,
+    sums: gl.tuple,
     sizes: gl.tuple,
     INDEX: gl.constexpr,
     ROLE: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> None:
     ring, staging = _ring(sources), buffers(outs[0], len(outs))
-    layers = load_matrices(matrices, INDEX, 2)
+    layers = load_layers(matrices, biases, INDEX, 2)
     gl.warp_specialize(
         [
-            (_work, (sources, outs, pointers, layers, ring, staging, sizes, INDEX, ROLE, WIDTH, 0)),
-            (_work, (sources, outs, pointers, layers, ring, staging, sizes, INDEX, ROLE, WIDTH, 1)),
+            (_work, (sources, outs, sums, layers, ring, staging, sizes, INDEX, ROLE, WIDTH, 0)),
+            (_work, (sources, outs, sums, layers, ring, staging, sizes, INDEX, ROLE, WIDTH, 1)),
         ],
         worker_num_warps=[4],
         worker_num_regs=[248],
@@ -208,6 +235,7 @@ def finish_backward_kernel(
     x: tma.tensor_descriptor,
     o: tma.tensor_descriptor,
     rstd: tma.tensor_descriptor,
+    mean: tma.tensor_descriptor,
     o_grad: tma.tensor_descriptor,
     share: tma.tensor_descriptor,
     biases: gl.tensor,
@@ -217,8 +245,9 @@ def finish_backward_kernel(
     side: gl.tensor,
     HIDDEN: gl.constexpr,
 ) -> None:
-    pointers = biases, matrix_sums, bias_sums
-    _run(matrices, (grad, x, o, rstd), (o_grad, share), pointers, (tiles, side), 4, "output", HIDDEN)
+    """With `mean`, `o` is not normalized. The folded rows sum to zero, so its mean does not reach the value."""
+    sources = (grad, x, o, rstd) if mean is None else (grad, x, o, rstd, mean)
+    _run(matrices, sources, (o_grad, share), biases, (matrix_sums, bias_sums), (tiles, side), 4, "output", HIDDEN)
 
 
 @gluon.jit(do_not_specialize=["tiles", "side"])
@@ -238,5 +267,5 @@ def project_backward_kernel(
     DIM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    pointers = biases, matrix_sums, bias_sums
-    _run(matrices, (grad, x, share, rstd, mask), (out,), pointers, (tiles, side), 2 * HALF, "b" if HALF else "a", DIM)
+    sources, sums = (grad, x, share, rstd, mask), (matrix_sums, bias_sums)
+    _run(matrices, sources, (out,), biases, sums, (tiles, side), 2 * HALF, "b" if HALF else "a", DIM)

@@ -1,7 +1,7 @@
 """The forward kernels of the "hopper" backend, in Gluon.
 
-Each block stays on its SM with the folded matrices in shared memory. Its two warpgroups work through tiles of their own,
-so that one's sigmoids overlap the other's products. A tile goes to registers at once, which frees its buffer for the next.
+Each block stays on its SM with the folded matrices in shared memory. Its two warpgroups work through tiles of their
+own, so that one's sigmoids overlap the other's products. A tile goes to registers at once, which frees its buffer.
 """
 
 from triton.experimental import gluon
@@ -12,14 +12,14 @@ from quantlib.matmul.hopper_kernel import barrier
 from quantlib.ops.triangle.hopper_tiles import (
     COLUMNS,
     ROWS,
-    VECTOR,
     WIDE,
     barriers,
     buffers,
     by_pair,
     fetch,
     first_pair,
-    load_matrices,
+    gated_matrices,
+    load_layers,
     place,
     put,
 )
@@ -29,29 +29,19 @@ _OPERAND = gl.constexpr(gl.DotOperandLayout(0, WIDE.value, 2))
 
 
 @gluon.jit
-def _load_layers(
-    matrices: tma.tensor_descriptor, biases: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
-) -> gl.tuple:
-    loaded, arrived = load_matrices(matrices, FIRST, COUNT)
-    vectors = gl.allocate_shared_memory(gl.float32, [COUNT, 128], VECTOR)
-    channel = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    for index in gl.static_range(COUNT):
-        vectors.index(index).store(gl.load(biases + (FIRST + index) * 128 + channel))
-    return loaded, vectors, arrived
+def _start_product(rows: gl.tensor, matrix: gl.shared_memory_descriptor) -> gl.tensor:
+    operand, unused = gl.convert_layout(rows, _OPERAND, assert_trivial=True), gl.zeros((64, 128), gl.float32, WIDE)
+    return warpgroup_mma(operand, matrix.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _start_product(rows: gl.tensor, layers: gl.tuple, INDEX: gl.constexpr) -> gl.tensor:
-    bias = gl.broadcast(layers[1].index(INDEX).load(COLUMNS)[None, :], rows)[0]
-    operand = gl.convert_layout(rows, _OPERAND, assert_trivial=True)
-    return warpgroup_mma(operand, layers[0].index(INDEX).permute((1, 0)), bias, is_async=True)
-
-
-@gluon.jit
-def _gated(value_input: gl.tensor, gate_input: gl.tensor, layers: gl.tuple, FIRST: gl.constexpr) -> gl.tensor:
-    gate, value = _start_product(gate_input, layers, FIRST + 1), _start_product(value_input, layers, FIRST)
-    gate = sigmoid(warpgroup_mma_wait(1, deps=[gate]))
-    return warpgroup_mma_wait(0, deps=[value]) * gate
+def _gated(
+    value_input: gl.tensor, gate_input: gl.tensor, layers: gl.tuple, FIRST: gl.constexpr, tile: gl.tensor
+) -> gl.tensor:
+    matrices, biases = gated_matrices(layers, FIRST, tile), layers[1]
+    gate, value = _start_product(gate_input, matrices[1]), _start_product(value_input, matrices[0])
+    gate = sigmoid(warpgroup_mma_wait(1, deps=[gate]) + biases.index(FIRST + 1).load(COLUMNS)[None, :])
+    return (warpgroup_mma_wait(0, deps=[value]) + biases.index(FIRST).load(COLUMNS)[None, :]) * gate
 
 
 @gluon.jit
@@ -100,14 +90,14 @@ def _project(
         phase ^= 1
         rows = by_pair(buffer).load(WIDE)
         _prefetch((x,), (buffer,), arrived, tile + step, sizes)
-        rows, rstd = normalize(rows, gl.arange(0, 128, COLUMNS), eps, DIM)
+        rows, rstd, _ = normalize(rows, gl.arange(0, 128, COLUMNS), eps, DIM)
         rows, kept = rows.to(outs[0].dtype), kept.to(gl.float32)
         if normalized is not None:
             put(rows, normalized, where, staging)
             _store_vector(statistics[0], rstd, where, side)
             _store_vector(statistics[1], kept, where, side)
         for half in gl.static_range(2):
-            put(_gated(rows, rows, layers, 2 * half) * kept[:, None], outs[half], where, staging)
+            put(_gated(rows, rows, layers, 2 * half, tile) * kept[:, None], outs[half], where, staging)
     tma.store_wait(0)
 
 
@@ -130,7 +120,7 @@ def project_kernel(
 ) -> None:
     """Without `normalized`, it writes no statistics either."""
     shared = buffers(x, 2), buffers(a, 2), barriers(2, 1)
-    layers, sizes = _load_layers(matrices, biases, 0, 4), (tiles, side, n, eps)
+    layers, sizes = load_layers(matrices, biases, 0, 4), (tiles, side, n, eps)
     gl.warp_specialize(
         [
             (_project, (x, (a, b), normalized, mask, (rstd, padded_mask), layers, shared, sizes, DIM, 0)),
@@ -146,7 +136,7 @@ def _finish(
     sources: gl.tuple,
     out: tma.tensor_descriptor,
     normalized: tma.tensor_descriptor,
-    rstds: gl.tensor,
+    statistics: gl.tuple,
     layers: gl.tuple,
     shared: gl.tuple,
     sizes: gl.tuple,
@@ -166,14 +156,16 @@ def _finish(
         phase ^= 1
         o, x = by_pair(targets[0]).load(WIDE), by_pair(targets[1]).load(WIDE)
         _prefetch(sources, targets, arrived, tile + step, sizes)
-        o, rstd = normalize(o, channel, eps, HIDDEN)
+        o, rstd, mean = normalize(o, channel, eps, HIDDEN)
         o = o.to(out.dtype)
-        if normalized is None:
+        if statistics[0] is None:
             x = normalize(x, channel, eps, DIM)[0].to(out.dtype)
         else:
+            _store_vector(statistics[0], rstd, where, side)
+            _store_vector(statistics[1], mean, where, side)
+        if normalized is not None:
             put(o, normalized, where, staging)
-            _store_vector(rstds, rstd, where, side)
-        put(_gated(o, x, layers, 0), out, where, staging)
+        put(_gated(o, x, layers, 0, tile), out, where, staging)
     tma.store_wait(0)
 
 
@@ -186,19 +178,20 @@ def finish_kernel(
     normalized: tma.tensor_descriptor,
     biases: gl.tensor,
     rstd: gl.tensor,
+    mean: gl.tensor,
     tiles: gl.tensor,
     side: gl.tensor,
     eps: gl.tensor,
     DIM: gl.constexpr,
     HIDDEN: gl.constexpr,
 ) -> None:
-    """With `normalized`, which takes the normalized `o`, `x` is normalized already."""
+    """With `rstd` and `mean` to write for `o`, `x` is normalized already. `normalized` may take the normalized `o`."""
     shared = buffers(o, 2), buffers(x, 2), buffers(out, 2), barriers(2, 1)
-    layers, sizes = _load_layers(matrices, biases, 4, 2), (tiles, side, eps)
+    layers, sizes = load_layers(matrices, biases, 4, 2), (tiles, side, eps)
     gl.warp_specialize(
         [
-            (_finish, ((o, x), out, normalized, rstd, layers, shared, sizes, DIM, HIDDEN, 0)),
-            (_finish, ((o, x), out, normalized, rstd, layers, shared, sizes, DIM, HIDDEN, 1)),
+            (_finish, ((o, x), out, normalized, (rstd, mean), layers, shared, sizes, DIM, HIDDEN, 0)),
+            (_finish, ((o, x), out, normalized, (rstd, mean), layers, shared, sizes, DIM, HIDDEN, 1)),
         ],
         worker_num_warps=[4],
         worker_num_regs=[248],

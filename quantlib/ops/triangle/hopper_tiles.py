@@ -14,7 +14,6 @@ from quantlib.matmul.hopper_kernel import barrier
 WIDE = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
 NARROW = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 16]))
 ROWS, COLUMNS = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl.SliceLayout(0, WIDE.value))
-VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -44,15 +43,31 @@ def buffers(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_mem
 
 
 @gluon.jit
-def load_matrices(matrices: tma.tensor_descriptor, first: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
-    """Start to load `COUNT` folded matrices. Returns their buffers, and the barrier at which they arrive."""
+def load_layers(
+    matrices: tma.tensor_descriptor, biases: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
+) -> gl.tuple:
+    """Start to load `COUNT` folded matrices. Returns their buffers, their biases', and the barrier to wait at."""
     loaded, arrived = buffers(matrices, COUNT), barriers(1, 1).index(0)
     fence_async_shared()
     barrier()
     mbarrier.expect(arrived, COUNT * matrices.block_type.nbytes)
     for index in gl.static_range(COUNT):
-        tma.async_copy_global_to_shared(matrices, [(first + index) * 128, 0], arrived, loaded.index(index))
-    return loaded, arrived
+        tma.async_copy_global_to_shared(matrices, [(FIRST + index) * 128, 0], arrived, loaded.index(index))
+    vectors = gl.allocate_shared_memory(gl.float32, [COUNT, 128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    channel = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    for index in gl.static_range(COUNT):
+        vectors.index(index).store(gl.load(biases + (FIRST + index) * 128 + channel))
+    return loaded, vectors, arrived
+
+
+@gluon.jit
+def gated_matrices(layers: gl.tuple, FIRST: gl.constexpr, tile: gl.tensor) -> gl.tuple:
+    """A value's matrix and its gate's.
+
+    The shift gives 0. If the compiler knew, it would work out every operand's address ahead of the loop, and spill.
+    """
+    first = FIRST + (tile >> 30)
+    return layers[0].index(first), layers[0].index(first + 1)
 
 
 @gluon.jit

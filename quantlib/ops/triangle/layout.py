@@ -1,6 +1,6 @@
 """How the triangle update's tensors lie in memory between its stages.
 
-Each side of the N x N pairs is padded to `side`, so that every row starts at an aligned address. A tensor is then either
+Each side of the N x N pairs is padded to `side`, so that every row starts at an aligned address. A tensor is either
 
     pairs    (batch, side, side, channels), like the caller's; or
     planes   (channels, batch, side, side): a matrix for each channel, which the contraction multiplies.
@@ -77,11 +77,11 @@ class Folded(NamedTuple):
     biases: Tensor  # (rows,), float32
 
 
-class Normalized(NamedTuple):
-    """What a norm gives before its weight and bias, and the reciprocal of each pair's standard deviation."""
+class Product(NamedTuple):
+    """What backward keeps of `o`. Whether its values are normalized yet is the backend's choice."""
 
-    values: Tensor
-    rstd: Tensor
+    values: Tensor  # planes
+    statistics: Tensor  # the reciprocal of each pair's standard deviation, and then its mean
 
 
 class Input(NamedTuple):
@@ -97,10 +97,10 @@ def empty_input(like: Tensor, plan: Plan) -> Input:
     return Input(like.new_empty((*plan.grid, plan.dim), dtype=plan.dtype), rstd, mask)
 
 
-def in_place_of(o: Tensor, plan: Plan) -> Normalized:
-    """Room for the normalized `o`: its own memory, if that has the dtype."""
+def in_place_of(o: Tensor, plan: Plan) -> Product:
+    """Room for what backward keeps of `o`: its own memory, if that has the dtype."""
     values = o if o.dtype == plan.dtype else torch.empty_like(o, dtype=plan.dtype)
-    return Normalized(values, o.new_empty(plan.grid, dtype=torch.float32))
+    return Product(values, o.new_empty((2, *plan.grid), dtype=torch.float32))
 
 
 class Backend(Protocol):
@@ -112,8 +112,8 @@ class Backend(Protocol):
     def padded_width(self, width: int) -> int:
         """The rows or columns that a folded matrix of this width takes."""
 
-    def partial_sums(self, plan: Plan, target: Target) -> int:
-        """Into how many parts the backward stages split the sums over pairs."""
+    def empty_sums(self, folded: Folded, plan: Plan, target: Target) -> Folded:
+        """Room for the gradients of `folded`, in as many parts as the backward stages sum apart."""
 
     def project(
         self, x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: Plan, target: Target
@@ -122,11 +122,11 @@ class Backend(Protocol):
 
     def finish(
         self, o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: Plan, target: Target
-    ) -> tuple[Tensor, Normalized | None]:
-        """The result and, given the normalized input, the normalized planes of `o`, which may overwrite `o`."""
+    ) -> tuple[Tensor, Product | None]:
+        """The result and, given the normalized input, what backward keeps of `o`, which may overwrite it."""
 
     def finish_backward(
-        self, grad: Tensor, x: Input, o: Normalized, folded: Folded, sums: Folded | None, plan: Plan, target: Target
+        self, grad: Tensor, x: Input, o: Product, folded: Folded, sums: Folded | None, plan: Plan, target: Target
     ) -> tuple[Tensor, Tensor]:
         """The gradient of `o` as planes, and the output gate's share in that of the normalized input, as pairs."""
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
-from quantlib.launch import REMEMBERED_LAUNCHES, aligned
-from quantlib.library import define_op
+from quantlib.launch import REMEMBERED_LAUNCHES
+from quantlib.library import define_op, needs_dispatcher
 from quantlib.ops.triangle import contraction, hopper, portable
-from quantlib.ops.triangle.layout import Backend, Input, Normalized, Plan, Weights
+from quantlib.ops.triangle.layout import Backend, Input, Plan, Product, Weights
 from quantlib.ops.triangle.reference import reached
 from quantlib.target import Target, target_of, triton_refusal
 
@@ -45,7 +45,7 @@ def _plan(shape: Sequence[int], input_dtype: torch.dtype, weights: Sequence[Any]
 
 
 def _contiguous(tensors: Sequence[Any]) -> list[Any]:
-    return [None if tensor is None else aligned(tensor.contiguous()) for tensor in tensors]
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def _forward(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
@@ -64,14 +64,14 @@ def _forward(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *se
     if not save or normalized is None or o is None:
         return [out]
     if mask is not None and (plan.fp8 or plan.dtype == torch.float16):
-        o.rstd.mul_(reached(normalized.mask, plan.outgoing))
+        o.statistics[0].mul_(reached(normalized.mask, plan.outgoing))
     return [out, *normalized, *o, *product.saved]
 
 
 def _forward_fake(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
     plan = _plan(x.shape, x.dtype, weights, settings)
-    vector = plan.grid, torch.float32
-    saved = [((*plan.grid, plan.dim), plan.dtype), vector, vector, ((plan.hidden, *plan.grid), plan.dtype), vector]
+    vector, statistics = (plan.grid, torch.float32), ((2, *plan.grid), torch.float32)
+    saved = [((*plan.grid, plan.dim), plan.dtype), vector, vector, ((plan.hidden, *plan.grid), plan.dtype), statistics]
     layout = [(plan.shape, plan.dtype), *([*saved, *contraction.saved_layout(plan)] if save else [])]
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
 
@@ -80,13 +80,13 @@ def _backward(
     grad: Tensor, saved: list[Tensor], weights: list[Any], input_dtype: torch.dtype, trainable: bool, *settings: Any
 ) -> list[Tensor]:
     """The input's gradient; then, if `trainable`, that of each weight that is not None."""
-    from quantlib.ops.triangle.fold import empty_sums, fold, unfold
+    from quantlib.ops.triangle.fold import fold, unfold
 
     plan, target = _plan(grad.shape, input_dtype, weights, settings), target_of(grad.device)
     backend, parameters = BACKENDS[choose(plan, target, settings[-1])], Weights(*_contiguous(weights))
     grad, *saved = _contiguous([grad.to(plan.dtype), *saved])
-    x, o, folded = Input(*saved[:3]), Normalized(*saved[3:5]), fold(parameters, plan, backend, target)
-    sums = empty_sums(folded, backend.partial_sums(plan, target)) if trainable else None
+    x, o, folded = Input(*saved[:3]), Product(*saved[3:5]), fold(parameters, plan, backend, target)
+    sums = backend.empty_sums(folded, plan, target) if trainable else None
     grad, share = backend.finish_backward(grad, x, o, folded, sums, plan, target)
     product = contraction.Backward(grad, saved[5:], plan, target)
     del grad
@@ -102,12 +102,20 @@ def _backward_fake(
     return [grad.new_empty(grad.shape, dtype=input_dtype), *grads]
 
 
-forward = define_op(
+_forward_op = define_op(
     f"triangle(Tensor x, Tensor? mask, Tensor?[] weights, bool save, {_SETTINGS}) -> Tensor[]", _forward, _forward_fake
 )
-backward = define_op(
+_backward_op = define_op(
     "triangle_backward(Tensor grad, Tensor[] saved, Tensor?[] weights, ScalarType input_dtype, bool trainable, "
     f"{_SETTINGS}) -> Tensor[]",
     _backward,
     _backward_fake,
 )
+
+
+def forward(x: Tensor, mask: Tensor | None, weights: list[Any], *arguments: Any) -> list[Tensor]:
+    return (_forward_op if needs_dispatcher(x, mask, *weights) else _forward)(x, mask, weights, *arguments)
+
+
+def backward(grad: Tensor, saved: list[Tensor], weights: list[Any], *arguments: Any) -> list[Tensor]:
+    return (_backward_op if needs_dispatcher(grad, *saved, *weights) else _backward)(grad, saved, weights, *arguments)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantlib.launch import launch
 from quantlib.ops.triangle.contraction import multiply
-from quantlib.ops.triangle.layout import Folded, Input, Normalized, Plan, empty_input, in_place_of
+from quantlib.ops.triangle.layout import Folded, Input, Plan, Product, empty_input, in_place_of
 from quantlib.target import Target, triton_refusal
 from quantlib.tensor import ceil_div
 from quantlib.tuning import config_for
@@ -29,8 +29,8 @@ def padded_width(width: int) -> int:
     return width
 
 
-def partial_sums(plan: Plan, target: Target) -> int:
-    return 1
+def empty_sums(folded: Folded, plan: Plan, target: Target) -> Folded:
+    return Folded(*(folded.biases.new_empty((1, *tensor.shape)) for tensor in folded))
 
 
 def _kernels() -> Any:
@@ -84,7 +84,7 @@ def project(
 
 def finish(
     o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: Plan, target: Target
-) -> tuple[Tensor, Normalized | None]:
+) -> tuple[Tensor, Product | None]:
     assert normalized is not None
     saved = in_place_of(o, plan)
     _norm(_kernels().normalize_kernel, (o, *saved, None, None), (plan.eps,), True, plan, target)
@@ -114,7 +114,7 @@ def _through_gate(
 
 
 def finish_backward(
-    grad: Tensor, x: Input, o: Normalized, folded: Folded, sums: Folded | None, plan: Plan, target: Target
+    grad: Tensor, x: Input, o: Product, folded: Folded, sums: Folded | None, plan: Plan, target: Target
 ) -> tuple[Tensor, Tensor]:
     grads, matrices = _through_gate(_OUTPUT, grad, x, o.values, folded, sums, plan, target)
     o_grad, share, dim = torch.empty_like(o.values), torch.empty_like(x.values), plan.dim

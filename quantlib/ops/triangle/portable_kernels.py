@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from quantlib.ops.triangle.primitives import gate_backward, normalize, normalize_backward, sigmoid
+from quantlib.ops.triangle.primitives import gate_backward, normalize, sigmoid
 
 
 @triton.jit
@@ -23,12 +23,9 @@ def _locate(pair: tl.tensor, n: tl.tensor, side: tl.tensor) -> tuple[tl.tensor, 
 def _offsets(
     pair: tl.tensor, channel: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, PLANES: tl.constexpr
 ) -> tl.tensor:
-    """Of (pairs, channels), in a tensor of either layout."""
-    if PLANES:
-        offsets = pair[:, None] + channel.to(tl.int64)[None, :] * (pairs // 256 * 256)
-    else:
-        offsets = pair.to(tl.int64)[:, None] * WIDTH + channel[None, :]
-    return offsets
+    """In a tensor of either layout, for indices that broadcast against each other."""
+    pairs = pairs // 256 * 256  # As it was, but the compiler now knows that each plane is aligned.
+    return pair + channel.to(tl.int64) * pairs if PLANES else pair.to(tl.int64) * WIDTH + channel
 
 
 @triton.jit(do_not_specialize=["pairs", "n", "side"])
@@ -57,9 +54,9 @@ def normalize_kernel(
         if mask is not None:
             kept = tl.load(mask + index, kept, 0)
         tl.store(padded_mask + pair, kept.to(tl.float32))
-    x = tl.load(source + _offsets(index, channel, pairs, WIDTH, PLANES), readable, 0.0)
-    x, rstd = normalize(x, channel, eps, WIDTH)
-    tl.store(out + _offsets(pair, channel, pairs, WIDTH, PLANES), x, inside)
+    x = tl.load(source + _offsets(index[:, None], channel[None, :], pairs, WIDTH, PLANES), readable, 0.0)
+    x, rstd, _ = normalize(x, channel, eps, WIDTH)
+    tl.store(out + _offsets(pair[:, None], channel[None, :], pairs, WIDTH, PLANES), x, inside)
     tl.store(rstds + pair, rstd)
 
 
@@ -78,12 +75,14 @@ def normalize_backward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     pair, channel = _pairs(tl.program_id(0), TILE), tl.arange(0, BLOCK)
-    offsets, inside = _offsets(pair, channel, pairs, WIDTH, PLANES), (channel < WIDTH)[None, :]
-    grad, values = tl.load(grads + offsets, inside, 0.0), tl.load(normalized + offsets, inside, 0.0)
-    grad = normalize_backward(grad.to(tl.float32), values, tl.load(rstds + pair), WIDTH)
+    offsets, inside = _offsets(pair[:, None], channel[None, :], pairs, WIDTH, PLANES), (channel < WIDTH)[None, :]
+    grad = tl.load(grads + offsets, inside, 0.0).to(tl.float32)
+    values = tl.load(normalized + offsets, inside, 0.0).to(tl.float32)
+    # The gradient has come through folded matrices, so its mean is zero already.
+    grad = (grad - values * (tl.sum(grad * values, 1) * (1.0 / WIDTH))[:, None]) * tl.load(rstds + pair)[:, None]
     if not PLANES:
         index, real = _locate(pair, n, side)
-        offsets, inside = _offsets(index, channel, pairs, WIDTH, False), inside & real[:, None]
+        offsets, inside = _offsets(index[:, None], channel[None, :], pairs, WIDTH, False), inside & real[:, None]
     tl.store(out + offsets, grad, inside)
 
 
@@ -98,29 +97,27 @@ def _project(
     PRECISION: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the gate's argument. The value reads the planes `o` if there are any, and else `x` as the gate."""
+    """The value and the gate's argument, as (channels, pairs). Both read `x`, but the value reads `o` if given."""
     x, o = inputs
     matrices, biases = layer
     DIM, HIDDEN, ROWS, COLUMNS = SIZES
-    row = tl.minimum(channel, ROWS - 1)  # The stores drop the rest.
-    value = tl.zeros((pair.shape[0], channel.shape[0]), tl.float32)
+    row = tl.minimum(channel, ROWS - 1)[:, None]  # The stores drop the rest.
+    value = tl.zeros((channel.shape[0], pair.shape[0]), tl.float32)
     gate = value
     for first in range(0, DIM, TILE_K):
         term = first + tl.arange(0, TILE_K)
-        inside = term < DIM if DIM % TILE_K else tl.full((TILE_K,), True, tl.int1)
-        rows = tl.load(x + _offsets(pair, term, pairs, DIM, False), inside[None, :], 0.0)
-        weights = matrices + row[None, :] * COLUMNS + term[:, None]
-        gate = tl.dot(rows, tl.load(weights + ROWS * COLUMNS, inside[:, None], 0.0), gate, PRECISION)
+        inside, weights = term < DIM, matrices + row * COLUMNS + term[None, :]
+        columns = tl.load(x + _offsets(pair[None, :], term[:, None], pairs, DIM, False), inside[:, None], 0.0)
+        gate = tl.dot(tl.load(weights + ROWS * COLUMNS, inside[None, :], 0.0), columns, gate, PRECISION)
         if o is None:
-            value = tl.dot(rows, tl.load(weights, inside[:, None], 0.0), value, PRECISION)
+            value = tl.dot(tl.load(weights, inside[None, :], 0.0), columns, value, PRECISION)
     if o is not None:
         for first in range(0, HIDDEN, TILE_K):
             term = first + tl.arange(0, TILE_K)
-            inside = term < HIDDEN if HIDDEN % TILE_K else tl.full((TILE_K,), True, tl.int1)
-            rows = tl.load(o + _offsets(pair, term, pairs, HIDDEN, True), inside[None, :], 0.0)
-            weights = matrices + row[None, :] * COLUMNS + term[:, None]
-            value = tl.dot(rows, tl.load(weights, inside[:, None], 0.0), value, PRECISION)
-    return value + tl.load(biases + row)[None, :], gate + tl.load(biases + ROWS + row)[None, :]
+            inside, weights = term < HIDDEN, matrices + row * COLUMNS + term[None, :]
+            columns = tl.load(o + _offsets(pair[None, :], term[:, None], pairs, HIDDEN, True), inside[:, None], 0.0)
+            value = tl.dot(tl.load(weights, inside[None, :], 0.0), columns, value, PRECISION)
+    return value + tl.load(biases + row), gate + tl.load(biases + ROWS + row)
 
 
 @triton.jit(do_not_specialize=["first_row", "pairs", "n", "side"])
@@ -158,18 +155,19 @@ def gated_kernel(
     first_row += block // BLOCKS * 2 * ROWS
     layer = matrices + first_row * COLUMNS, biases + first_row
     value, gate = _project((x, o), layer, pair, channel, pairs, (DIM, HIDDEN, ROWS, COLUMNS), PRECISION, TILE_K)
-    gate, exists = sigmoid(gate), channel < ROWS
+    gate, row = sigmoid(gate), channel[:, None]
     if o is None:
-        offsets, inside = _offsets(pair, block // BLOCKS * ROWS + channel, pairs, ROWS, True), exists[None, :]
-        factor = tl.load(mask + pair)[:, None]
+        offsets, inside = _offsets(pair[None, :], block // BLOCKS * ROWS + row, pairs, ROWS, True), row < ROWS
+        factor = tl.load(mask + pair)[None, :]
     else:
-        index, real = _locate(pair, n, side)
-        offsets, inside, factor = _offsets(index, channel, pairs, ROWS, False), real[:, None] & exists[None, :], 1.0
+        index, real = _locate(pair[None, :], n, side)
+        offsets, inside, factor = _offsets(index, row, pairs, ROWS, False), real & (row < ROWS), 1.0
 
     if upstream is None:
         tl.store(out + offsets, value * gate * factor, inside)
     else:
         grads = gate_backward(tl.load(upstream + offsets, inside, 0.0).to(tl.float32) * factor, value, gate)
         for part in tl.static_range(2):
-            tl.store(out + _offsets(pair, part * ROWS + channel, pairs, ROWS, True), grads[part], exists[None, :])
-            tl.store(bias_sums + (tile.to(tl.int64) * 2 + part) * ROWS + channel, tl.sum(grads[part], 0), exists)
+            tl.store(out + _offsets(pair[None, :], part * ROWS + row, pairs, ROWS, True), grads[part], row < ROWS)
+            sums = bias_sums + (tile.to(tl.int64) * 2 + part) * ROWS + channel
+            tl.store(sums, tl.sum(grads[part], 1), channel < ROWS)

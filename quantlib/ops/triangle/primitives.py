@@ -19,19 +19,12 @@ def gate_backward(grad: tl.tensor, value: tl.tensor, gate: tl.tensor) -> tuple[t
 
 
 @triton.jit
-def normalize(x: tl.tensor, channel: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The rows of `x`, which are zero past `WIDTH`, at mean 0 and variance 1; and the factors that this took."""
+def normalize(x: tl.tensor, channel: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The rows of `x`, which are zero past `WIDTH`, at mean 0 and variance 1; their factors; and their old means."""
     x = x.to(tl.float32)
-    x -= tl.sum(x, 1)[:, None] * (1.0 / WIDTH)
+    mean = tl.sum(x, 1) * (1.0 / WIDTH)
+    x -= mean[:, None]
     if x.shape[1] > WIDTH:
         x = tl.where((channel < WIDTH)[None, :], x, 0.0)
     rstd = tl.rsqrt(tl.sum(x * x, 1) * (1.0 / WIDTH) + eps)
-    return x * rstd[:, None], rstd
-
-
-@triton.jit
-def normalize_backward(grad: tl.tensor, normalized: tl.tensor, rstd: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`grad` has come through folded matrices, so the mean of its rows is zero already."""
-    normalized = normalized.to(tl.float32)
-    along = tl.sum(grad * normalized, 1) * (1.0 / WIDTH)
-    return (grad - normalized * along[:, None]) * rstd[:, None]
+    return x * rstd[:, None], rstd, mean

@@ -1,0 +1,159 @@
+"""Other libraries' triangle updates: recognizes them, checks what they compute, and gives them the fused forward.
+
+A layer is recognized by the names of its parts, and needs no import. Variants with the same names scale, mask or order
+things differently, so each layer's own forward must first agree with the reference on a small random case.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.formats import WIDE_DTYPES
+from quantlib.modules.swap import FusedTriangle, derived_class, has_foreign_forward
+from quantlib.modules.triangle import update_under, weight_and_bias
+from quantlib.ops.triangle.layout import Weights
+from quantlib.recipes.context import active_recipe
+
+
+class _Form(NamedTuple):
+    """The names of a layer's parts. Stacked, `inner` gives `p_in` and then `g_in`."""
+
+    norm_in: str
+    inner: tuple[str, ...]
+    norm_out: str
+    p_out: str
+    g_out: str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.norm_in, *self.inner, self.norm_out, self.p_out, self.g_out
+
+
+_OPENFOLD_OUTPUT = "layer_norm_out", "linear_z", "linear_g"
+_FORMS = (
+    _Form("norm_in", ("p_in", "g_in"), "norm_out", "p_out", "g_out"),  # Boltz
+    _Form("layer_norm_in", ("linear_a_p", "linear_b_p", "linear_a_g", "linear_b_g"), *_OPENFOLD_OUTPUT),  # and ESMFold
+    _Form("layer_norm_in", ("linear_ab_p", "linear_ab_g"), *_OPENFOLD_OUTPUT),
+    _Form("norm_start", ("proj_bundle",), "norm_mix", "proj_emit", "proj_gate"),  # ESMFold2
+)
+
+_IN_PLACE = "inplace_safe", "_add_with_inplace"
+# These choose among a library's own kernels and chunk sizes.
+_IGNORED = (
+    *("use_kernels", "triangle_multiplicative", "use_cuequivariance_multiplicative_update"),
+    *("use_cueq_triangle_kernels", "use_triton_triangle_kernels", "_inplace_chunk_size", "chunk_size"),
+)
+
+
+def form_of(layer: nn.Module) -> _Form | None:
+    return next((form for form in _FORMS if all(layer._modules.get(name) is not None for name in form.names)), None)
+
+
+def _halves(tensors: list[Any]) -> list[Any]:
+    if all(tensor is None for tensor in tensors):
+        return [None, None]
+    if len(tensors) == 4:
+        return [torch.cat(tensors[:2]), torch.cat(tensors[2:])]
+    return tensors if len(tensors) == 2 else list(tensors[0].chunk(2))
+
+
+def _weights(layer: nn.Module, form: _Form) -> Weights:
+    norm_in, *inner, norm_out, p_out, g_out = [weight_and_bias(getattr(layer, name)) for name in form.names]
+    matrices, biases = _halves([part[0] for part in inner]), _halves([part[1] for part in inner])
+    return Weights(*[*norm_in, matrices[0], biases[0], matrices[1], biases[1], *norm_out, *p_out, *g_out])
+
+
+def _fused_forward(stock: Any, form: _Form, direction: str) -> Callable[..., Tensor]:
+    signature = inspect.signature(stock.forward)
+    names = list(signature.parameters)[1:]
+    defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        fits = len(args) <= len(names) == len(given) and all(name in names[len(args) :] for name in kwargs)
+        if not fits or not isinstance(self, FusedTriangle):  # Accelerate may keep this function after `revert`.
+            return stock.forward(self, *args, **kwargs)  # Or Python raises its own error about the arguments.
+        z, mask, eps = given[names[0]], given[names[1]], getattr(self, form.norm_in).eps
+        recipe = active_recipe(self.recipe, self)
+        update = update_under(recipe, z, mask, _weights(self, form), direction, eps, self.backend)
+        return z.add_(update) if all(given.get(name) for name in _IN_PLACE) else update
+
+    return forward
+
+
+@functools.cache
+def _fused_class(stock: Any, form: _Form, direction: str) -> Any:
+    return derived_class(stock, FusedTriangle, _fused_forward(stock, form, direction), _fused_class, form, direction)
+
+
+def _twin(module: nn.Module, draw: Callable[[torch.Size], Tensor]) -> nn.Module:
+    """A module like this one, with no hooks and with parameters from `draw`."""
+    twin = object.__new__(type(module))
+    vars(twin).update({name: value for name, value in vars(module).items() if not name.endswith("forward")})
+    nn.Module.__init__(twin)
+    for name, parameter in module._parameters.items():
+        twin.register_parameter(name, None if parameter is None else nn.Parameter(draw(parameter.shape)))
+    twin._modules.update({name: child and _twin(child, draw) for name, child in module._modules.items()})
+    return twin
+
+
+def _directions(layer: nn.Module, form: _Form, device: torch.device, scale: float) -> set[str]:
+    """Those in which the layer equals the reference, with its inner projections multiplied by `scale`."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(shape: Any) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (values * (shape[-1] ** -0.5 if len(shape) == 2 else 0.7)).to(device)
+
+    twin: Any = _twin(layer, draw)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
+        for name in form.inner:
+            for parameter in getattr(twin, name).parameters():
+                parameter *= scale
+        weights, eps = _weights(twin, form), getattr(twin, form.norm_in).eps
+        z, mask = draw((1, 5, 5, len(weights.g_out_weight))), draw((1, 5, 5)).gt(-0.3).float()
+        actual = type(twin).forward(twin, z.clone(), mask)
+        expected = {
+            way: update_under(None, z, mask, weights, way, eps, "reference") for way in ("outgoing", "incoming")
+        }
+    limit = 0.02 * (expected["outgoing"] - expected["incoming"]).norm()
+    return {way for way, y in expected.items() if actual.shape == y.shape and (actual - y).norm() <= limit}
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    unknown = [name for name in inspect.signature(type(layer).forward).parameters if name not in _IN_PLACE + _IGNORED]
+    if has_foreign_forward(layer):
+        return "its forward has been replaced"
+    if unknown[3:]:
+        return f"its forward takes `{unknown[3]}`, whose meaning is unknown"
+    if taken := [name for name in ("recipe", "backend") if hasattr(layer, name)]:
+        return f"it has a `{taken[0]}` of its own"
+    if odd := [parameter.dtype for parameter in layer.parameters() if parameter.dtype not in WIDE_DTYPES]:
+        return f"its weight is {odd[0]}"
+    return None
+
+
+def fused_class(layer: Any, form: _Form) -> type[nn.Module] | str:
+    """The class that runs this layer fused, or the reason why there is none. Changes nothing."""
+    if reason := _obstacle(layer):
+        return reason
+    # Some norms run on a GPU only.
+    for device in dict.fromkeys([torch.device("cpu"), *(p.device for p in layer.parameters() if p.is_cuda)]):
+        try:
+            # At the small scale `o` varies about as much as `eps`, so the output norm no longer hides a factor.
+            directions = _directions(layer, form, device, 1.0) & _directions(layer, form, device, 0.08)
+        except Exception as error:  # Whatever went wrong, this is not known to be the same layer.
+            reason = f"its forward could not be checked ({type(error).__name__}: {error})"
+        else:
+            return _fused_class(layer.__class__, form, min(directions)) if directions else "it computes something else"
+    return str(reason)
+
+
+def shape(layer: nn.Module, form: _Form) -> tuple[int, ...]:
+    """(dim, hidden)."""
+    return tuple(getattr(getattr(getattr(layer, form.p_out), "weight", None), "shape", ()))
