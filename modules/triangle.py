@@ -48,6 +48,16 @@ class _Update(torch.autograd.Function):
         return results[0], None, None, None, *grads
 
 
+def _batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
+    outgoing, eps, dtype, fp8, backend = settings
+    if backend == "reference" or x.numel() == 0:
+        return reference.update(x, mask, weights, outgoing, eps, fp8 and x.numel() > 0).to(dtype)
+    trainable = any(weight is not None and weight.requires_grad for weight in weights)
+    if torch.is_grad_enabled() and (trainable or x.requires_grad):
+        return _Update.apply(x, mask, settings, trainable, *weights)
+    return op.forward(x, mask, list(weights), False, *settings)[0]
+
+
 def contracts_in_fp8(recipe: Recipe | None) -> bool:
     return recipe is not None and recipe.triangle and recipe.forward is not None and recipe.dgrad is not None
 
@@ -66,22 +76,19 @@ def update_under(
     backend = chosen_backend(backend, x)
     check_input(x, backend)
     check_weights(weights, x, backend)
-    shape, dtype = x.shape, x.dtype
-    pairs = math.prod(shape[:-3]), *shape[-3:-1]
-    mask = None if mask is None else checked_mask(mask, x, backend).reshape(pairs)
+    mask, dtype = None if mask is None else checked_mask(mask, x, backend), x.dtype
     if bfloat16:
         x, mask, dtype = x.bfloat16(), None if mask is None else mask.bfloat16(), torch.bfloat16
         weights = Weights(*[None if w is None else w.bfloat16() for w in weights])  # type: ignore[arg-type]
     elif not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
 
-    x, fp8 = x.reshape(*pairs, shape[-1]), contracts_in_fp8(recipe)
-    if backend == "reference" or x.numel() == 0:
-        return reference.update(x, mask, weights, outgoing, eps, fp8 and x.numel() > 0).to(dtype).view(shape)
-    settings, trainable = (outgoing, eps, dtype, fp8, backend), any(w is not None and w.requires_grad for w in weights)
-    if torch.is_grad_enabled() and (trainable or x.requires_grad):
-        return _Update.apply(x, mask, settings, trainable, *weights).view(shape)
-    return op.forward(x, mask, list(weights), False, *settings)[0].view(shape)
+    settings = outgoing, eps, dtype, contracts_in_fp8(recipe), backend
+    if x.ndim == 4:
+        return _batch_update(x, mask, weights, settings)
+    pairs = math.prod(x.shape[:-3]), *x.shape[-3:-1]
+    mask = None if mask is None else mask.reshape(pairs)
+    return _batch_update(x.reshape(*pairs, x.shape[-1]), mask, weights, settings).view(x.shape)
 
 
 def triangle_multiplicative_update(

@@ -123,8 +123,6 @@ def checked_mask(mask: Tensor, x: Tensor, backend: str | None) -> Tensor:
         raise UnsupportedError(
             f'{CALLER}: mask requires grad, which the kernels do not give. Pass its .detach(), or backend="reference".'
         )
-    return (mask if mask.dtype == torch.bool or mask.dtype in WIDE_DTYPES else mask.to(_wide(x))).expand(shape)
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+    if mask.dtype != torch.bool and mask.dtype not in WIDE_DTYPES:
+        mask = mask.to(torch.promote_types(x.dtype, torch.float32))
+    return mask if mask.shape == shape else mask.expand(shape)

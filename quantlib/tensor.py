@@ -29,6 +29,10 @@ def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """Rows and columns of a tensor whose leading axes are flattened."""
     if len(shape) == 2:

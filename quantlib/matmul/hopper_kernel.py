@@ -20,7 +20,7 @@ barrier = gl.thread_barrier if hasattr(gl, "thread_barrier") else gl.barrier  # 
 
 _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
 # A few shuffles from `_PRODUCT`, with four neighbours in each thread: 16-bit stores then fill whole 32-byte sectors.
-_NARROW = gl.constexpr(
+SECTORS = gl.constexpr(
     gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [0, 16], [8, 0], [0, 32], [0, 64]],
         lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
@@ -115,7 +115,7 @@ def _store(
     if bias is not None:
         index = first_column + gl.arange(0, 128, gl.SliceLayout(0, _PRODUCT))
         total += gl.load(bias + index, mask=index < n).to(gl.float32)[None, :]
-    LAYOUT: gl.constexpr = _PRODUCT if out.dtype.element_ty == gl.float32 else _NARROW
+    LAYOUT: gl.constexpr = _PRODUCT if out.dtype.element_ty == gl.float32 else SECTORS
     row = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None]
     column = first_column + gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
     pointers, inside = out + row.to(gl.int64) * n + column, (row < m) & (column < n)

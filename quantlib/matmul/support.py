@@ -23,8 +23,8 @@ DEVICES = {
     Target("nvidia", "sm_120", "Blackwell RTX", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
     Target(
         "nvidia", "sm_80", "Ampere", cuda=(13, 0), triton=(3, 6)
-    ): "FP8 is refused, since it has none. The losses without FP8 are compiled only.",
-    Target("amd", "gfx942", "AMD MI300"): "FP8 is refused. The losses without FP8 are compiled only.",
+    ): "FP8 is refused, since it has none. The fused layers without FP8 are compiled only.",
+    Target("amd", "gfx942", "AMD MI300"): "FP8 is refused. The fused layers without FP8 are compiled only.",
     Target("cpu"): "Run. FP8 is emulated, slowly.",
 }
 
@@ -106,6 +106,8 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.
+- The [triangle update](triangle.md#backends) has backends of its own. In FP8 it sends a batch of products here, which
+  `hopper` and `triton` take and `cublaslt` does not.
 
 {sections}
 """

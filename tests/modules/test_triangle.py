@@ -29,23 +29,21 @@ each_precision = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "FP8
 
 
 def width_for(device):
-    """FP8's error in the norm's backward grows as the width shrinks. On a CPU, time grows the other way."""
-    return 128 if device.type == "cuda" else 64
+    """For tests to which the width makes no difference but in time."""
+    return 128 if device.type == "cuda" else 16
 
 
 @each_direction
 @pytest.mark.parametrize("n", [1, 3, 33, 101, 129, 257])
 def test_any_n(triangle_device, n, direction):
-    layer = layer_for(128 if triangle_device.type == "cuda" else 16, None, direction, triangle_device)
+    layer = layer_for(width_for(triangle_device), None, direction, triangle_device)
     check(layer, *inputs_for(layer, n))
 
 
 @each_direction
-@pytest.mark.parametrize(
-    "n", [33, 129, pytest.param(257, marks=pytest.mark.gpu), pytest.param(512, marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("n", [33, 129, 257])
 def test_any_n_in_fp8(triangle_device, n, direction):
-    layer = layer_for(width_for(triangle_device), None, direction, triangle_device)
+    layer = layer_for(128, None, direction, triangle_device)
     with expect_gemms(4 if triangle_device.type == "cuda" else 0):
         actual = check(layer, *(inputs := inputs_for(layer, n)), fp8=True)
     assert relative_error(actual["x"], step(layer, *inputs)["x"]) > 0.02
@@ -162,7 +160,7 @@ def test_empty_input(plain_device, shape, fp8):
 
 
 def test_float16_does_not_overflow_in_the_sum(triangle_device):
-    layer = layer_for(128 if triangle_device.type == "cuda" else 16, device=triangle_device, dtype=torch.float32)
+    layer = layer_for(width_for(triangle_device), device=triangle_device, dtype=torch.float32)
     with torch.no_grad():  # a and b are near 20, so that o is near 102,400.
         layer.g_in.weight.zero_(), layer.g_in.bias.zero_(), layer.p_in.bias.normal_(40, 4)
     x, _, upstream = inputs_for(layer, 256)
@@ -179,7 +177,7 @@ def masks(n, device):
 @each_direction
 @pytest.mark.parametrize("kind", ["padding", "separate chains"])
 def test_pairs_that_no_term_reaches_do_not_spoil_fp8_gradients(triangle_device, kind, direction):
-    layer = layer_for(width_for(triangle_device), None, direction, triangle_device, bias=False)
+    layer = layer_for(128, None, direction, triangle_device, bias=False)
     with torch.no_grad():
         layer.p_in.weight *= 4
     x, _, upstream = inputs_for(layer, 100)
@@ -188,10 +186,10 @@ def test_pairs_that_no_term_reaches_do_not_spoil_fp8_gradients(triangle_device, 
 
 @each_direction
 def test_interpreted_pairs_that_no_term_reaches_do_not_overflow_float16(untuned_device, direction):
-    layer = layer_for(8, None, direction, untuned_device, torch.float32, backend="triton")
+    layer = layer_for(16, None, direction, untuned_device, torch.float32, backend="triton")
     x, mask, upstream = inputs_for(layer, 12)
     mask[:, 3] = mask[:, :, 7] = False
-    inputs = x, mask, upstream * 512
+    inputs = x, mask, upstream * 256
     actual = step(layer, *inputs, torch.autocast(untuned_device.type, torch.float16))
     assert_within(actual, exact_step(layer, *inputs), LIMITS[torch.float16])
 

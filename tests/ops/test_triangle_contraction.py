@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from quantlib.ops.triangle import contraction, op
+from quantlib.ops.triangle import op
+from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import Plan
 from quantlib.ops.triangle.reference import FP8Contraction
 from tests.support.data import relative_error, varied
@@ -15,10 +16,11 @@ def test_fp8_products_equal_the_references(kernel_device, outgoing):
     target = op.target_of(kernel_device)  # As the tier pretends.
     # Over so wide a range small values underflow, in a way that depends on the blocks.
     a, b, grad = planes = varied(6 * 256, 256, device=kernel_device, spread=12).view(3, 2, *plan.grid)
-    forward = contraction.Forward(planes[:2], True, plan, target)
-    assert [(tensor.shape, tensor.dtype) for tensor in forward.saved] == contraction.saved_layout(plan)
-    backward = contraction.Backward(grad, forward.saved, plan, target)
-    actual = forward.contract(), backward.gradient(0), backward.gradient(1)
+    forward, backward = FP8(plan, target), FP8(plan, target)
+    saved = forward.take_ab(planes[:2], True)
+    assert [(tensor.shape, tensor.dtype) for tensor in saved] == forward.saved_layout()
+    backward.restore(saved, grad)
+    actual = forward.product("o"), backward.product("a_grad"), backward.product("b_grad")
 
     leaves = [x.double().requires_grad_() for x in (a, b)]
     o = FP8Contraction.apply(*leaves, torch.ones((), device=kernel_device), outgoing)

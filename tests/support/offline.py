@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 import quantlib as ql
 from quantlib.launch import Launch
-from quantlib.ops.triangle import contraction, portable
+from quantlib.ops.triangle import portable
+from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import Plan
 from quantlib.quantize.quantizer import quantize_orientations
 from quantlib.target import TRITON_ARCHS
@@ -102,10 +103,10 @@ def triangle_launches(arch):
         return run
 
     def contract():
-        plan, target = Plan(1, 128, 2, 2, torch.bfloat16, True, 1e-5, torch.bfloat16, True), EVERY_GPU[arch]
-        contraction.Forward(
-            torch.zeros(2, 2, *plan.grid, dtype=plan.dtype), True, plan, target._replace(sms=1)
-        ).contract()
+        plan = Plan(1, 128, 2, 2, torch.bfloat16, True, 1e-5, torch.bfloat16, True)
+        contraction = FP8(plan, EVERY_GPU[arch])
+        contraction.take_ab(torch.zeros(2, 2, *plan.grid, dtype=plan.dtype), True)
+        contraction.product("o")
 
     cases = {"triangle": step(torch.bfloat16, "triton")}
     if arch in TRITON_ARCHS:

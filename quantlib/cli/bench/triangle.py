@@ -13,7 +13,7 @@ from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_mul
 from quantlib.recipes.context import fp8_recipe
 
 WIDTH = 128
-SIZES = ((384, 512, 768), (1024, 2048))  # Each group gets a geometric mean.
+SIZES = ((384, 512, 768), (1024, 2048), (1280, 1536))  # Each group gets a geometric mean.
 # N, the width, the direction, and whether the tensors are float32 under autocast.
 OTHER_CASES = (
     (768, 128, "incoming", False),
@@ -87,7 +87,7 @@ def triangle_suite(rounds: int) -> Iterator[Row]:
                 yield from speed_rows(f"N = {n}, training, eager wall time", race(steps, rounds))
             yield from _gpu_rows(f"N = {n}, forward", {k: partial(case.infer, f) for k, f in updates.items()}, rounds)
             training += _gpu_rows(f"N = {n}, training", steps, rounds)
-        yield from training + geometric_means(f"N = {sizes[0]} to {sizes[-1]}, training", training)
+        yield from training + geometric_means(f"N = {', '.join(map(str, sizes))}, training, geometric mean", training)
 
 
 def shapes_suite(rounds: int) -> Iterator[Row]:

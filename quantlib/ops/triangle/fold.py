@@ -7,13 +7,12 @@ The gradients of `gamma` and `beta` then follow from those of `W'` and `b'`, wit
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from quantlib.launch import launch
 from quantlib.ops.triangle.fold_kernels import fold_kernel, norm_gradients_kernel, unfold_kernel
 from quantlib.ops.triangle.layout import Backend, Folded, Plan, Weights
 from quantlib.target import Target
-from quantlib.tensor import round_up
+from quantlib.tensor import next_power_of_2, round_up
 from quantlib.tuning import config_for
 
 

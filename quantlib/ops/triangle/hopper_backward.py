@@ -5,7 +5,8 @@ of each tile. The gradients of its two matrices stay in registers throughout and
 need a launch each.
 
 Both warpgroups work on every tile, each for 64 of the projection's channels. They leave the gradients of value and gate
-in shared memory, where the products for the inputs' gradients read all 128. The first warpgroup refills the two stages.
+in shared memory, where the products for the inputs' gradients read all 128. The first warpgroup goes back through
+the norm, and the second, which has less to do, refills the two stages.
 """
 
 from triton.experimental import gluon
@@ -18,9 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from quantlib.matmul.hopper_kernel import barrier
+from quantlib.matmul.hopper_kernel import SECTORS, barrier
 from quantlib.ops.triangle.hopper_tiles import (
-    COLUMNS,
     NARROW,
     ROWS,
     WIDE,
@@ -126,6 +126,13 @@ def _through_norm(
 
 
 @gluon.jit
+def _store_sum(out: gl.tensor, total: gl.tensor) -> None:
+    LAYOUT: gl.constexpr = WIDE if out.dtype.element_ty == gl.float32 else SECTORS
+    row, column = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))
+    gl.store(out + row[:, None] * 128 + column[None, :], gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT))
+
+
+@gluon.jit
 def _work(
     sources: gl.tuple,
     outs: gl.tuple,
@@ -134,18 +141,22 @@ def _work(
     ring: gl.tuple,
     staging: gl.shared_memory_descriptor,
     sizes: gl.tuple,
-    index: gl.tensor,
+    INDEX: gl.constexpr,
     ROLE: gl.constexpr,
     WIDTH: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    """`ROLE` is "a", "b" or "output". `WIDTH` is that of the norm which the first warpgroup goes back through."""
+    """`ROLE` is "a", "b" or "output", and `INDEX` that of its first folded matrix. `WIDTH` is its norm's.
+
+    The sources are the upstream gradient, the normalized input, `o` or the share so far, the norm's `rstd`, and then the
+    mask or the mean of `o`.
+    """
     RAW: gl.constexpr = ROLE == "output" and len(sources) == 5
     tiles, side = sizes
     _, biases, arrived = layers
     loaded, gate_grads, full, ready, done = ring
     first, step, count = gl.program_id(0), gl.num_programs(0), 0
-    if GROUP == 0:
+    if GROUP == 1:
         _refill(sources, ring, 0, first, sizes)
         _refill(sources, ring, 1, first + step, sizes)
     value_sum, gate_sum = gl.zeros((64,), gl.float32, _CHANNELS), gl.zeros((64,), gl.float32, _CHANNELS)
@@ -160,9 +171,8 @@ def _work(
         x, other = by_pair(loaded[1].index(stage)), by_pair(loaded[2].index(stage))
         if ROLE == "output":
             value_input = other
-            own = _through_gate(
-                (other, x), grads, None, loaded[3].index(stage) if RAW else None, matrices, biases, GROUP
-            )
+            factor = loaded[3].index(stage) if RAW else None
+            own = _through_gate((other, x), grads, None, factor, matrices, biases, GROUP)
         else:
             value_input = x
             own = _through_gate((x, x), grads, loaded[4].index(stage), None, matrices, biases, GROUP)
@@ -188,17 +198,16 @@ def _work(
         value_total, gate_total = warpgroup_mma_wait(0, deps=[value_pending, gate_pending])
 
         barrier()
-        if GROUP == 0:
+        if GROUP == 1:
             mbarrier.wait(done.index(stage), phase)
             _refill(sources, ring, stage, tile + 2 * step, sizes)
         else:
             mbarrier.arrive(done.index(stage))
 
     if sums[0] is not None:
-        row = (first * 6 + index) * 128 + 64 * GROUP
-        offsets = (row + gl.arange(0, 64, ROWS))[:, None] * 128 + gl.arange(0, 128, COLUMNS)[None, :]
-        gl.store(sums[0] + offsets, value_total.to(sums[0].dtype.element_ty))
-        gl.store(sums[0] + 128 * 128 + offsets, gate_total.to(sums[0].dtype.element_ty))
+        row = (first * 6 + INDEX) * 128 + 64 * GROUP
+        _store_sum(sums[0] + row * 128, value_total)
+        _store_sum(sums[0] + (128 + row) * 128, gate_total)
         gl.store(sums[1] + row + gl.arange(0, 64, _CHANNELS), value_sum)
         gl.store(sums[1] + 128 + row + gl.arange(0, 64, _CHANNELS), gate_sum)
     tma.store_wait(0)

@@ -19,9 +19,10 @@ ROWS, COLUMNS = gl.constexpr(gl.SliceLayout(1, WIDE.value)), gl.constexpr(gl.Sli
 @gluon.jit
 def place(tile: gl.tensor, side: gl.tensor) -> gl.tuple:
     """The sample, the row and the first column of a tile."""
-    per_row = gl.cdiv(side, 64)
+    tile, side = tile.to(gl.uint32), side.to(gl.uint32)  # Unsigned division is shorter.
+    per_row = (side + 63) // 64
     line = tile // per_row
-    return line // side, line % side, tile % per_row * 64
+    return (line // side).to(gl.int32), (line % side).to(gl.int32), (tile % per_row * 64).to(gl.int32)
 
 
 @gluon.jit

@@ -11,7 +11,8 @@ from torch import Tensor
 from quantlib.errors import UnsupportedError
 from quantlib.launch import REMEMBERED_LAUNCHES
 from quantlib.library import define_op, needs_dispatcher
-from quantlib.ops.triangle import contraction, hopper, portable
+from quantlib.ops.triangle import hopper, portable
+from quantlib.ops.triangle.contraction import contraction_for
 from quantlib.ops.triangle.layout import Backend, Input, Plan, Product, Weights
 from quantlib.ops.triangle.reference import reached
 from quantlib.target import Target, target_of, triton_refusal
@@ -58,21 +59,23 @@ def _forward(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *se
     forwards[name] += 1
     folded = fold(Weights(*weights), plan, backend, target)
     ab, normalized = backend.project(x, mask, folded, save, plan, target)
-    product = contraction.Forward(ab, save, plan, target)
+    contraction = contraction_for(plan, target)
+    operands = contraction.take_ab(ab, save)
     del ab
-    out, o = backend.finish(product.contract(), x, normalized, folded, plan, target)
+    out, o = backend.finish(contraction.product("o"), x, normalized, folded, plan, target)
     if not save or normalized is None or o is None:
         return [out]
     if mask is not None and (plan.fp8 or plan.dtype == torch.float16):
         o.statistics[0].mul_(reached(normalized.mask, plan.outgoing))
-    return [out, *normalized, *o, *product.saved]
+    return [out, *normalized, *o, *operands]
 
 
 def _forward_fake(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
     plan = _plan(x.shape, x.dtype, weights, settings)
     vector, statistics = (plan.grid, torch.float32), ((2, *plan.grid), torch.float32)
     saved = [((*plan.grid, plan.dim), plan.dtype), vector, vector, ((plan.hidden, *plan.grid), plan.dtype), statistics]
-    layout = [(plan.shape, plan.dtype), *([*saved, *contraction.saved_layout(plan)] if save else [])]
+    operands = contraction_for(plan, Target("meta")).saved_layout()
+    layout = [(plan.shape, plan.dtype), *([*saved, *operands] if save else [])]
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
 
 
@@ -88,10 +91,11 @@ def _backward(
     x, o, folded = Input(*saved[:3]), Product(*saved[3:5]), fold(parameters, plan, backend, target)
     sums = backend.empty_sums(folded, plan, target) if trainable else None
     grad, share = backend.finish_backward(grad, x, o, folded, sums, plan, target)
-    product = contraction.Backward(grad, saved[5:], plan, target)
+    contraction = contraction_for(plan, target)
+    contraction.restore(saved[5:], grad)
     del grad
-    for half in range(2):
-        share = backend.project_backward(half, product.gradient(half), x, share, folded, sums, plan, target)
+    for half, result in enumerate(("a_grad", "b_grad")):
+        share = backend.project_backward(half, contraction.product(result), x, share, folded, sums, plan, target)
     return [share, *([] if sums is None else unfold(sums, parameters, plan, backend, target))]
 
 

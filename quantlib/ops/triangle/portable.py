@@ -12,7 +12,7 @@ from quantlib.launch import launch
 from quantlib.ops.triangle.contraction import multiply
 from quantlib.ops.triangle.layout import Folded, Input, Plan, Product, empty_input, in_place_of
 from quantlib.target import Target, triton_refusal
-from quantlib.tensor import ceil_div
+from quantlib.tensor import ceil_div, next_power_of_2
 from quantlib.tuning import config_for
 
 WIDEST = 4096  # A norm holds a whole pair in one block's registers.
@@ -45,7 +45,7 @@ def _norm(
     width = plan.hidden if planes else plan.dim
     config, block = (
         config_for("triangle_norm_planes" if planes else "triangle_norm", target),
-        1 << (width - 1).bit_length(),
+        next_power_of_2(width),
     )
     tile = min(max(config.tile_m * config.tile_n // block, 1), 256)
     scalars = *eps, plan.padded_pairs, plan.n, plan.side, width, planes, tile, block
