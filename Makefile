@@ -28,8 +28,7 @@ docs: $(VENV)/installed-base
 sanitize: $(VENV)/installed-test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 		$(RUN) -m pytest -q -m "ragged and gpu"
-	compute-sanitizer --tool racecheck --kernel-name kns=_kernel --error-exitcode 1 \
-		$(RUN) -m pytest -q -m "ragged and gpu" tests/modules/test_triangle.py
+	$(RUN) -m tests.support.racecheck
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -29,6 +29,7 @@ _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
 )
 _TRIANGLE_NOTE = "FP8 pays only above N = 1,024, and BlockScaling(triangle=False) turns it off"
+_WIDE_NOTE = "this recipe keeps it out of FP8"
 _MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 
 
@@ -202,10 +203,9 @@ class _Survey:
                 "FP8, use BlockScaling(head=False)."
             )
         recipe = ((None if skipped else self._recipe) or head.recipe) if own else self._fused_heads[head]
-        note = "fused with the loss" + (
-            "" if recipe is None or uses_fp8(recipe) else "; this recipe keeps it out of FP8"
-        )
-        entry = LayerReport(names[0], tuple(head.weight.shape), True, note=note)
+        fp8 = recipe is None or uses_fp8(recipe)
+        note = "fused with the loss" + ("" if fp8 else f"; {_WIDE_NOTE}")
+        entry = LayerReport(names[0], tuple(head.weight.shape), True, note=note, fp8=fp8)
         return entry, type(head) if own and not skipped else None
 
     def _examine_triangle(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
@@ -217,8 +217,9 @@ class _Survey:
                 return LayerReport(names[0], shape, False, note=f"triangle update, with its Linears: {found}"), None
             new_class = found
         recipe = (None if skipped else self._recipe) or getattr(layer, "recipe", None)
-        note = _TRIANGLE_NOTE if recipe is None or contracts_in_fp8(recipe) else "this recipe keeps it out of FP8"
-        return LayerReport(names[0], shape, True, note=f"fused triangle update; {note}"), new_class
+        fp8 = recipe is None or contracts_in_fp8(recipe)
+        note = f"fused triangle update; {_TRIANGLE_NOTE if fp8 else _WIDE_NOTE}"
+        return LayerReport(names[0], shape, True, note=note, fp8=fp8), new_class
 
     def _reason_to_spare(self, layer: nn.Module, names: list[str]) -> str | None:
         for name in names:

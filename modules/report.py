@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LayerReport:
-    """`note` says why a layer was left, or what limits a converted one. `shape` is (out, in), where it has one."""
+    """`note` says why a layer was left, or what limits a converted one. `shape` is (out, in), where it has one.
+
+    `fp8` is False for a fused layer that its recipe keeps out of FP8.
+    """
 
     name: str
     shape: tuple[int, ...]
     converted: bool
     too_small: bool = False
     note: str = ""
+    fp8: bool = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,8 +30,11 @@ class ConversionReport:
     def __repr__(self) -> str:
         converted = [layer for layer in self.layers if layer.converted]
         summary = f"Converted {len(converted)} of {len(self.layers)} layers"
-        if converted:
+        wide = sum(not layer.fp8 for layer in converted)
+        if converted and not wide:
             summary += ", which now run in FP8" if self.bound else ", which run in FP8 inside fp8_recipe()"
+        elif wide < len(converted):
+            summary += f", of which {len(converted) - wide} run in FP8" + ("" if self.bound else " inside fp8_recipe()")
         summary += "."
         if small := sum(layer.too_small for layer in converted):
             summary += f" Too small to gain: {small}."
@@ -45,7 +52,8 @@ def _rows(layers: tuple[LayerReport, ...]) -> list[tuple[str, str, str, str]]:
         number = re.search(r"(?<![^.])(0|[1-9]\d*)(?![^.])", name)
         around = (name[: number.start()], name[number.end() :]) if number else (name, "")
         notes = "; ".join(filter(None, ["too small to gain" if layer.too_small else "", layer.note]))
-        key = (*around, "x".join(map(str, layer.shape)), "FP8" if layer.converted else "left", notes)
+        status = "left" if not layer.converted else "FP8" if layer.fp8 else "fused"
+        key = (*around, "x".join(map(str, layer.shape)), status, notes)
         groups[key].extend([int(number.group())] if number else [])
     return [
         (f"{before}{_numbers(numbers)}{after}", shape, status, notes)

@@ -64,6 +64,12 @@ def has_foreign_forward(layer: nn.Module) -> bool:
     return "forward" in stored and not any(_is_own_forward(layer, stored.get(name)) for name in _STORED_FORWARDS)
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether a call of the layer does anything but its class's `forward` and Accelerate's placement."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return any(len(kind) > 0 for kind in hooks) or has_foreign_forward(layer)
+
+
 def swap_class(layer: nn.Module, new: type[nn.Module]) -> None:
     stale = [name for name in _STORED_FORWARDS if _is_own_forward(layer, vars(layer).get(name))]
     layer.__class__ = new

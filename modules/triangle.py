@@ -1,12 +1,14 @@
 """`triangle_multiplicative_update` and `TriangleMultiplicativeUpdate`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError, check_switch
+from quantlib.modules.swap import has_hooks
 from quantlib.modules.triangle_arguments import (
     CALLER,
     check_backend,
@@ -16,6 +18,7 @@ from quantlib.modules.triangle_arguments import (
     checked_mask,
     chosen_backend,
     is_outgoing,
+    refuse_transforms,
     rounds_to_bfloat16,
 )
 from quantlib.ops.triangle import op, reference
@@ -52,6 +55,7 @@ def _batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tu
     outgoing, eps, dtype, fp8, backend = settings
     if backend == "reference" or x.numel() == 0:
         return reference.update(x, mask, weights, outgoing, eps, fp8 and x.numel() > 0).to(dtype)
+    refuse_transforms()
     trainable = any(weight is not None and weight.requires_grad for weight in weights)
     if torch.is_grad_enabled() and (trainable or x.requires_grad):
         return _Update.apply(x, mask, settings, trainable, *weights)
@@ -76,14 +80,15 @@ def update_under(
     backend = chosen_backend(backend, x)
     check_input(x, backend)
     check_weights(weights, x, backend)
-    mask, dtype = None if mask is None else checked_mask(mask, x, backend), x.dtype
+    fp8, dtype = contracts_in_fp8(recipe), x.dtype
+    mask = None if mask is None else checked_mask(mask, x, backend == "reference" and not fp8)
     if bfloat16:
         x, mask, dtype = x.bfloat16(), None if mask is None else mask.bfloat16(), torch.bfloat16
         weights = Weights(*[None if w is None else w.bfloat16() for w in weights])  # type: ignore[arg-type]
     elif not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
 
-    settings = outgoing, eps, dtype, contracts_in_fp8(recipe), backend
+    settings = outgoing, eps, dtype, fp8, backend
     if x.ndim == 4:
         return _batch_update(x, mask, weights, settings)
     pairs = math.prod(x.shape[:-3]), *x.shape[-3:-1]
@@ -138,14 +143,35 @@ def triangle_multiplicative_update(
     return update_under(recipe, x, mask, weights, direction, eps, backend, rounds_to_bfloat16(precision))
 
 
-def weight_and_bias(layer: Any) -> list[Any]:
-    """The kernels read a part's tensors without calling it, so an adapter around it would go unnoticed."""
-    if any(name != "parametrizations" for name in layer._modules):
+def part_obstacle(part: Any) -> str | None:
+    """The kernels read a part's tensors without calling it, so whatever a call would add would go unnoticed."""
+    if not hasattr(part, "weight") or not hasattr(part, "bias"):
+        return "has no weight and bias"
+    if any(name not in ("weight", "bias", "parametrizations") for name in (*part._parameters, *part._modules)):
+        return "has an adapter, or is pruned or reparametrized"
+    if has_hooks(part):
+        return "has hooks or a replaced forward"
+    return "is offloaded" if hasattr(part, "_hf_hook") and getattr(part.weight, "is_meta", False) else None
+
+
+def tensors_of(layer: nn.Module, names: Sequence[str]) -> list[list[Any]]:
+    """The weight and the bias of each of these parts."""
+    parts = [getattr(layer, name) for name in names]
+    for name, part in zip(names, parts, strict=True):
+        if reason := part_obstacle(part):
+            raise UnsupportedError(
+                f"{type(layer).__name__}.{name} {reason}, but a fused triangle update does not call its parts. Undo "
+                "that or merge it into the weight; or call quantlib.revert on a converted layer."
+            )
+    return [[part.weight, part.bias] for part in parts]
+
+
+def eps_of(norm_in: Any, norm_out: Any) -> float:
+    if norm_in.eps != norm_out.eps:
         raise UnsupportedError(
-            f"A triangle update cannot run a {type(layer).__name__} that wraps or adapts one of its parts. Merge the "
-            "adapter, or keep it off this layer; in a converted model, revert the layer and name it in `skip`."
+            f"A fused triangle update has one eps, but its norms have {norm_in.eps} and {norm_out.eps}. Set both alike."
         )
-    return [layer.weight, layer.bias]
+    return norm_in.eps
 
 
 class TriangleMultiplicativeUpdate(nn.Module):
@@ -178,9 +204,10 @@ class TriangleMultiplicativeUpdate(nn.Module):
                 raise ValueError(f"{caller}: {name} is {width!r}. Pass a positive int.")
         is_outgoing(caller, direction)
         check_switch(caller, "bias", bias)
+        checked_eps(caller, eps)
         check_backend(caller, backend)
         check_recipe(caller, recipe)
-        self.dim, self.hidden, self.direction, self.eps = dim, hidden, direction, checked_eps(caller, eps)
+        self.dim, self.hidden, self.direction = dim, hidden, direction
         self.backend, self.recipe = backend, recipe
         self.norm_in = nn.LayerNorm(dim, eps, device=device, dtype=dtype)
         self.p_in = nn.Linear(dim, 2 * hidden, bias, device, dtype)
@@ -190,9 +217,9 @@ class TriangleMultiplicativeUpdate(nn.Module):
         self.g_out = nn.Linear(dim, dim, bias, device, dtype)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        parts = self.norm_in, self.p_in, self.g_in, self.norm_out, self.p_out, self.g_out
-        weights = Weights(*[tensor for part in parts for tensor in weight_and_bias(part)])
-        return update_under(active_recipe(self.recipe, self), x, mask, weights, self.direction, self.eps, self.backend)
+        parts = tensors_of(self, ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out"))
+        weights, eps = Weights(*[tensor for part in parts for tensor in part]), eps_of(self.norm_in, self.norm_out)
+        return update_under(active_recipe(self.recipe, self), x, mask, weights, self.direction, eps, self.backend)
 
     def extra_repr(self) -> str:
         return f"direction={self.direction!r}, fp8={self.recipe or 'inside fp8_recipe'}"

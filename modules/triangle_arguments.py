@@ -5,6 +5,7 @@ import os
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import WIDE_DTYPES, check_wide
@@ -104,7 +105,7 @@ def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
         raise ValueError(f"{CALLER}: x is on {x.device} and {name} on {tensor.device}. Move one of them.")
 
 
-def checked_mask(mask: Tensor, x: Tensor, backend: str | None) -> Tensor:
+def checked_mask(mask: Tensor, x: Tensor, differentiable: bool) -> Tensor:
     """`mask` with a value for each pair. Only its batch axes broadcast."""
     if not isinstance(mask, Tensor) or mask.is_complex():
         found = mask.dtype if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
@@ -119,10 +120,20 @@ def checked_mask(mask: Tensor, x: Tensor, backend: str | None) -> Tensor:
             f"{CALLER}: mask has shape {tuple(mask.shape)}, but x {tuple(x.shape)} needs {tuple(shape)}. "
             "To make one from a mask of tokens, use mask[..., :, None] * mask[..., None, :]."
         )
-    if mask.requires_grad and torch.is_grad_enabled() and backend != "reference":
+    if mask.requires_grad and torch.is_grad_enabled() and not differentiable:
         raise UnsupportedError(
-            f'{CALLER}: mask requires grad, which the kernels do not give. Pass its .detach(), or backend="reference".'
+            f'{CALLER}: mask requires grad. Pass its .detach(), or use backend="reference" outside FP8.'
         )
     if mask.dtype != torch.bool and mask.dtype not in WIDE_DTYPES:
         mask = mask.to(torch.promote_types(x.dtype, torch.float32))
     return mask if mask.shape == shape else mask.expand(shape)
+
+
+def refuse_transforms() -> None:
+    """The kernels would drop a tangent, and cannot see into a transform's tensors."""
+    if not torch.compiler.is_compiling() and (
+        forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    ):
+        raise UnsupportedError(
+            f'{CALLER}: forward-mode AD and torch.func do not work through its kernels. Use backend="reference".'
+        )

@@ -47,6 +47,11 @@ def _description(
         shape, strides = (math.prod(shape),), (1,)
     elif axes:
         shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
+    # An axis of length 1 may have any stride, but TMA wants each one aligned.
+    strides = (
+        *(stride if size > 1 else 16 for size, stride in zip(shape[:-1], strides[:-1], strict=True)),
+        strides[-1],
+    )
     layout = gl.NVMMASharedLayout(128 if len(box) > 1 else 0, element_bitwidth=8 * dtype.itemsize, rank=len(box))
     return TensorDescriptor(torch.empty(0, dtype=dtype, device="cpu"), shape, strides, list(box), layout)
 

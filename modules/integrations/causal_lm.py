@@ -17,7 +17,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from quantlib.errors import UnsupportedError
 from quantlib.modules.head import checked_settings, head_under
 from quantlib.modules.linear import Linear
-from quantlib.modules.swap import FusedHead, derived_class, has_foreign_forward
+from quantlib.modules.swap import FusedHead, derived_class, has_foreign_forward, has_hooks
 from quantlib.recipes.context import active_recipe
 
 _WAY_OUT = 'Leave "head" out of `fuse`, or call quantlib.linear_cross_entropy in a loss of your own.'
@@ -75,8 +75,7 @@ def _obstacle(model: Any, head: Any) -> str | None:
     if type(head) not in (nn.Linear, Linear):
         kind = f"{type(head).__module__}.{type(head).__name__}"
         return f"its head is a {kind}, not a plain nn.Linear, so it may hold an adapter or be sharded"
-    hooks = head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks
-    if any(len(kind) > 0 for kind in hooks) or has_foreign_forward(head) or hasattr(head, "_hf_hook"):
+    if has_hooks(head) or hasattr(head, "_hf_hook"):
         return "its head has hooks or a replaced forward, which would not run"
     # The property may log, which a compiler cannot trace.
     loss = getattr(model, "_loss_function", ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.swap import FusedTriangle, derived_class, has_foreign_forward
-from quantlib.modules.triangle import update_under, weight_and_bias
+from quantlib.modules.triangle import eps_of, part_obstacle, tensors_of, update_under
 from quantlib.ops.triangle.layout import Weights
 from quantlib.recipes.context import active_recipe
 
@@ -45,7 +45,7 @@ _IN_PLACE = "inplace_safe", "_add_with_inplace"
 # These choose among a library's own kernels and chunk sizes.
 _IGNORED = (
     *("use_kernels", "triangle_multiplicative", "use_cuequivariance_multiplicative_update"),
-    *("use_cueq_triangle_kernels", "use_triton_triangle_kernels", "_inplace_chunk_size", "chunk_size"),
+    *("_inplace_chunk_size", "chunk_size"),
 )
 
 
@@ -62,9 +62,13 @@ def _halves(tensors: list[Any]) -> list[Any]:
 
 
 def _weights(layer: nn.Module, form: _Form) -> Weights:
-    norm_in, *inner, norm_out, p_out, g_out = [weight_and_bias(getattr(layer, name)) for name in form.names]
+    norm_in, *inner, norm_out, p_out, g_out = tensors_of(layer, form.names)
     matrices, biases = _halves([part[0] for part in inner]), _halves([part[1] for part in inner])
     return Weights(*[*norm_in, matrices[0], biases[0], matrices[1], biases[1], *norm_out, *p_out, *g_out])
+
+
+def _eps(layer: nn.Module, form: _Form) -> float:
+    return eps_of(getattr(layer, form.norm_in), getattr(layer, form.norm_out))
 
 
 def _fused_forward(stock: Any, form: _Form, direction: str) -> Callable[..., Tensor]:
@@ -78,7 +82,7 @@ def _fused_forward(stock: Any, form: _Form, direction: str) -> Callable[..., Ten
         fits = len(args) <= len(names) == len(given) and all(name in names[len(args) :] for name in kwargs)
         if not fits or not isinstance(self, FusedTriangle):  # Accelerate may keep this function after `revert`.
             return stock.forward(self, *args, **kwargs)  # Or Python raises its own error about the arguments.
-        z, mask, eps = given[names[0]], given[names[1]], getattr(self, form.norm_in).eps
+        z, mask, eps = given[names[0]], given[names[1]], _eps(self, form)
         recipe = active_recipe(self.recipe, self)
         update = update_under(recipe, z, mask, _weights(self, form), direction, eps, self.backend)
         return z.add_(update) if all(given.get(name) for name in _IN_PLACE) else update
@@ -115,22 +119,28 @@ def _directions(layer: nn.Module, form: _Form, device: torch.device, scale: floa
         for name in form.inner:
             for parameter in getattr(twin, name).parameters():
                 parameter *= scale
-        weights, eps = _weights(twin, form), getattr(twin, form.norm_in).eps
+        weights, eps = _weights(twin, form), _eps(twin, form)
         z, mask = draw((1, 5, 5, len(weights.g_out_weight))), draw((1, 5, 5)).gt(-0.3).float()
-        actual = type(twin).forward(twin, z.clone(), mask)
+        results = [type(twin).forward(twin, z.clone(), mask)]
+        if set(_IN_PLACE) <= set(inspect.signature(type(twin).forward).parameters):
+            results.append(type(twin).forward(twin, z.clone(), mask, **dict.fromkeys(_IN_PLACE, True)) - z)
         expected = {
             way: update_under(None, z, mask, weights, way, eps, "reference") for way in ("outgoing", "incoming")
         }
     limit = 0.02 * (expected["outgoing"] - expected["incoming"]).norm()
-    return {way for way, y in expected.items() if actual.shape == y.shape and (actual - y).norm() <= limit}
+    return {way for way, y in expected.items() if all(r.shape == y.shape and (r - y).norm() <= limit for r in results)}
 
 
-def _obstacle(layer: nn.Module) -> str | None:
-    unknown = [name for name in inspect.signature(type(layer).forward).parameters if name not in _IN_PLACE + _IGNORED]
+def _obstacle(layer: nn.Module, form: _Form) -> str | None:
     if has_foreign_forward(layer):
         return "its forward has been replaced"
-    if unknown[3:]:
-        return f"its forward takes `{unknown[3]}`, whose meaning is unknown"
+    for index, argument in enumerate(inspect.signature(type(layer).forward).parameters.values()):
+        known = index < 3 or argument.name in _IN_PLACE + _IGNORED  # self, the pairs and the mask come first
+        if not known or argument.kind is not argument.POSITIONAL_OR_KEYWORD:
+            return f"its forward takes `{argument.name}`, whose meaning is unknown"
+    for name in form.names:
+        if reason := part_obstacle(getattr(layer, name)):
+            return f"its {name} {reason}"
     if taken := [name for name in ("recipe", "backend") if hasattr(layer, name)]:
         return f"it has a `{taken[0]}` of its own"
     if odd := [parameter.dtype for parameter in layer.parameters() if parameter.dtype not in WIDE_DTYPES]:
@@ -140,7 +150,7 @@ def _obstacle(layer: nn.Module) -> str | None:
 
 def fused_class(layer: Any, form: _Form) -> type[nn.Module] | str:
     """The class that runs this layer fused, or the reason why there is none. Changes nothing."""
-    if reason := _obstacle(layer):
+    if reason := _obstacle(layer, form):
         return reason
     # Some norms run on a GPU only.
     for device in dict.fromkeys([torch.device("cpu"), *(p.device for p in layer.parameters() if p.is_cuda)]):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import quantlib as ql
 from tests.support import folding
@@ -65,8 +66,7 @@ def test_only_the_arithmetic_changes(make):
     model, stock, state = nn.ModuleDict({"pair": layer, "mlp": nn.Linear(16, 16)}), type(layer), layer.state_dict()
     parts, arguments, random_state = [type(part) for part in layer.children()], inputs(), torch.get_rng_state()
     expected, calls = step(copy.deepcopy(layer), *arguments), []
-    for module in layer.modules():
-        module.register_forward_hook(lambda module, *_: calls.append(module))
+    layer.register_forward_hook(lambda module, *_: calls.append(module))
 
     report = ql.convert(model)
     assert [(entry.name, entry.converted) for entry in report.layers] == [("pair", True), ("mlp", True)]
@@ -133,7 +133,10 @@ def test_boltzs_checkpoints_load_into_our_layer():
 
 def test_our_own_layer_takes_and_loses_a_recipe():
     layer, recipe = layer_for(16), ql.BlockScaling(triangle=False)
-    assert "keeps it out of FP8" in str(ql.convert(layer, recipe))
+    summary, row = str(ql.convert(layer, recipe)).splitlines()
+    assert summary == "Converted 1 of 1 layers."
+    assert row.endswith("16x16  fused  fused triangle update; this recipe keeps it out of FP8")
+    assert "of which 1 run in FP8." in str(ql.convert(nn.Sequential(layer, nn.Linear(4, 4)), recipe))
     assert (layer.recipe, type(layer.p_in)) == (recipe, nn.Linear)
     ql.revert(layer)
     assert layer.recipe is None
@@ -159,10 +162,14 @@ class WithAnOption(folding.BoltzOutgoing):
         return super().forward(x, mask) + residual * x
 
 
-def adapted(dim):
-    layer = folding.BoltzOutgoing(dim)
-    layer.p_out.lora_A = nn.Linear(dim, 2)
-    return layer
+class WithAnyArguments(folding.BoltzOutgoing):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+class NeverAdds(folding.Protenix):
+    def update(self, z, mask, add):
+        return super().update(z, mask, False)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +179,8 @@ def adapted(dim):
         (MaskedOutput, "computes something else"),
         (lambda dim: WithDropout(dim).eval(), "computes something else"),
         (WithAnOption, "takes `residual`"),
-        (adapted, "wraps or adapts"),
+        (WithAnyArguments, "takes `args`"),
+        (lambda dim: NeverAdds(dim, dim), "computes something else"),
         (lambda dim: folding.BoltzOutgoing(dim).double(), "float64"),
         (folding.BoltzOutgoing, "matched `skip`"),
     ],
@@ -186,12 +194,38 @@ def test_a_layer_that_differs_is_left_with_its_linears(make, reason):
     assert [type(module) for module in model.pair.modules()] == before
 
 
-def test_an_adapter_added_later_is_refused():
-    peft, model = pytest.importorskip("peft"), nn.Sequential(folding.BoltzOutgoing(16))
-    ql.convert(model)
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["p_out"]), model)
-    with pytest.raises(ql.UnsupportedError, match="Merge the adapter"):
-        model[0](*inputs()[:2])
+def with_peft(layer):
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["linear_z"]), layer)
+
+
+CHANGES = {
+    "PEFT": with_peft,
+    "an adapter's parameter": lambda layer: setattr(layer.linear_z, "lora_B", nn.Parameter(torch.ones(16, 2))),
+    "pruning": lambda layer: prune.l1_unstructured(layer.linear_z, "weight", 0.5),
+    "a hook": lambda layer: layer.linear_z.register_forward_hook(lambda module, inputs, y: 2 * y),
+    "a wrapper": lambda layer: setattr(layer.linear_z, "forward", lambda x: x),
+    "offloading": lambda layer: pytest.importorskip("accelerate").cpu_offload(layer.linear_z, torch.device("cpu")),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_part_that_must_be_called_is_left_or_refused(change):
+    before, after = esmfold(16, True), esmfold(16, True)
+    change(before)
+    assert "its linear_z" in notes(ql.convert(nn.Sequential(before, nn.Linear(4, 4))))["0"]
+    ql.convert(after)
+    change(after)
+    with pytest.raises(ql.UnsupportedError, match=r"linear_z .* does not call its parts"):
+        after(*inputs()[:2])
+
+
+def test_a_parametrized_part_is_followed():
+    layer, arguments = esmfold(16, True), inputs()
+    parametrizations.weight_norm(layer.linear_z)
+    stock = copy.deepcopy(randomized(layer))
+    assert not notes(ql.convert(layer))
+    assert_within(step(layer, *arguments), step(stock, *arguments), LIMITS[torch.float32])
 
 
 def test_a_model_on_the_meta_device_under_other_defaults():

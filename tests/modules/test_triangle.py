@@ -41,8 +41,10 @@ def test_any_n(triangle_device, n, direction):
 
 
 @each_direction
-@pytest.mark.parametrize("n", [33, 129, 257])
+@pytest.mark.parametrize("n", [1, 3, 33, 101, 129, 257])
 def test_any_n_in_fp8(triangle_device, n, direction):
+    if triangle_device.type == "cpu" and n in (101, 257):
+        pytest.skip("slow on a CPU")
     layer = layer_for(128, None, direction, triangle_device)
     with expect_gemms(4 if triangle_device.type == "cuda" else 0):
         actual = check(layer, *(inputs := inputs_for(layer, n)), fp8=True)
@@ -126,11 +128,16 @@ def misaligned(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
 
+def odd(tensor):
+    return tensor[..., None].permute(3, 0, 1, 2)
+
+
 FORMS = {
     "no batch axis": lambda x, mask, grad: (x[0, 0], mask[0, 0], grad[0, 0]),
     "two batch axes": lambda x, mask, grad: (x, mask, grad),
     "transposed": lambda x, mask, grad: (x.transpose(2, 3), mask.mT, grad.transpose(2, 3)),
     "misaligned": lambda x, mask, grad: (misaligned(x), misaligned(mask), misaligned(grad)),
+    "an odd stride on an axis of one": lambda x, mask, grad: (odd(x[0, 0]), mask[0, :1], odd(grad[0, 0])),
     "no mask": lambda x, mask, grad: (x, None, grad),
     "one mask for the batch": lambda x, mask, grad: (x, mask[0, 0], grad),
     "a mask that broadcasts": lambda x, mask, grad: (x, mask[:, :1], grad),
@@ -166,6 +173,16 @@ def test_float16_does_not_overflow_in_the_sum(triangle_device):
     x, _, upstream = inputs_for(layer, 256)
     actual = step(layer, x, None, 16 * upstream, torch.autocast(triangle_device.type, torch.float16))
     assert_within(actual, exact_step(layer, x, None, 16 * upstream), LIMITS[torch.float16])
+
+
+def test_interpreted_float16_does_not_overflow_in_the_sum(untuned_device):
+    layer = layer_for(16, device=untuned_device, dtype=torch.float32, backend="triton")
+    with torch.no_grad():  # a and b are near 100, so that o is near 120,000.
+        layer.g_in.weight.zero_(), layer.g_in.bias.zero_(), layer.p_in.bias.normal_(200, 40)
+    x, _, upstream = inputs_for(layer, 12)
+    expected = exact_step(layer, x, None, upstream)["y"]
+    with torch.no_grad(), torch.autocast(untuned_device.type, torch.float16):
+        assert relative_error(layer(x), expected) < LIMITS[torch.float16]
 
 
 def masks(n, device):

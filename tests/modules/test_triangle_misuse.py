@@ -4,6 +4,7 @@ import enum
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import quantlib as ql
 from quantlib.ops.triangle.layout import Plan
@@ -93,6 +94,32 @@ def test_double_backward_in_fp8_is_refused(backend):
     x, mask, _ = inputs_for(layer, 4)
     with pytest.raises(ql.UnsupportedError, match="double backward"):
         torch.autograd.grad(layer(x.requires_grad_(), mask).sum(), x, create_graph=True)
+
+
+def test_a_masks_gradient_in_fp8_is_refused():
+    with ql.fp8_recipe(), pytest.raises(ql.UnsupportedError, match="mask requires grad"):
+        call(mask=ones(2, 5, 5, requires_grad=True))
+
+
+@torch.no_grad()
+def test_transforms_through_the_kernels_are_refused():
+    x = ones(2, 5, 5, 8)
+    with forward_ad.dual_level(), pytest.raises(ql.UnsupportedError, match="forward-mode AD"):
+        call(x=forward_ad.make_dual(x, x), backend="triton")
+    layer = layer_for(8, backend="triton")
+    with pytest.raises(ql.UnsupportedError, match=r"torch\.func"):
+        torch.vmap(layer)(x)
+
+
+@pytest.mark.parametrize(
+    ("norm", "message"),
+    [(torch.nn.LayerNorm(8, eps=0.1), "1e-05 and 0.1"), (torch.nn.RMSNorm(8), "no weight and bias")],
+)
+def test_a_norm_that_was_swapped(norm, message):
+    layer = layer_for(8)
+    layer.norm_out = norm
+    with pytest.raises(ql.UnsupportedError, match=message):
+        layer(ones(5, 5, 8))
 
 
 H100 = GPUS["sm_90"]

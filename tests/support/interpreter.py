@@ -34,7 +34,7 @@ def _as_float32(handle):
 
 
 def _wide_product(left, right, out_dtype, *, out):
-    return out.copy_(left.to(out_dtype) @ right.to(out_dtype))
+    return torch.matmul(left.to(out_dtype), right.to(out_dtype), out=out)
 
 
 def repair():

@@ -69,7 +69,7 @@ def step(layer, x, mask, upstream, block=None, forward=None):
 
 def exact_step(layer, x, mask, upstream):
     leaves = {name: value.detach().double().requires_grad_() for name, value in ({"x": x} | keywords(layer)).items()}
-    y = formula(leaves["x"], layer.direction, mask, leaves, layer.eps)
+    y = formula(leaves["x"], layer.direction, mask, leaves, layer.norm_in.eps)
     return {"y": y.detach()} | dict(
         zip(leaves, torch.autograd.grad(y, list(leaves.values()), upstream.double()), strict=True)
     )

@@ -85,7 +85,9 @@ def triangle_suite(rounds: int) -> Iterator[Row]:
             yield from memory_rows(f"N = {n}, training, peak", steps)
             if n == SIZES[0][0]:
                 yield from speed_rows(f"N = {n}, training, eager wall time", race(steps, rounds))
-            yield from _gpu_rows(f"N = {n}, forward", {k: partial(case.infer, f) for k, f in updates.items()}, rounds)
+            forwards: dict[str, Call] = {name: partial(case.infer, update) for name, update in updates.items()}
+            yield from memory_rows(f"N = {n}, forward, peak", forwards)
+            yield from _gpu_rows(f"N = {n}, forward", forwards, rounds)
             training += _gpu_rows(f"N = {n}, training", steps, rounds)
         yield from training + geometric_means(f"N = {', '.join(map(str, sizes))}, training, geometric mean", training)
 

@@ -148,8 +148,8 @@ def _work(
 ) -> None:
     """`ROLE` is "a", "b" or "output", and `INDEX` that of its first folded matrix. `WIDTH` is its norm's.
 
-    The sources are the upstream gradient, the normalized input, `o` or the share so far, the norm's `rstd`, and then the
-    mask or the mean of `o`.
+    The sources are the upstream gradient, the normalized input, `o` or the share so far, the norm's `rstd`, and then
+    the mask or the mean of `o`.
     """
     RAW: gl.constexpr = ROLE == "output" and len(sources) == 5
     tiles, side = sizes
