@@ -142,7 +142,9 @@ def _main_loop(sass):
 def resources(binary):
     if "cubin" not in binary.asm:
         return {"shared": binary.metadata.shared, "spills_in_main_loop": binary.asm["amdgcn"].count("scratch_store")}
-    usage, sass = (_cuobjdump(binary.asm["cubin"], flag) for flag in ("-res-usage", "-sass"))
+    usage = _cuobjdump(binary.asm["cubin"], "-res-usage")
+    # Disassembly is slow, and a kernel with no stack has no spills.
+    sass = _cuobjdump(binary.asm["cubin"], "-sass") if int(re.search(r"STACK:(\d+)", usage)[1]) else ""
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "shared": binary.metadata.shared,

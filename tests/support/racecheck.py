@@ -1,6 +1,6 @@
 """Runs the triangle update's ragged cases under racecheck, as `python -m tests.support.racecheck`.
 
-It is also the pytest plugin that renumbers the barrier which racecheck misreads; docs/design.md has the reason.
+It is also the pytest plugin that repeats a barrier which racecheck misses; docs/design.md has the reason.
 """
 
 import os
@@ -17,18 +17,30 @@ def pytest_configure():
 
     assemble = CUDABackend.make_cubin
 
-    def renumbered(self, ptx, *rest):
-        return assemble(self, re.sub(r"\b(bar\.sync\s+)0(?=,)", r"\g<1>15", ptx), *rest)
+    def with_barrier_twice(self, ptx, *rest):
+        return assemble(self, re.sub(r"barrier\.sync\s+1;", r"\g<0> \g<0>", ptx), *rest)
 
-    CUDABackend.make_cubin = renumbered
+    CUDABackend.make_cubin = with_barrier_twice
+
+
+def main():
+    command = ["compute-sanitizer", "--tool=racecheck", "--print-limit=0", sys.executable, "-m", "pytest", "-q"]
+    command += [
+        "-p",
+        "tests.support.racecheck",
+        "-m",
+        "ragged and gpu",
+        "tests/modules/test_triangle.py",
+        *sys.argv[1:],
+    ]
+    with tempfile.TemporaryDirectory() as cache:  # These binaries must not reach Triton's own cache.
+        environment = os.environ | {"TRITON_CACHE_DIR": cache}
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+    # cuBLAS's kernels get reports of their own, and crash the tool if they are filtered out.
+    races = [line for line in done.stdout.splitlines() if "Race reported" in line and " at nvjet_" not in line]
+    print(f"{done.stdout}{len(races)} races outside cuBLAS")
+    return done.returncode or len(races) > 0 or "RACECHECK SUMMARY" not in done.stdout
 
 
 if __name__ == "__main__":
-    sources = "".join(path.read_text() for path in (ROOT / "quantlib").glob("**/*.py"))
-    ours = [f"--kernel-name=kne={name}" for name in set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))]
-    tests = ["-q", "-p", "tests.support.racecheck", "-m", "ragged and gpu", "tests/modules/test_triangle.py"]
-    command = ["compute-sanitizer", "--tool=racecheck", "--error-exitcode=1", *ours, sys.executable, "-m", "pytest"]
-    with tempfile.TemporaryDirectory() as cache:  # These binaries must not reach Triton's own cache.
-        sys.exit(
-            subprocess.call([*command, *tests, *sys.argv[1:]], cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache})
-        )
+    sys.exit(main())

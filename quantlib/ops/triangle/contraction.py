@@ -89,7 +89,7 @@ class FP8:
         """Both orientations, but for the `skipped`, from one read."""
         from quantlib.ops.triangle.contraction_kernel import quantize_planes_kernel  # Triton may be absent.
 
-        names, config = (name, f"{name}.T"), config_for("quantize", self._target)
+        names, config = (name, f"{name}.T"), config_for("triangle_quantize", self._target)
         self._buffers |= {key: allocate(self._layout(key), planes.device) for key in names if key not in skipped}
         tensors = planes, *(buffer for key in names for buffer in self._buffers.get(key, (None, None)))
         tiled, (rows, side) = [self._block(key) == TILE for key in names], self._shape

@@ -56,7 +56,8 @@ def _gated(
     layers: range, x: Input, o: Tensor | None, upstream: Tensor | None, folded: Folded, plan: Plan, target: Target
 ) -> tuple[Tensor, Tensor | None]:
     """The layers' result; or, given its gradient, the gradients of value and gate with each tile's sums of them."""
-    config = config_for("triangle_gated_32" if plan.dtype == torch.float32 else "triangle_gated", target)
+    name = "triangle_gated" if upstream is None else "triangle_gated_backward"
+    config = config_for("triangle_gated_32" if plan.dtype == torch.float32 else name, target)
     rows, tiles, bias_sums = plan.hidden if o is None else plan.dim, plan.padded_pairs // config.tile_m, None
     if upstream is None:
         out = x.values.new_empty((len(layers), rows, *plan.grid) if o is None else plan.shape)
