@@ -46,8 +46,9 @@ def test_any_n_in_fp8(triangle_device, n, direction):
     if triangle_device.type == "cpu" and n in (101, 257):
         pytest.skip("slow on a CPU")
     layer = layer_for(128, None, direction, triangle_device)
+    inputs = inputs_for(layer, n, (8 if n < 4 else 1,))  # The error of a lone pair is a matter of chance.
     with expect_gemms(4 if triangle_device.type == "cuda" else 0):
-        actual = check(layer, *(inputs := inputs_for(layer, n)), fp8=True)
+        actual = check(layer, *inputs, fp8=True)
     assert relative_error(actual["x"], step(layer, *inputs)["x"]) > 0.02
 
 

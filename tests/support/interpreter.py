@@ -3,6 +3,8 @@
 As shipped it casts to FP8 and bfloat16 wrongly (1.97 becomes 1.0) and does bfloat16 arithmetic on the raw bits.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -37,7 +39,28 @@ def _wide_product(left, right, out_dtype, *, out):
     return torch.matmul(left.to(out_dtype), right.to(out_dtype), out=out)
 
 
+def _speed_up():
+    """Drop two kinds of work that change no result, and take much of the time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):  # The stock one patches the language again for every call of a jit helper.
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    # It redoes each integer operation in 64 bits, for an assertion that is off.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def repair():
+    _speed_up()
     for name in ("mm", "bmm"):  # Only on a GPU does PyTorch have products of 16-bit matrices with a float32 result.
         _ATEN.impl(f"{name}.dtype_out", _wide_product, "CPU")
     builder = interpreter.InterpreterBuilder

@@ -1,6 +1,6 @@
 """Runs the triangle update's ragged cases under racecheck, as `python -m tests.support.racecheck`.
 
-It is also the pytest plugin that repeats a barrier which racecheck misses; docs/design.md has the reason.
+It is also the pytest plugin that works around two faults of that tool; docs/design.md describes them.
 """
 
 import os
@@ -9,38 +9,38 @@ import subprocess
 import sys
 import tempfile
 
+import torch
+
 from tests.support.process import ROOT
 
 
-def pytest_configure():
+def repeat_the_start_barrier():
     from triton.backends.nvidia.compiler import CUDABackend
 
     assemble = CUDABackend.make_cubin
-
-    def with_barrier_twice(self, ptx, *rest):
-        return assemble(self, re.sub(r"barrier\.sync\s+1;", r"\g<0> \g<0>", ptx), *rest)
-
-    CUDABackend.make_cubin = with_barrier_twice
+    CUDABackend.make_cubin = lambda self, ptx, *rest: assemble(
+        self, re.sub(r"barrier\.sync\s+1;", r"\g<0> \g<0>", ptx), *rest
+    )
 
 
-def main():
-    command = ["compute-sanitizer", "--tool=racecheck", "--print-limit=0", sys.executable, "-m", "pytest", "-q"]
-    command += [
-        "-p",
-        "tests.support.racecheck",
-        "-m",
-        "ragged and gpu",
-        "tests/modules/test_triangle.py",
-        *sys.argv[1:],
-    ]
-    with tempfile.TemporaryDirectory() as cache:  # These binaries must not reach Triton's own cache.
-        environment = os.environ | {"TRITON_CACHE_DIR": cache}
-        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
-    # cuBLAS's kernels get reports of their own, and crash the tool if they are filtered out.
-    races = [line for line in done.stdout.splitlines() if "Race reported" in line and " at nvjet_" not in line]
-    print(f"{done.stdout}{len(races)} races outside cuBLAS")
-    return done.returncode or len(races) > 0 or "RACECHECK SUMMARY" not in done.stdout
+def avoid_cublas():
+    def product(left, right):
+        return torch.matmul(left.cpu().double(), right.cpu().double()).to(left.device)
+
+    torch.mm = torch.bmm = lambda left, right, *_, out: out.copy_(product(left, right))
+    torch.Tensor.__matmul__ = lambda left, right: product(left, right).to(left.dtype)
+    torch.Tensor.addmm_ = lambda total, left, right: total.add_(product(left, right))
+
+
+def pytest_sessionstart():
+    repeat_the_start_barrier()
+    avoid_cublas()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sources = "".join(path.read_text() for path in (ROOT / "quantlib").glob("**/*.py"))
+    ours = [f"--kernel-name=kne={name}" for name in set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))]
+    command = ["compute-sanitizer", "--tool=racecheck", "--error-exitcode=1", *ours, sys.executable, "-m", "pytest"]
+    command += ["-q", "-p", "tests.support.racecheck", "-m", "ragged and gpu", "tests/modules/test_triangle.py"]
+    with tempfile.TemporaryDirectory() as cache:  # These binaries must not reach Triton's own cache.
+        sys.exit(subprocess.call(command + sys.argv[1:], cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache}))
