@@ -6,7 +6,7 @@ things differently, so each layer's own forward must first agree with the refere
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -148,12 +148,18 @@ def _obstacle(layer: nn.Module, form: _Form) -> str | None:
     return None
 
 
+def _devices() -> Iterator[torch.device]:
+    """Some norms, such as Protenix's, run on a GPU only."""
+    yield torch.device("cpu")
+    if torch.cuda.is_available():
+        yield torch.device("cuda", torch.cuda.current_device())
+
+
 def fused_class(layer: Any, form: _Form) -> type[nn.Module] | str:
     """The class that runs this layer fused, or the reason why there is none. Changes nothing."""
     if reason := _obstacle(layer, form):
         return reason
-    # Some norms run on a GPU only.
-    for device in dict.fromkeys([torch.device("cpu"), *(p.device for p in layer.parameters() if p.is_cuda)]):
+    for device in _devices():
         try:
             # At the small scale `o` varies about as much as `eps`, so the output norm no longer hides a factor.
             directions = _directions(layer, form, device, 1.0) & _directions(layer, form, device, 0.08)

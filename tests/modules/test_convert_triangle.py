@@ -228,6 +228,20 @@ def test_a_parametrized_part_is_followed():
     assert_within(step(layer, *arguments), step(stock, *arguments), LIMITS[torch.float32])
 
 
+def test_a_norm_that_needs_a_gpu_is_checked_on_one():
+    class GPUNorm(nn.LayerNorm):
+        def forward(self, x):
+            if not x.is_cuda:
+                raise RuntimeError("input must be a CUDA tensor")
+            return super().forward(x)
+
+    layer = esmfold(16, True)
+    layer.layer_norm_out = GPUNorm(16)
+    entry = ql.convert(nn.Sequential(layer, nn.Linear(4, 4))).layers[0]
+    assert entry.converted == torch.cuda.is_available()
+    assert entry.converted or "must be a CUDA tensor" in entry.note
+
+
 def test_a_model_on_the_meta_device_under_other_defaults():
     with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
         assert not notes(ql.convert(folding.Protenix(16, 8).bfloat16()))
