@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantlib.errors import UnsupportedError
 from quantlib.formats import check_wide
+from quantlib.library import refuse_double_backward
 from quantlib.modules.products import forms, from_saved, operands, product, to_saved
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe, check_recipe
@@ -34,12 +34,7 @@ class _FP8Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        # Stricter than `once_differentiable`, which silently drops a term when `grad` itself needs no gradient.
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "linear: double backward (create_graph=True) does not work in FP8, since quantization has no "
-                "derivative. Run this forward under fp8_recipe(enabled=False)."
-            )
+        refuse_double_backward("linear")
         (dgrad, wgrad), (x_dtype, weight_dtype, bias_dtype) = ctx.forms, ctx.dtypes
         x_data, x_scale, weight_data, weight_scale = ctx.saved_tensors
         tokens, out_features = grad.shape

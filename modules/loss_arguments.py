@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from quantlib import library
 from quantlib.errors import UnsupportedError
 from quantlib.ops.cross_entropy.objective import Options
 
@@ -70,7 +71,4 @@ def check_classes(caller: str, classes: int, class_weight: Tensor | None, device
 
 
 def refuse_double_backward(caller: str) -> None:
-    if torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{caller}: double backward (create_graph=True) does not work through its kernels. Use F.cross_entropy."
-        )
+    library.refuse_double_backward(caller, "through its kernels. Use F.cross_entropy")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError, check_switch
+from quantlib.library import refuse_double_backward
 from quantlib.modules.swap import has_hooks
 from quantlib.modules.triangle_arguments import (
     CALLER,
@@ -39,11 +40,7 @@ class _Update(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{CALLER}: double backward (create_graph=True) does not work through its kernels. "
-                'Use backend="reference", outside FP8.'
-            )
+        refuse_double_backward(CALLER, 'through its kernels. Use backend="reference", outside FP8')
         tensors, count = list(ctx.saved_tensors), len(Weights._fields)
         weights, saved = tensors[:count], tensors[count:]
         results = list(op.backward(grad, saved, weights, *ctx.arguments))

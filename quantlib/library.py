@@ -10,6 +10,7 @@ from quantlib.errors import UnsupportedError
 
 _LIBRARY = torch.library.Library("quantlib", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_QUANTIZED = "in FP8, since quantization has no derivative. Run this forward under fp8_recipe(enabled=False)"
 
 
 def _refuse_backward(*_: object) -> None:
@@ -17,6 +18,12 @@ def _refuse_backward(*_: object) -> None:
         "quantlib's ops have no derivative, and an exported program keeps them without the layer's backward. "
         "Use the exported program for inference, and train the converted model itself."
     )
+
+
+def refuse_double_backward(caller: str, reason: str = _QUANTIZED) -> None:
+    """Stricter than `once_differentiable`, which silently drops a term when the upstream gradient needs none itself."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(f"{caller}: double backward (create_graph=True) does not work {reason}.")
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,6 +21,11 @@ class Target(NamedTuple):
     cuda: tuple[int, ...] = ()  # the toolkit that PyTorch was built with
     triton: tuple[int, ...] = ()  # its release, if it is installed
 
+    @property
+    def casts_via_fp16(self) -> bool:
+        """Whether Triton's cast to FP8 rounds to fp16 on its way."""
+        return self.arch == "sm_89"
+
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])

@@ -44,8 +44,11 @@ _FORMS = (
 _IN_PLACE = "inplace_safe", "_add_with_inplace"
 # These choose among a library's own kernels and chunk sizes.
 _IGNORED = (
-    *("use_kernels", "triangle_multiplicative", "use_cuequivariance_multiplicative_update"),
-    *("_inplace_chunk_size", "chunk_size"),
+    "use_kernels",
+    "triangle_multiplicative",
+    "use_cuequivariance_multiplicative_update",
+    "_inplace_chunk_size",
+    "chunk_size",
 )
 
 

@@ -44,8 +44,7 @@ WHOLE = Extent()
 
 def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, batch: int = 1) -> Problem:
     (m, k), n, bias_dtype = a.shape, b.shape[0], None if fusion.bias is None else fusion.bias.dtype
-    if batch > 1:
-        m, n = m // batch, n // batch
+    m, n = m // batch, n // batch
     return Problem(m, n, k, (a.block, b.block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype, batch)
 
 

@@ -75,7 +75,7 @@ def launcher(
     config = config_for("quantize" if light else "quantize_heavy", target)
     sizes = rows, columns // group, strides[0] // group, strides[1], group
     programs = ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK)
-    launch = Launch(quantize_kernel, programs, (*sizes, config.interleave, *flags, target.arch == "sm_89"), config)
+    launch = Launch(quantize_kernel, programs, (*sizes, config.interleave, *flags, target.casts_via_fp16), config)
 
     def fill(x: Tensor, buffers: list[Tensor]) -> None:
         outputs = buffers[:2] if plain else (None, None)

@@ -89,12 +89,12 @@ def loss_launches(fp8):
 
 
 def triangle_launches(arch):
-    def step(dtype, backend, autocast=False, fp8=False, training=True):
+    def step(dtype, backend, autocast=False, training=True):
         layer = ql.TriangleMultiplicativeUpdate(128, bias=True, dtype=dtype, backend=backend)
         x, mask = torch.zeros(1, 16, 16, 128, dtype=dtype), torch.ones(1, 16, 16, dtype=dtype)
 
         def run():
-            with ql.fp8_recipe(enabled=fp8), torch.autocast("cpu", enabled=autocast), torch.set_grad_enabled(training):
+            with torch.autocast("cpu", enabled=autocast), torch.set_grad_enabled(training):
                 y = layer(x, mask)
             if training:
                 with mock.patch.object(portable, "multiply"):  # Only a GPU has its products with a float32 result.

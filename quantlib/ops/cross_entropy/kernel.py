@@ -8,6 +8,7 @@ from quantlib.launch import launch
 from quantlib.ops.cross_entropy.objective import Objective
 from quantlib.ops.cross_entropy.primitives import LOWEST, capped, class_weights, exp, row_terms, through_cap
 from quantlib.target import Target
+from quantlib.tensor import next_power_of_2
 from quantlib.tuning import config_for
 
 
@@ -89,7 +90,7 @@ def run(
     """Fill `losses` and `others`, or `grad`, or all three. The rows of `logits` and `grad` are contiguous."""
     options, (rows, classes) = objective.options, logits.shape
     config = config_for(f"cross_entropy_{8 * logits.itemsize}", target)
-    block = min(config.tile_n, max(triton.next_power_of_2(classes), 1024))
+    block = min(config.tile_n, max(next_power_of_2(classes), 1024))
     config = config._replace(warps=min(config.warps, block // 256))
     scalars = classes, logits.stride(0), 0 if grad is None else grad.stride(0), *options[2:]
     flags = options.label_smoothing > 0, options.softcap > 0, block

@@ -109,7 +109,7 @@ def _replace_logits(
     logits: _Logits, outputs: tuple[Tensor | None, ...], classes: int, options: Options, config: Config, target: Target
 ) -> None:
     rows = len(logits.stored)
-    flags = options.label_smoothing > 0, options.softcap > 0, config.interleave, target.arch == "sm_89"
+    flags = options.label_smoothing > 0, options.softcap > 0, config.interleave, target.casts_via_fp16
     programs = rows // BLOCK * ceil_div(classes, BLOCK)
     launch(gradient_kernel, programs, config, (*logits, *outputs), (rows, classes, options.softcap, *flags))
 
@@ -155,7 +155,7 @@ def quantize_centered(weight: Tensor, center: Tensor, target: Target) -> Quantiz
     (classes, width), config = weight.shape, config_for("head_center", target)
     data_shape, scale_shape = buffer_shapes(width, classes, TILE)
     data, scale = weight.new_empty(data_shape, dtype=E4M3), weight.new_empty(scale_shape, dtype=torch.float32)
-    scalars = classes, width // 8, config.interleave, target.arch == "sm_89"
+    scalars = classes, width // 8, config.interleave, target.casts_via_fp16
     launch(
         center_kernel, ceil_div(classes, BLOCK) * ceil_div(width, BLOCK), config, (weight, center, data, scale), scalars
     )

@@ -93,7 +93,7 @@ class FP8:
         self._buffers |= {key: allocate(self._layout(key), planes.device) for key in names if key not in skipped}
         tensors = planes, *(buffer for key in names for buffer in self._buffers.get(key, (None, None)))
         tiled, (rows, side) = [self._block(key) == TILE for key in names], self._shape
-        scalars = rows, side // BLOCK, config.interleave, *tiled, self._target.arch == "sm_89"
+        scalars = rows, side // BLOCK, config.interleave, *tiled, self._target.casts_via_fp16
         launch(quantize_planes_kernel, rows * side // BLOCK**2, config, tensors, scalars)
 
     def take_ab(self, ab: Tensor, save: bool) -> list[Tensor]:

@@ -37,9 +37,13 @@ def _tiles(plan: Plan) -> int:
     return plan.batch * plan.side * ceil_div(plan.side, _PAIRS)
 
 
+def _blocks(plan: Plan, target: Target) -> int:
+    return min(_tiles(plan), target.sms)
+
+
 def empty_sums(folded: Folded, plan: Plan, target: Target) -> Folded:
     """A part for each block. Rounding one to bfloat16 loses no more than rounding the whole sum would."""
-    blocks, dtype = min(_tiles(plan), target.sms), plan.dtype if plan.dtype == torch.bfloat16 else torch.float32
+    blocks, dtype = _blocks(plan, target), plan.dtype if plan.dtype == torch.bfloat16 else torch.float32
     matrices, biases = folded
     return Folded(matrices.new_empty((blocks, *matrices.shape), dtype=dtype), biases.new_empty((blocks, *biases.shape)))
 
@@ -61,11 +65,9 @@ def _launch(
     plan: Plan,
     target: Target,
 ) -> None:
-    descriptors, scalars = (
-        (descriptor(folded.matrices, WIDTH, WIDTH), *descriptors),
-        (_tiles(plan), plan.side, *scalars),
-    )
-    launch(kernel, min(_tiles(plan), target.sms), _CONFIG, (folded.biases, *tensors), scalars, descriptors)
+    descriptors = descriptor(folded.matrices, WIDTH, WIDTH), *descriptors
+    scalars = _tiles(plan), plan.side, *scalars
+    launch(kernel, _blocks(plan, target), _CONFIG, (folded.biases, *tensors), scalars, descriptors)
 
 
 def project(

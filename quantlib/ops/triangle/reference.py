@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from einops import einsum, rearrange
 from torch import Tensor
 
-from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCK, E4M3, SUBCHANNEL, TILE, Block, Scheme
+from quantlib.library import refuse_double_backward
 from quantlib.ops.triangle.layout import Weights
 from quantlib.quantize.reference import quantize
 
@@ -73,11 +73,7 @@ class FP8Contraction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "triangle_multiplicative_update: double backward (create_graph=True) does not work in FP8, since "
-                "quantization has no derivative. Run this forward under fp8_recipe(enabled=False)."
-            )
+        refuse_double_backward("triangle_multiplicative_update")
         a, b, reached = ctx.saved_tensors
         grad = grad * reached
         if ctx.outgoing:
