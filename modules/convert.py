@@ -10,12 +10,21 @@ from typing import Any
 from torch import nn
 
 from quantlib.errors import UnsupportedError
+from quantlib.modules.groups import find_groups, noted
 from quantlib.modules.head import LinearCrossEntropy
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.survey import Predicate, Survey
-from quantlib.modules.swap import FusedHead, FusedTriangle, replacements, swap_class
+from quantlib.modules.swap import FusedAttention, FusedHead, FusedMLP, FusedTriangle, replacements, swap_class
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 from quantlib.recipes.recipe import Recipe, check_recipe
+
+# Each kind of swapped class that `revert` undoes, and the attributes that go with it.
+_FUSED: dict[type[nn.Module], tuple[str, ...]] = {
+    FusedHead: ("head_recipe",),
+    FusedTriangle: ("recipe", "backend"),
+    FusedMLP: ("gated_form",),
+    FusedAttention: (),
+}
 
 
 def convert(
@@ -33,32 +42,39 @@ def convert(
     Args:
         recipe: Bind this recipe to the layers, which then need no `fp8_recipe` block. None keeps what is bound.
         skip: More layers to leave: globs that match whole parts of a name, or a predicate of (name, module).
-        fuse: With "head", a Hugging Face causal language model that is given labels in training computes its loss
-            with `linear_cross_entropy`, and returns no logits.
+        fuse: Any of "head", "mlp" and "qkv". With "head", a Hugging Face causal language model that is given labels
+            in training computes its loss with `linear_cross_entropy`, and returns no logits. With "mlp", gated MLPs
+            run as `GatedMLP` does. With "qkv", an attention's projections quantize and save their input once.
 
     Returns:
         A report of every layer, which prints as a table.
     """
     _check_model("convert", model)
     check_recipe("convert", recipe)
+    wanted = _listed(fuse)
+    if any(name not in ("head", "mlp", "qkv") for name in wanted):
+        raise ValueError(f'convert: fuse is {fuse!r}. Name any of "head", "mlp" and "qkv", as in fuse=("mlp", "qkv").')
     names: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
     skipped = _predicate(skip, [name for aliases in names.values() for name in aliases])
 
     # Everything is decided before anything changes, so an error leaves the model as it was.
-    fusions = _head_fusions(model, fuse)
+    fusions = _head_fusions(model, "head" in wanted)
     head_recipes = {head: recipe or getattr(owner, "head_recipe", None) for owner, head, _ in fusions}
     survey = Survey(model, skipped, head_recipes, recipe)
-    plan = [(module, *found) for module, aliases in names.items() if (found := survey.examine(module, aliases))]
-    entries = tuple(entry for _, entry, _ in plan)
+    plan = {module: found for module, aliases in names.items() if (found := survey.examine(module, aliases))}
+    entries = tuple(entry for entry, _ in plan.values())
     if not any(entry.converted for entry in entries):
         raise ValueError(
             f"convert: {type(model).__name__} has no nn.Linear or Conv1D layer to convert, and no triangle update. "
             "Check the model and `skip`. To convert a head, router or adapter, pass that layer itself; in a layer of "
             f"your own, call quantlib.linear.\n{ConversionReport(entries)}"
         )
-    for module, _, new_class in plan:
+    groups = find_groups(model, wanted, plan, recipe)
+    for group in groups:
+        group.fuse()
+    for module, (_, new_class) in plan.items():
         if new_class is not None:
             swap_class(module, new_class)
             if recipe is not None:
@@ -67,16 +83,13 @@ def convert(
         swap_class(owner, fused_class)
         vars(owner)["head_recipe"] = head_recipes[head]
     recipes = (
-        head_recipes.get(module, getattr(module, "recipe", None)) for module, entry, _ in plan if entry.converted
+        head_recipes.get(module, getattr(module, "recipe", None)) for module in plan if plan[module][0].converted
     )
-    return ConversionReport(entries, all(bound is not None for bound in recipes))
+    return ConversionReport(noted(plan, groups), all(bound is not None for bound in recipes))
 
 
-def _head_fusions(model: nn.Module, fuse: str | Iterable[str]) -> list[tuple[nn.Module, nn.Module, type[nn.Module]]]:
+def _head_fusions(model: nn.Module, wanted: bool) -> list[tuple[nn.Module, nn.Module, type[nn.Module]]]:
     """The language models whose heads are to be fused, or already are; each with its head and its class."""
-    wanted = _listed(fuse)
-    if any(name != "head" for name in wanted):
-        raise ValueError(f'convert: fuse is {fuse!r}, but the only thing to fuse is "head". Pass fuse=("head",).')
     if not wanted:
         owners: list[Any] = [module for module in model.modules() if isinstance(module, FusedHead)]
         return [(owner, owner.get_output_embeddings(), type(owner)) for owner in owners]
@@ -96,18 +109,17 @@ def revert(model: nn.Module) -> None:
     _check_model("revert", model)
     stock = {ours: theirs for theirs, ours in replacements().items()}
     for name, module in model.named_modules():
-        if "stock_class" in vars(type(module)) and isinstance(module, (FusedHead, FusedTriangle)):
-            stock[type(module)] = module.stock_class
-        if isinstance(module, (FusedHead, FusedTriangle, *stock)) and type(module) not in stock:
+        if "stock_class" in vars(type(module)) and issubclass(type(module), tuple(_FUSED)):
+            stock[type(module)] = vars(type(module))["stock_class"]
+        if isinstance(module, (*_FUSED, *stock)) and type(module) not in stock:
             raise UnsupportedError(
                 f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
                 "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."
             )
     for module in model.modules():
         if type(module) in stock:
-            vars(module).pop("head_recipe" if isinstance(module, FusedHead) else "recipe", None)
-            if isinstance(module, FusedTriangle):
-                vars(module).pop("backend", None)
+            for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):
+                vars(module).pop(name, None)
             swap_class(module, stock[type(module)])
         elif isinstance(module, (LinearCrossEntropy, TriangleMultiplicativeUpdate)):  # They have no stock class.
             module.recipe = None

@@ -1,6 +1,6 @@
 """`linear` and `Linear`."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from quantlib.formats import check_wide
 from quantlib.library import refuse_double_backward
-from quantlib.modules.products import forms, from_saved, operands, product, to_saved
+from quantlib.modules.products import forms, operands, to_saved
+from quantlib.modules.projection import gradients, output, projection_of
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe, check_recipe
 from quantlib.tensor import matrix_shape
@@ -20,40 +21,16 @@ class _FP8Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, training: bool
     ) -> Tensor:
         x_form, weight_form = forms(recipe.forward, dtype)
-        dgrad = forms(recipe.dgrad, dtype, training and x.requires_grad)
-        wgrad = forms(recipe.wgrad, dtype, training and weight.requires_grad)
-        # The weight is quantized on every call: fused optimizers and FSDP2 change it without changing its version.
-        weight_plain, weight_t = operands(weight, weight_form, dgrad[1])
-        x_plain, x_t = operands(x, x_form, wgrad[1])
-
+        ctx.layer = layer = projection_of(recipe, dtype, training, x.requires_grad, x.dtype, weight, bias)
+        x_plain, x_t = operands(x, x_form, layer.wgrad[1])
+        y, weight_t = output(x_plain, weight, bias, (weight_form, layer.dgrad[1]), dtype)
         ctx.save_for_backward(*to_saved(x_t), *to_saved(weight_t))
-        ctx.forms, ctx.in_features = (dgrad, wgrad), weight.shape[1]
-        ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and bias.requires_grad else None
-        ctx.column_major = weight.stride(0) == 1 and weight.stride(1) != 1
-        return product(x_plain, weight_plain, dtype, None if bias is None else bias.to(dtype))
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_double_backward("linear")
-        (dgrad, wgrad), (x_dtype, weight_dtype, bias_dtype) = ctx.forms, ctx.dtypes
-        x_data, x_scale, weight_data, weight_scale = ctx.saved_tensors
-        tokens, out_features = grad.shape
-        grad_plain, grad_t = operands(grad, dgrad[0], wgrad[0])
-
-        x_grad = weight_grad = None
-        if grad_plain is not None:
-            weight_t = from_saved(weight_data, weight_scale, (ctx.in_features, out_features), dgrad[1])
-            x_grad = product(grad_plain, weight_t, x_dtype)
-            del grad_plain  # Its memory can now hold the weight's gradient.
-        if grad_t is not None:
-            x_t = from_saved(x_data, x_scale, (ctx.in_features, tokens), wgrad[1])
-            # In the weight's own layout, so that autograd need not copy it.
-            if ctx.column_major:
-                weight_grad = product(x_t, grad_t, weight_dtype).t()
-            else:
-                weight_grad = product(grad_t, x_t, weight_dtype)
-        bias_grad = None if bias_dtype is None else grad.sum(0, dtype=bias_dtype)
-        return x_grad, weight_grad, bias_grad, None, None, None
+        return *gradients(ctx.layer, grad, ctx.saved_tensors), None, None, None
 
 
 def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
@@ -79,8 +56,12 @@ def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None) -
     return torch.get_autocast_dtype(device.type) if autocast else x.dtype
 
 
+def has_fp8(recipe: Recipe | None) -> TypeGuard[Recipe]:
+    return recipe is not None and not (recipe.forward is None and recipe.dgrad is None and recipe.wgrad is None)
+
+
 def linear_under(recipe: Recipe | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if recipe is None or (recipe.forward is None and recipe.dgrad is None and recipe.wgrad is None):
+    if not has_fp8(recipe):
         return F.linear(x, weight, bias)
     dtype = checked_dtype("linear", x, weight, bias)
     if x.ndim == 2:

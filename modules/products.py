@@ -55,7 +55,17 @@ def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: 
     assert isinstance(b, Tensor)
     # The operands are already cast; an autocast around `backward()` must not cast them again.
     with contextlib.nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
-        return F.linear(a, b, bias).to(out_dtype)
+        y = F.linear(a, b, bias)
+    # Compiled by torch 2.11, a Function that returns the result of a `.to` that did nothing gets a gradient of zeros.
+    return y if y.dtype == out_dtype else y.to(out_dtype)
+
+
+def accumulate(a: Operand | None, b: Operand | None, into: Tensor) -> Tensor:
+    """`into`, after `into += a @ b.T`."""
+    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+        multiply(a, b, Fusion("Accumulate", written=into), into.dtype, None)
+        return into
+    return into.add_(product(a, b, into.dtype))
 
 
 def to_saved(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:

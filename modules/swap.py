@@ -29,6 +29,19 @@ class FusedTriangle(nn.Module):
     backend: str | None = None
 
 
+class FusedMLP(nn.Module):
+    """Marks a gated MLP whose class has been swapped for one that runs `GatedMLP`'s kernels."""
+
+    stock_class: type[nn.Module]
+    gated_form: Any
+
+
+class FusedAttention(nn.Module):
+    """Marks an attention module whose class has been swapped for one whose projections share their input."""
+
+    stock_class: type[nn.Module]
+
+
 def derived_class(stock: Any, marker: type, forward: Callable[..., Any], maker: Callable[..., Any], *key: Any) -> Any:
     """A subclass of `stock` with another `forward`. Unpickling gets it from `maker(stock, *key)`."""
 

@@ -7,6 +7,7 @@ from quantlib.modules.convert import convert, revert
 from quantlib.modules.cross_entropy import cross_entropy
 from quantlib.modules.head import LinearCrossEntropy, linear_cross_entropy
 from quantlib.modules.linear import Linear, linear
+from quantlib.modules.mlp import GatedMLP
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, SubchannelQuantizer
 from quantlib.recipes.context import bind_recipe, fp8_recipe
@@ -21,6 +22,7 @@ __all__ = [
     "BlockQuantizer",
     "BlockScaling",
     "DGelu",
+    "GatedMLP",
     "Gelu",
     "Linear",
     "LinearCrossEntropy",

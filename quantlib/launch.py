@@ -3,11 +3,12 @@
 `torch.empty` and `kernel[grid](...)` work their arguments out anew on every call, which costs more than the work.
 """
 
+import contextlib
 import functools
 import math
 import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -130,3 +131,36 @@ def launch(
     bases = *tensors, *(d and d.base for d in descriptors)
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in bases)
     _remembered(kernel, programs, scalars, config, dtypes)(*tensors, descriptors=descriptors)
+
+
+class Request(NamedTuple):
+    """One call of a `Launch`, which may be made later, or many times."""
+
+    launch: Launch
+    tensors: tuple[Any, ...]
+    descriptors: tuple[Any, ...]
+
+    def compile(self) -> Any:
+        """The kernel's binary. Nothing is launched."""
+        kernel, arguments = self.launch.kernel, (*self.descriptors, *self.tensors, *self.launch.scalars)
+        return kernel.warmup(*arguments, grid=(self.launch.programs,), **self.launch.config.options)
+
+    def start(self) -> None:
+        _start(self.launch, *self.tensors, descriptors=self.descriptors)
+
+
+_start = Launch.__call__
+
+
+@contextlib.contextmanager
+def intercepted(handle: Callable[[Request], None]) -> Iterator[None]:
+    """Inside the block, every launch on every thread goes to `handle`. A hook in `Launch` would cost all the others."""
+
+    def divert(launch: Launch, *tensors: Any, descriptors: tuple[Any, ...] = ()) -> None:
+        handle(Request(launch, tensors, descriptors))
+
+    before, Launch.__call__ = Launch.__call__, divert  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Launch.__call__ = before  # type: ignore[method-assign]

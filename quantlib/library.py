@@ -32,7 +32,7 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     op = getattr(torch.ops.quantlib, name).default
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    if "!" in schema:  # PyTorch takes no derivative for an op that writes to an argument. No layer uses one.
+    if "!" in schema:  # PyTorch takes no derivative for an op that writes to an argument.
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     else:
         torch.library.register_autograd(op, _refuse_backward, lib=_LIBRARY)

@@ -1,7 +1,10 @@
 """What a device can do, as plain data. The only place that probes a device."""
 
+import contextlib
 import functools
 import importlib.util
+import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,8 @@ import torch
 TRITON_ARCHS = ("sm_89", "sm_90", "sm_100", "sm_120")
 # The kernels without FP8 compile for these too.
 WIDE_ARCHS = ("sm_80", "sm_86", "gfx942")
+# What QUANTLIB_DISABLE can turn off: every Gluon kernel, a GEMM backend, and every table but the default one.
+SWITCHES = ("hopper", "cublaslt", "tuning")
 
 
 class Target(NamedTuple):
@@ -20,6 +25,10 @@ class Target(NamedTuple):
     shared_memory: int = 0  # bytes that one thread block may use
     cuda: tuple[int, ...] = ()  # the toolkit that PyTorch was built with
     triton: tuple[int, ...] = ()  # its release, if it is installed
+    # Frozen sets keep their hash, which every launch asks for.
+    disabled: frozenset[str] = frozenset()  # of `SWITCHES`
+    # Configs that replace those of every table. Launchers key their caches by the target, so none needs clearing.
+    forced: frozenset[Any] = frozenset()
 
     @property
     def casts_via_fp16(self) -> bool:
@@ -31,23 +40,54 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])
 
 
-@functools.cache
-def target_of(device: torch.device) -> Target:
+def disabled_switches() -> frozenset[str]:
+    words = frozenset(os.environ.get("QUANTLIB_DISABLE", "").lower().replace(",", " ").split())
+    if unknown := sorted(words.difference(SWITCHES)):
+        raise ValueError(
+            f"QUANTLIB_DISABLE names {unknown[0]!r}. Use any of {', '.join(SWITCHES)}, with commas between, "
+            "or unset it."
+        )
+    return words
+
+
+def _probe(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device.type, name=device.type.upper())
     gpu: Any = torch.cuda.get_device_properties(device)
     triton = _release(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else ()
+    common = Target("", name=gpu.name, sms=gpu.multi_processor_count, triton=triton, disabled=disabled_switches())
     if torch.version.cuda is None:
-        return Target("amd", gpu.gcnArchName.split(":")[0], gpu.name, gpu.multi_processor_count, triton=triton)
-    return Target(
+        return common._replace(vendor="amd", arch=gpu.gcnArchName.split(":")[0])
+    return common._replace(
         vendor="nvidia",
         arch=f"sm_{gpu.major}{gpu.minor if gpu.major < 10 else 0}",
-        name=gpu.name,
-        sms=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,
         cuda=_release(torch.version.cuda),
-        triton=triton,
     )
+
+
+_assumed: list[Target] = []
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    return _assumed[-1] if _assumed else _probe(device)
+
+
+@contextlib.contextmanager
+def assuming(target: Target) -> Iterator[None]:
+    """Every device is `target` inside the block, on every thread."""
+    _assumed.append(target)
+    target_of.cache_clear()
+    try:
+        yield
+    finally:
+        _assumed.pop()
+        target_of.cache_clear()
+
+
+def switch_refusal(switch: str, target: Target) -> str | None:
+    return f"is turned off by QUANTLIB_DISABLE={switch}" if switch in target.disabled else None
 
 
 def triton_refusal(target: Target, fp8: bool = True) -> str | None:
@@ -67,7 +107,7 @@ def gluon_refusal(target: Target, releases: tuple[tuple[int, int], ...]) -> str 
     """The same for a Gluon kernel for Hopper that has been verified on these Triton releases."""
     if target.arch != "sm_90":
         return f"runs on Hopper GPUs only, not on {target.name}"
-    if reason := triton_refusal(target):
+    if reason := switch_refusal("hopper", target) or triton_refusal(target):
         return reason
     if target.triton not in releases:
         return "has not been verified on Triton {}.{}".format(*target.triton)

@@ -7,6 +7,7 @@ it stands in for the device tier.
 import contextlib
 import importlib.util
 import os
+import tempfile
 import warnings
 from unittest import mock
 
@@ -17,6 +18,14 @@ from hypothesis import HealthCheck, settings
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 INTERPRETING = not HAS_GPU and importlib.util.find_spec("triton") is not None
 ON_GPU = ("cuda", "cublaslt", "hopper", "portable")
+_CACHE = tempfile.TemporaryDirectory(prefix="quantlib-tests-")
+
+# The developer's own table and switches must not reach the tests.
+for variable in ("QUANTLIB_TUNING_TABLE", "QUANTLIB_DISABLE"):
+    os.environ.pop(variable, None)
+# Hugging Face's downloads would follow the cache folder.
+os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
 
 if INTERPRETING:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -153,3 +162,18 @@ def no_launches():
     before = launches.copy()
     yield
     assert launches == before
+
+
+@pytest.fixture
+def user_cache(tmp_path, monkeypatch):
+    """An empty cache folder, of which the library has read nothing yet. Call it to have the library read again."""
+    from quantlib.tuning import config_for, table
+
+    def forget():
+        config_for.cache_clear()
+        table._load.cache_clear()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    forget()
+    yield forget
+    forget()

@@ -11,6 +11,7 @@ from tests.support.training import expect_gemms
     [
         ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
         ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
+        ("fusion", 9 + 3 * 7 + 2),  # an MLP, and a model of one block
         ("triangle", 0),  # On a CPU the reference emulates its FP8.
     ],
 )

@@ -1,23 +1,36 @@
-"""Each shipped config compiles for its GPUs, fits their shared memory, and keeps its values in registers."""
-
-import json
+"""`make compile` checks the shipped kernels. This checks that it would notice a bad one."""
 
 import pytest
 
-from quantlib.target import TRITON_ARCHS, WIDE_ARCHS
 from tests.support.process import python
-from tests.support.targets import EVERY_GPU
 
 pytest.importorskip("triton")
 
+SCRIPT = """
+import torch
+from quantlib.ops.rescale.api import rescale_
+from quantlib.tuning.config import shipped_config
+from tests.support import offline
 
-@pytest.mark.parametrize("arch", TRITON_ARCHS + WIDE_ARCHS)
-def test_kernels_fit(arch):
-    kernels = json.loads(python("-m", "tests.support.offline", arch))
-    expected = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward"}
-    expected |= {"quantize", "quantize_planes", "gemm"} if arch in TRITON_ARCHS else set()
-    expected |= {"project", "finish", "finish_backward", "project_backward"} if arch == "sm_90" else set()
-    assert {name.split("_kernel")[0] for name in kernels} >= expected
-    for name, usage in kernels.items():
-        assert usage["shared"] <= EVERY_GPU[arch].shared_memory, name
-        assert usage["spills_in_main_loop"] == 0, name
+def measured(**fields):
+    forced = frozenset([shipped_config("rescale", "sm_89")._replace(**fields)])
+    def case():
+        with offline.pretend(offline.EVERY_GPU["sm_89"]._replace(forced=forced)):
+            rescale_(torch.ones(2, 16), torch.ones(2))
+    offline.cases_for = lambda arch: {"case": case}
+    return offline.measure("sm_89", "case")
+
+sound = measured()
+for rows in sound, measured(warps=1, tile_n=2048, registers=24), measured(tile_n=3), [sound[0] | {"shared": 2**17}]:
+    print([fault[:90] for fault in offline.faults("sm_89", rows)])
+print(offline.omissions("sm_89", sound))
+"""
+
+
+def test_each_kind_of_fault_is_reported():
+    sound, spilling, broken, too_big, missing = python("-c", SCRIPT).splitlines()
+    assert sound == "[]"
+    assert "rescale_kernel (case) spills in its main loop" in spilling
+    assert "case does not compile" in broken
+    assert "131,072 bytes of shared memory" in too_big
+    assert "no case compiled gemm" in missing

@@ -17,6 +17,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from quantlib.errors import UnsupportedError
 from quantlib.modules.head import checked_settings, head_under
 from quantlib.modules.linear import Linear
+from quantlib.modules.stand_in import StandIn
 from quantlib.modules.swap import FusedHead, derived_class, has_foreign_forward, has_hooks
 from quantlib.recipes.context import active_recipe
 
@@ -50,19 +51,9 @@ class _Logits:
         return cap
 
 
-class _StandIn:
-    """`model`, with some attributes replaced."""
-
-    def __init__(self, model: nn.Module, replaced: dict[str, Any]) -> None:
-        self._stood_for, self._replaced = model, replaced
-
-    def __getattr__(self, name: str) -> Any:
-        return self._replaced[name] if name in self._replaced else getattr(self._stood_for, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("_stood_for", "_replaced"):
-            raise UnsupportedError(f"its forward sets an attribute of the model, {name}, which a fused head would lose")
-        object.__setattr__(self, name, value)
+class _StandIn(StandIn):
+    def _assign(self, name: str, value: Any) -> None:
+        raise UnsupportedError(f"its forward sets an attribute of the model, {name}, which a fused head would lose")
 
 
 def _head_name(model: Any) -> str | None:

@@ -2,12 +2,28 @@
 
 import argparse
 
+import torch
+
 
 class UsageError(Exception):
     """A mistake that the user can fix. It is printed without a traceback."""
+
+
+class Failed(Exception):
+    """The command ran to its end, and has already printed what went wrong."""
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    description = "the limit for each check, its compiling included (default: 180)"
+    parser.add_argument("--timeout", type=positive, default=180, metavar="SECONDS", help=description)
+
+
+def first_device() -> torch.device:
+    """The first GPU of CUDA_VISIBLE_DEVICES, or else the CPU."""
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

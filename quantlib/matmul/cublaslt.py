@@ -11,14 +11,14 @@ from quantlib.formats import E4M3, SUBCHANNEL, TILE, dtype_name
 from quantlib.launch import aligned
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem, common_refusal
-from quantlib.target import Target
+from quantlib.target import Target, switch_refusal
 from quantlib.tensor import QuantizedTensor
 
 _SCALING = {SUBCHANNEL: F.ScalingType.BlockWise1x128, TILE: F.ScalingType.BlockWise128x128}
 
 
 def refusal(problem: Problem, target: Target) -> str | None:
-    if reason := common_refusal(problem):
+    if reason := common_refusal(problem) or switch_refusal("cublaslt", target):
         return reason
     if target.arch != "sm_90":
         return f"has blockwise scales on Hopper GPUs only, not on {target.name}"

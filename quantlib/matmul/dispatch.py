@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
-from quantlib.matmul import cublaslt, hopper, portable, reference
+from quantlib.matmul import cublaslt, few_rows, hopper, portable, reference
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem
 from quantlib.target import Target
@@ -40,9 +40,10 @@ class Explanation:
 
 
 def _fastest_first(problem: Problem, target: Target) -> tuple[str, ...]:
-    if portable.is_launch_bound(problem, target):
-        return "triton", "cublaslt", "reference"  # Its launch takes a fraction of the others'.
-    if target.arch != "sm_90" or not hopper.beats_portable(problem, target):
+    # The portable kernel's launch takes a fraction of the others'.
+    if portable.is_launch_bound(problem, target) or few_rows.beats_cublaslt(problem, target):
+        return "triton", "cublaslt", "reference"
+    if target.arch != "sm_90" or few_rows.takes(problem) or not hopper.beats_portable(problem, target):
         return "cublaslt", "triton", "reference"
     if hopper.beats_cublaslt(problem, target):
         return "hopper", "cublaslt", "triton", "reference"

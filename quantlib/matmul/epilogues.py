@@ -62,6 +62,12 @@ class Fusion(NamedTuple):
     read: Tensor | None = None  # DGelu's pre-activation
     written: Tensor | None = None  # the caller's tensor that takes a result
 
+    @property
+    def variant(self) -> tuple[torch.dtype | None, torch.dtype | None]:
+        """What a kernel is compiled for, beyond what the `Problem` says."""
+        read, written = self.read, self.written
+        return None if read is None else read.dtype, None if written is None else written.dtype
+
 
 NO_FUSION = Fusion()
 

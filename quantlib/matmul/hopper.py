@@ -1,32 +1,31 @@
 """The "hopper" backend: a persistent, warp-specialized kernel for large products on sm_90."""
 
 import functools
+from collections.abc import Hashable
+from typing import Any
 
 from torch import Tensor
 
-from quantlib.formats import BLOCK, SUBCHANNEL, TILE
-from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate, descriptor
+from quantlib.formats import BLOCK, TILE
+from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.epilogues import Fusion
+from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, gluon_refusal
 from quantlib.tensor import QuantizedTensor, ceil_div
-from quantlib.tuning import Config
+from quantlib.tuning import config_for
 
 # Gluon is experimental, and a miscompiled barrier hangs. So a release is listed only once the tests have run on it.
-TRITON_RELEASES = ((3, 6),)
+TRITON_RELEASES = ((3, 6), (3, 8), (3, 9))
 
-# The kernel is written for these. Three warpgroups start with 168 registers a thread, and then share them out.
-_CONFIG = Config(warps=4, tile_m=256, tile_n=128, registers=168)
+_TILE_M, _TILE_N, _HALF = 256, 128, 64  # The kernel is written for these. Its epilogue takes `_HALF` rows at a time.
+_RESIDENT_BYTES = 2**24
 _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
 
 
 def refusal(problem: Problem, target: Target) -> str | None:
     if reason := common_refusal(problem) or gluon_refusal(target, TRITON_RELEASES):
         return reason
-    if problem.blocks[0] != SUBCHANNEL:
-        return "needs 1x128 scales on the first operand"
-    if problem.epilogue not in (None, "Bias", "Accumulate"):
-        return f"cannot fuse {problem.epilogue}"
     if 0 in problem[:3]:
         return "cannot take an empty operand"
     if max(problem.batch * problem.m, problem.batch * problem.n, problem.k) > _LARGEST_SIDE:
@@ -35,7 +34,7 @@ def refusal(problem: Problem, target: Target) -> str | None:
 
 
 def _tiles(problem: Problem, height: int) -> int:
-    return problem.batch * ceil_div(problem.m, height) * ceil_div(problem.n, _CONFIG.tile_n)
+    return problem.batch * ceil_div(problem.m, height) * ceil_div(problem.n, _TILE_N)
 
 
 def beats_portable(problem: Problem, target: Target) -> bool:
@@ -43,37 +42,50 @@ def beats_portable(problem: Problem, target: Target) -> bool:
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
-    """It leads only with whole vectors to store, and no more idle SMs than shorter tiles leave."""
+    """Its lead must cover the SMs that its tall tiles leave idle. It has none with misaligned rows or a tiled `a`."""
+    a_tiled, b_tiled = problem.tiled
+    lead, least_busy = (1.12 if problem.k <= 1024 else 1.04, 0.8) if b_tiled else (1.0, 0.9)
     waves, short_waves = (ceil_div(_tiles(problem, height), target.sms) for height in (256, 128))
-    busy = problem.m * problem.n >= 0.8 * waves * target.sms * _CONFIG.tile_m * _CONFIG.tile_n
-    return problem.n % 16 == 0 and busy and 2 * waves <= 1.07 * short_waves
+    busy = problem.m * problem.n / (waves * target.sms * _TILE_M * _TILE_N)
+    return not a_tiled and problem.n % 8 == 0 and busy >= least_busy and 2 * waves <= lead * short_waves
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _launch(problem: Problem, target: Target, *limited: bool) -> Launch:
-    """`limited` says which parts of the extent are given, which needs a launch each."""
+def _launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> Launch:
     from quantlib.matmul.hopper_kernel import gemm_kernel  # Triton may be absent.
 
-    m, n, k = problem[:3]
-    batch = problem.batch if problem.batch > 1 else None
-    scalars = m, n, ceil_div(k, BLOCK), *problem.scale_strides, batch, problem.epilogue == "Accumulate"
-    return Launch(gemm_kernel, min(_tiles(problem, _CONFIG.tile_m), target.sms), scalars, _CONFIG)
+    (m, n, k), config = problem[:3], config_for("gemm_hopper", target)
+    # If all of `b` stays in L2, wide waves read each operand from memory once.
+    group = max(config.group // 2, 1) if problem.batch == 1 and n * k <= _RESIDENT_BYTES else config.group
+    sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, group, problem.batch if problem.batch > 1 else None
+    programs = min(_tiles(problem, _TILE_M), target.sms)
+    return Launch(gemm_kernel, programs, (*sizes, problem.epilogue or "", tanh), config)
+
+
+def _boxes(matrix: Tensor | None, n: int, width: int) -> Any:
+    """The descriptor of an epilogue's 16-bit matrix whose rows are all aligned. Others go through pointers."""
+    if matrix is None or matrix.itemsize != 2 or n % 8 or matrix.data_ptr() % 16:
+        return None
+    return descriptor(matrix if matrix.ndim == 2 else matrix.view(-1, n), _HALF, width)
 
 
 def run(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
 ) -> Tensor:
-    out = fusion.written
-    if out is None:
-        (out,) = allocate([((problem.batch * problem.m, problem.n), problem.out_dtype)], a.device)
-    tiled = b.block == TILE
-    descriptors = (
-        descriptor(a._data, _CONFIG.tile_m, BLOCK),
-        descriptor(b._data, _CONFIG.tile_n, BLOCK),
-        descriptor(a._scale, _CONFIG.tile_m),
-        None if tiled else descriptor(b._scale, _CONFIG.tile_n),
+    outputs = Outputs(problem, fusion, _HALF, a.device)
+    out, _, read, written = outputs.tensors
+    operands = (
+        descriptor(a._data, _TILE_M, BLOCK),
+        descriptor(b._data, _TILE_N, BLOCK),
+        None if a.block == TILE else descriptor(a._scale, _TILE_M),
+        None if b.block == TILE else descriptor(b._scale, _TILE_N),
     )
-    bias = None if fusion.bias is None else fusion.bias.contiguous()
-    launch = _launch(problem, target, extent.rows is not None, extent.terms is not None)
-    launch(out, bias, b._scale if tiled else None, *extent, descriptors=descriptors)
-    return out
+    boxes = (
+        _boxes(out, problem.n, _TILE_N // 2),
+        _boxes(written if fusion.kind == "Gelu" else None, problem.n, _TILE_N // 2),
+        _boxes(out if fusion.kind == "Accumulate" else read, problem.n, _TILE_N),
+    )
+    variant = fusion.variant, extent.variant, *[box is None for box in boxes]
+    launch = _launch(problem, variant, fusion.approximate == "tanh", target)
+    launch(a._data, a._scale, b._scale, *outputs.tensors, *extent, descriptors=operands + boxes)
+    return outputs.finish()

@@ -10,25 +10,18 @@ or the loads of the scales can cost 15%, so measure any change to `_multiply`.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from quantlib.matmul.hopper_epilogue import PRODUCT, finish, load_bias, sum_rows
+from quantlib.matmul.hopper_primitives import async_load, barrier, barriers, buffers, reinterpret
 
 STAGES = gl.constexpr(4)
-# Rows of tiles that sweep the columns together, so that one wave of tiles covers a square of the output.
-GROUP = gl.constexpr(8)
-
-barrier = gl.thread_barrier if hasattr(gl, "thread_barrier") else gl.barrier  # Renamed after Triton 3.6.
-
-_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
-# A few shuffles from `_PRODUCT`, with four neighbours in each thread: 16-bit stores then fill whole 32-byte sectors.
-SECTORS = gl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 16], [8, 0], [0, 32], [0, 64]],
-        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 128],
-    )
-)
 
 
 @gluon.jit
@@ -38,22 +31,25 @@ def _tile_count(m: gl.tensor, n: gl.tensor, batch: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _corner(tile: gl.tensor, m: gl.tensor, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    per_group = GROUP * gl.cdiv(n, 128)
-    first, within = tile // per_group * GROUP, tile % per_group
-    height = gl.minimum(gl.cdiv(m, 256) - first, GROUP)
+def _corner(tile: gl.tensor, sizes: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+    """`group` rows of tiles sweep the columns together, so that a wave of tiles reads few rows of either operand."""
+    m, n, _, _, _, group = sizes
+    per_group = group * gl.cdiv(n, 128)
+    first, within = tile // per_group * group, tile % per_group
+    height = gl.minimum(gl.cdiv(m, 256) - first, group)
     return (first + within % height) * 256, within // height * 128
 
 
 @gluon.jit
-def _place(tile: gl.tensor, m: gl.tensor, n: gl.tensor, batch: gl.tensor) -> gl.tuple:
+def _place(tile: gl.tensor, sizes: gl.tuple, batch: gl.tensor) -> gl.tuple:
     """A tile's first row and column in the result, its first row in `b`, and the row at which its matrix ends."""
+    m, n = sizes[0], sizes[1]
     if batch is None:
-        row, column = _corner(tile, m, n)
+        row, column = _corner(tile, sizes)
         place = row, column, column, m
     else:
         index = tile // _tile_count(m, n, None)
-        row, column = _corner(tile % _tile_count(m, n, None), m, n)
+        row, column = _corner(tile % _tile_count(m, n, None), sizes)
         place = index * m + row, column, index * n + column, index * m + m
     return place
 
@@ -65,39 +61,63 @@ def _slot(count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor, TILED: gl.constexpr) -> None:
-    a, b, a_scales, b_scales = sources
-    a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
-    m, n, steps, a_stride, b_stride = sizes
-    count = 0
-    for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
-        row, _, column, _ = _place(tile, m, n, batch)
-        for step in range(steps):
-            stage, phase = _slot(count)
-            mbarrier.wait(empty.index(stage), phase ^ 1)
-            arrived = full.index(stage)
-            mbarrier.expect(arrived, (256 + 128) * 128 + (256 if TILED else 256 + 128) * 4)
-            # Past an edge, data reads as zeros and scales as those of the next step. No such row or column is stored.
-            tma.async_copy_global_to_shared(a, [row, step * 128], arrived, a_tiles.index(stage))
-            tma.async_copy_global_to_shared(b, [column, step * 128], arrived, b_tiles.index(stage))
-            tma.async_copy_global_to_shared(a_scales, [step * a_stride + row], arrived, row_scales.index(stage))
-            if not TILED:
-                tma.async_copy_global_to_shared(
-                    b_scales, [step * b_stride + column], arrived, column_scales.index(stage)
-                )
-            count += 1
+def _claim(
+    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, BYTES: gl.constexpr
+) -> gl.tuple:
+    """Wait until a stage is free. Returns it, and the barrier that its loads complete."""
+    stage, phase = _slot(count)
+    mbarrier.wait(empty.index(stage), phase ^ 1)
+    mbarrier.expect(full.index(stage), BYTES)
+    return stage, full.index(stage)
 
 
 @gluon.jit
-def _promote(
-    partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor, TILED: gl.constexpr
-) -> gl.tensor:
+def _room(
+    a_tiles: gl.shared_memory_descriptor, read: tma.tensor_descriptor, stage: gl.tensor, GROUP: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A warpgroup's rows of `a` in a stage, as a box of `read`."""
+    return reinterpret(a_tiles, read.dtype, [2 * STAGES, 64, 128], read.layout).index(2 * stage + GROUP)
+
+
+@gluon.jit
+def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor) -> None:
+    a, b, a_scales, b_scales, read = sources
+    a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
+    m, n, steps, a_stride, b_stride, _ = sizes
+    SCALES: gl.constexpr = (0 if a_scales is None else 256) + (0 if b_scales is None else 128)
+    count = 0
+    for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
+        row, _, column, _ = _place(tile, sizes, batch)
+        for step in range(steps):
+            stage, arrived = _claim(full, empty, count, (256 + 128) * 128 + SCALES * 4)
+            # Past an edge, data reads as zeros and scales as those of the next step. No such row or column is stored.
+            async_load(a, [row, step * 128], arrived, a_tiles.index(stage))
+            async_load(b, [column, step * 128], arrived, b_tiles.index(stage))
+            fence_async_shared()  # Unlike the tiles, the stage's last scales were read by plain loads.
+            if a_scales is not None:
+                async_load(a_scales, [step * a_stride + row], arrived, row_scales.index(stage))
+            if b_scales is not None:
+                async_load(b_scales, [step * b_stride + column], arrived, column_scales.index(stage))
+            count += 1
+        if read is not None:
+            # What the epilogue reads follows as two more steps, so that it arrives during the last products.
+            for half in range(2):
+                stage, arrived = _claim(full, empty, count, 256 * 128)
+                for group in gl.static_range(2):
+                    corner = row + 128 * group + 64 * half, column
+                    async_load(read, corner, arrived, _room(a_tiles, read, stage, group))
+                count += 1
+
+
+@gluon.jit
+def _promote(partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor) -> gl.tensor:
     """`total + partial * rows * columns`, in cuBLASLt's order. Multiplying two vectors of scales first is 10% slower.
 
     Impure assembly, so that the compiler cannot sink it past the next product: that keeps two partials and spills.
     """
-    if TILED:
-        operands = partial, (rows * columns)[:, None], total
+    if len(rows.shape) + len(columns.shape) == 1:
+        scale = (rows * columns)[:, None] if len(rows.shape) == 1 else (rows * columns)[None, :]
+        operands = partial, scale, total
         total = gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
     else:
         CODE: gl.constexpr = "{ .reg .f32 t; mul.rn.f32 t, $1, $2; fma.rn.f32 $0, t, $3, $4; }"
@@ -107,64 +127,56 @@ def _promote(
 
 
 @gluon.jit
-def _store(
-    total: gl.tensor, out: gl.tensor, bias: gl.tensor, corner: gl.tuple, sizes: gl.tuple, ACCUMULATE: gl.constexpr
-) -> None:
-    first_row, first_column = corner
-    m, n = sizes
-    if bias is not None:
-        index = first_column + gl.arange(0, 128, gl.SliceLayout(0, _PRODUCT))
-        total += gl.load(bias + index, mask=index < n).to(gl.float32)[None, :]
-    LAYOUT: gl.constexpr = _PRODUCT if out.dtype.element_ty == gl.float32 else SECTORS
-    row = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None]
-    column = first_column + gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
-    pointers, inside = out + row.to(gl.int64) * n + column, (row < m) & (column < n)
-    if ACCUMULATE:
-        old = gl.load(pointers, mask=inside)
-    # The branch also keeps ptxas from spreading those loads among their uses, which waits for memory many times.
-    if first_row < m:
-        if ACCUMULATE:
-            total += gl.convert_layout(old, _PRODUCT).to(gl.float32)
-        gl.store(pointers, gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT), mask=inside)
-
-
-@gluon.jit
 def _multiply(
-    out: gl.tensor,
-    bias: gl.tensor,
-    tile_scales: gl.tensor,
+    operands: gl.tuple,
+    tensors: gl.tuple,
+    boxes: gl.tuple,
     ring: gl.tuple,
     sizes: gl.tuple,
     batch: gl.tensor,
     FIRST: gl.constexpr,
-    ACCUMULATE: gl.constexpr,
+    A_TILED: gl.constexpr,
+    B_TILED: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    TANH: gl.constexpr,
 ) -> None:
     """One warpgroup's work: the 128 rows of each tile that start at `FIRST`."""
-    TILED: gl.constexpr = tile_scales is not None
+    a_data, a_scales, b_scales = operands
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
-    m, n, steps, _, b_stride = sizes
+    m, n, steps, a_stride, b_stride, _ = sizes
+    own, read = (boxes[0], boxes[1], boxes[2].index(FIRST // 128)), boxes[3]
+    # A loop halves a long epilogue's code, which runs too seldom to stay in the instruction cache. With pointers to
+    # keep as well, it would spill.
+    BY_TMA: gl.constexpr = own[0] is not None and (tensors[3] is None or own[1] is not None)
+    LOOPED: gl.constexpr = read is not None or (EPILOGUE == "Gelu" and BY_TMA)
+    if EPILOGUE == "BiasGrad":
+        sum_rows(a_data, a_scales, tensors[3], sizes, FIRST // 128 * gl.num_programs(0) + gl.program_id(0), A_TILED)
     count = 0
     for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
-        row, column, b_row, end = _place(tile, m, n, batch)
-        partial = gl.zeros((64, 128), gl.float32, _PRODUCT)
+        row, column, b_row, end = _place(tile, sizes, batch)
+        partial = gl.zeros((64, 128), gl.float32, PRODUCT)
         top, bottom = partial, partial
         stage, phase = _slot(count)
         mbarrier.wait(full.index(stage), phase)
         for step in range(steps):
             stage = _slot(count)[0]
-            if TILED:
-                columns = gl.load(tile_scales + (b_row // 128 * b_stride + step))
+            if A_TILED:
+                rows = gl.load(a_scales + (gl.minimum(row + FIRST, end - 1) // 128 * a_stride + step))
+            if B_TILED:
+                columns = gl.load(b_scales + (b_row // 128 * b_stride + step))
             a, b = a_tiles.index(stage), b_tiles.index(stage).permute((1, 0))
 
             pending = warpgroup_mma(a.slice(FIRST, 64), b, partial, use_acc=False, is_async=True)
-            rows = row_scales.index(stage).slice(FIRST, 64).load(gl.SliceLayout(1, _PRODUCT))
-            if not TILED:
-                columns = column_scales.index(stage).load(gl.SliceLayout(0, _PRODUCT))
+            if not A_TILED:
+                rows = row_scales.index(stage).slice(FIRST, 64).load(gl.SliceLayout(1, PRODUCT))
+            if not B_TILED:
+                columns = column_scales.index(stage).load(gl.SliceLayout(0, PRODUCT))
             partial = warpgroup_mma_wait(0, deps=[pending])
-            top = _promote(partial, rows, columns, top, TILED)
+            top = _promote(partial, rows, columns, top)
 
             pending = warpgroup_mma(a.slice(FIRST + 64, 64), b, partial, use_acc=False, is_async=True)
-            rows = row_scales.index(stage).slice(FIRST + 64, 64).load(gl.SliceLayout(1, _PRODUCT))
+            if not A_TILED:
+                rows = row_scales.index(stage).slice(FIRST + 64, 64).load(gl.SliceLayout(1, PRODUCT))
             count += 1
             # Wait for the next stage while the tensor cores are busy, not at the top of the loop.
             next_stage, next_phase = _slot(count)
@@ -172,20 +184,45 @@ def _multiply(
             partial = warpgroup_mma_wait(0, deps=[pending])
             barrier()  # One thread frees the stage for all four warps.
             mbarrier.arrive(empty.index(stage))
-            bottom = _promote(partial, rows, columns, bottom, TILED)
-        _store(top, out, bias, (row + FIRST, column), (end, n), ACCUMULATE)
-        _store(bottom, out, bias, (row + FIRST + 64, column), (end, n), ACCUMULATE)
+            bottom = _promote(partial, rows, columns, bottom)
+        if tensors[1] is not None:
+            bias = load_bias(tensors[1], column, n)
+            top, bottom = top + bias, bottom + bias
+        if not LOOPED:
+            finish(top, None, tensors, own, (row + FIRST, column, end, n), EPILOGUE, TANH)
+            finish(bottom, None, tensors, own, (row + FIRST + 64, column, end, n), EPILOGUE, TANH)
+        else:
+            for half in range(2):
+                loaded = None
+                if read is not None:
+                    stage, phase = _slot(count)
+                    mbarrier.wait(full.index(stage), phase)
+                    loaded = _room(a_tiles, read, stage, FIRST // 128).load(PRODUCT)
+                    fence_async_shared()  # A barrier alone lets TMA overwrite what is still being read.
+                    barrier()
+                    mbarrier.arrive(empty.index(stage))
+                    count += 1
+                finish(top, loaded, tensors, own, (row + FIRST + 64 * half, column, end, n), EPILOGUE, TANH)
+                top = bottom
+    tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "batch"])
+@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "batch"])
 def gemm_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    a_scales: tma.tensor_descriptor,
-    b_scales: tma.tensor_descriptor,
+    row_scales: tma.tensor_descriptor,
+    column_scales: tma.tensor_descriptor,
+    out_boxes: tma.tensor_descriptor,
+    written_boxes: tma.tensor_descriptor,
+    read_boxes: tma.tensor_descriptor,
+    a_data: gl.tensor,
+    a_scales: gl.tensor,
+    b_scales: gl.tensor,
     out: gl.tensor,
     bias: gl.tensor,
-    tile_scales: gl.tensor,
+    read: gl.tensor,
+    written: gl.tensor,
     live_rows: gl.tensor,
     live_terms: gl.tensor,
     m: gl.tensor,
@@ -193,36 +230,38 @@ def gemm_kernel(
     steps: gl.tensor,
     a_stride: gl.tensor,
     b_stride: gl.tensor,
+    group: gl.tensor,
     batch: gl.tensor,
-    ACCUMULATE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    TANH: gl.constexpr,
 ) -> None:
-    """The first four are TMA descriptors. B's scales come as `b_scales` if 1x128, and else as `tile_scales`."""
+    """An operand with 128x128 scales has no descriptor for them, and nor has a matrix that TMA cannot take."""
+    A_TILED: gl.constexpr = row_scales is None
+    B_TILED: gl.constexpr = column_scales is None
     if live_rows is not None:
         m = gl.minimum(m, gl.load(live_rows))
     if live_terms is not None:
         live_steps = gl.load(live_terms) // 128
         steps = gl.minimum(steps, gl.maximum(live_steps, 1))
-        if ACCUMULATE:
+        if EPILOGUE == "Accumulate":
             m = gl.where(live_steps > 0, m, 0)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=2)
+    VECTOR: gl.constexpr = gl.NVMMASharedLayout(0, element_bitwidth=32, rank=1)
     ring = (
-        gl.allocate_shared_memory(a.dtype, [STAGES, 256, 128], a.layout),
-        gl.allocate_shared_memory(b.dtype, [STAGES, 128, 128], b.layout),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 256], a_scales.layout),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 128], a_scales.layout),
-        full,
-        empty,
+        buffers(a, STAGES),
+        buffers(b, STAGES),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 128], VECTOR),
+        barriers(STAGES, 1),
+        barriers(STAGES, 2),
     )
-    sizes = m, n, steps, a_stride, b_stride
+    staging = gl.allocate_shared_memory(gl.float16, [2, 64, 64], gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
+    operands, tensors = (a_data, a_scales, b_scales), (out, bias, read, written)
+    boxes, sizes = (out_boxes, written_boxes, staging, read_boxes), (m, n, steps, a_stride, b_stride, group)
     gl.warp_specialize(
         [
-            (_multiply, (out, bias, tile_scales, ring, sizes, batch, 0, ACCUMULATE)),
-            (_multiply, (out, bias, tile_scales, ring, sizes, batch, 128, ACCUMULATE)),
-            (_load, ((a, b, a_scales, b_scales), ring, sizes, batch, tile_scales is not None)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, batch, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, batch, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_load, ((a, b, row_scales, column_scales, read_boxes), ring, sizes, batch)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

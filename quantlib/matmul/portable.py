@@ -1,13 +1,15 @@
 """The "triton" backend: every scaling pair, format and epilogue, with no feature of one GPU generation."""
 
 import functools
+from collections.abc import Hashable
 
-import torch
 from torch import Tensor
 
-from quantlib.formats import BLOCK, TILE
-from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate
+from quantlib.formats import BLOCK
+from quantlib.launch import REMEMBERED_LAUNCHES, Launch
+from quantlib.matmul import few_rows
 from quantlib.matmul.epilogues import Fusion
+from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, triton_refusal
 from quantlib.tensor import QuantizedTensor, ceil_div, round_up
@@ -28,15 +30,14 @@ def is_launch_bound(problem: Problem, target: Target) -> bool:
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _launch(problem: Problem, approximate: str, target: Target, *extra_dtypes: torch.dtype | None) -> Launch:
-    """`extra_dtypes` are those of the epilogue's and the extent's tensors, which need a launch each."""
+def _launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> Launch:
     from quantlib.matmul.portable_kernel import gemm_kernel  # Triton may be absent.
 
     (m, n, k), config = problem[:3], config_for("gemm", target)
     rows, batched = problem.batch * m, m if problem.batch > 1 else None
     # Even with no columns, one column of programs computes BiasGrad.
     programs = ceil_div(rows, config.tile_m) * max(ceil_div(n, config.tile_n), 1)
-    flags = *(block == TILE for block in problem.blocks), problem.epilogue or "", approximate == "tanh"
+    flags = *problem.tiled, problem.epilogue or "", tanh
     scalars = rows, batched, n, round_up(k, BLOCK), *problem.scale_strides, *flags, config.tile_m, config.tile_n
     return Launch(gemm_kernel, programs, scalars, config)
 
@@ -44,20 +45,9 @@ def _launch(problem: Problem, approximate: str, target: Target, *extra_dtypes: t
 def run(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
 ) -> Tensor:
-    kind, approximate, bias, read, written = fusion
-    extra_dtypes = [None if tensor is None else tensor.dtype for tensor in (read, written, *extent)]
-    launch, partial_sums = _launch(problem, approximate, target, *extra_dtypes), None
-    if kind == "Accumulate" and written is not None:
-        out, written = written, None
-    else:
-        (out,) = allocate([((problem.batch * problem.m, problem.n), problem.out_dtype)], a.device)
-    if kind == "DGelu" and written is not None:
-        # One sum for each row of tiles; atomics would make the result differ between runs.
-        partial_sums = out.new_empty((ceil_div(problem.m, launch.config.tile_m), problem.n), dtype=torch.float32)
-
-    bias, read = None if bias is None else bias.contiguous(), None if read is None else read.contiguous()
-    extras = bias, read, written if partial_sums is None else partial_sums
-    launch(a._data, a._scale, b._data, b._scale, out, *extras, *extent)
-    if written is not None and partial_sums is not None:
-        written.detach().copy_(partial_sums.sum(0))
-    return out
+    if few_rows.takes(problem):
+        return few_rows.run(problem, a, b, fusion, target)
+    launch = _launch(problem, (fusion.variant, extent.variant), fusion.approximate == "tanh", target)
+    outputs = Outputs(problem, fusion, launch.config.tile_m, a.device)
+    launch(a._data, a._scale, b._data, b._scale, *outputs.tensors, *extent)
+    return outputs.finish()

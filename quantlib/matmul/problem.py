@@ -26,6 +26,11 @@ class Problem(NamedTuple):
     batch: int = 1
 
     @property
+    def tiled(self) -> tuple[bool, bool]:
+        """Whether each operand has 128x128 scales."""
+        return self.blocks[0] == TILE, self.blocks[1] == TILE
+
+    @property
     def scale_strides(self) -> list[int]:
         """The row stride of each operand's scale buffer."""
         operands = zip((self.m, self.n), self.blocks, strict=True)
@@ -37,6 +42,11 @@ class Extent(NamedTuple):
 
     rows: Tensor | None = None  # The result's rows from here on are not read.
     terms: Tensor | None = None  # A multiple of 128, from which on every term is zero.
+
+    @property
+    def variant(self) -> tuple[bool, bool]:
+        """What a kernel is compiled for."""
+        return self.rows is None, self.terms is None
 
 
 WHOLE = Extent()

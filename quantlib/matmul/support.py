@@ -8,6 +8,7 @@ import torch
 
 from quantlib.formats import BLOCKS, E4M3, FP8_DTYPES, WIDE_DTYPES, block_name, dtype_name
 from quantlib.matmul.dispatch import explain
+from quantlib.matmul.few_rows import MOST_ROWS
 from quantlib.matmul.hopper import TRITON_RELEASES
 from quantlib.matmul.portable import LAUNCH_BOUND_K
 from quantlib.matmul.problem import Problem
@@ -24,7 +25,9 @@ DEVICES = {
     Target(
         "nvidia", "sm_80", "Ampere", cuda=(13, 0), triton=(3, 6)
     ): "FP8 is refused, since it has none. The fused layers without FP8 are compiled only.",
-    Target("amd", "gfx942", "AMD MI300"): "FP8 is refused. The fused layers without FP8 are compiled only.",
+    Target(
+        "amd", "gfx942", "AMD MI300"
+    ): "FP8 is refused, since its hardware has another format. All the kernels are compiled only.",
     Target("cpu"): "Run. FP8 is emulated, slowly.",
 }
 
@@ -75,8 +78,8 @@ def page() -> str:
         tables[_table(target)].append(target.name)
     devices = "\n".join(f"| {target.name} | {target.arch} | {status} |" for target, status in DEVICES.items())
     sections = "\n\n".join(f"### {', '.join(names)}\n\n{table}" for table, names in tables.items())
-    releases = " and ".join(f"{major}.{minor}" for major, minor in TRITON_RELEASES)
-    return _PAGE.format(devices=devices, sections=sections, small_k=LAUNCH_BOUND_K, releases=releases)
+    releases = ", ".join(f"{major}.{minor}" for major, minor in TRITON_RELEASES)
+    return _PAGE.format(devices=devices, sections=sections, small_k=LAUNCH_BOUND_K, releases=releases, few=MOST_ROWS)
 
 
 _PAGE = """\
@@ -91,7 +94,8 @@ _PAGE = """\
 {devices}
 
 "Compiled only" means that the Triton kernels compile for that GPU and fit its shared memory, and that the launch
-configuration it gets has been run on an H100. They have not run on that GPU itself.
+configuration it gets has been run on an H100. They have not run on that GPU itself: check them there with
+[`doctor`](tuning.md).
 
 ## The backend that `gemm` chooses
 
@@ -99,10 +103,14 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 
 - `backend="triton"` takes every cell that is not refused.
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
-- `hopper` runs only on Triton {releases}, where it has been verified. It gives way to `cublaslt` unless N is a
-  multiple of 16 and its 256x128 tiles keep the SMs busy, and to `triton` if they would fill under half of them.
+- `hopper` takes those cells too, but only on Triton {releases}, where it has been run. It gives way to
+  `cublaslt` unless N is a multiple of 8, its 256x128 tiles keep the SMs busy and the first operand has 1x128 scales;
+  and to `triton` if its tiles would fill under half of the SMs.
+- Up to {few} rows go to `triton`, which has a kernel for them. It gives way to `cublaslt` where N is so large that
+  its programs would not all run at once: on an H100, above 33,792 for 16 rows, 16,896 for 64 and 8,448 for 128.
 - `cublaslt` takes E4M3 operands, with no epilogue or with a Bias of the output's 16-bit dtype.
   It needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper` takes a size of 0.
+- [`QUANTLIB_DISABLE`](tuning.md#quantlib_disable) turns either of those two off.
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.

@@ -19,7 +19,7 @@ from quantlib.tensor import buffer_shapes
 SCHEMES = {s.name: s for s in itertools.starmap(Scheme, itertools.product(BLOCKS, FP8_DTYPES, (True, False)))}
 
 
-def _layout(shape: torch.Size, plain: str | None, transposed: str | None) -> Layout:
+def layout_of(shape: torch.Size, plain: str | None, transposed: str | None) -> Layout:
     """The shape and dtype of each output."""
     layout: list[tuple[tuple[int, int], torch.dtype]] = []
     for name, rows, columns in ((plain, shape[0], shape[1]), (transposed, shape[1], shape[0])):
@@ -27,6 +27,11 @@ def _layout(shape: torch.Size, plain: str | None, transposed: str | None) -> Lay
             data_shape, scale_shape = buffer_shapes(rows, columns, SCHEMES[name].block)
             layout += [(data_shape, SCHEMES[name].dtype), (scale_shape, torch.float32)]
     return layout
+
+
+def reference_buffers(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
+    results = [reference.quantize(t, SCHEMES[name]) for t, name in ((x, plain), (x.t(), transposed)) if name]
+    return [buffer for result in results for buffer in (result._data, result._scale)]
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
@@ -47,15 +52,14 @@ def _plan(
     from quantlib.quantize import kernel  # Triton may be absent.
 
     schemes = SCHEMES.get(plain or ""), SCHEMES.get(transposed or "")
-    return _layout(shape, plain, transposed), kernel.launcher(shape, strides, schemes, target)
+    return layout_of(shape, plain, transposed), kernel.launcher(shape, strides, schemes, target)
 
 
 def _run(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
     device = x.device
     target = target_of(device)
     if target.vendor == "cpu":
-        results = [reference.quantize(t, SCHEMES[name]) for t, name in ((x, plain), (x.t(), transposed)) if name]
-        return [buffer for result in results for buffer in (result._data, result._scale)]
+        return reference_buffers(x, plain, transposed)
     layout, fill = _plan(x.shape, x.stride(), x.dtype, plain, transposed, target)
     buffers = allocate(layout, device)
     fill(x, buffers)
@@ -63,7 +67,7 @@ def _run(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
 
 
 def _fake(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
-    return [x.new_empty(shape, dtype=dtype) for shape, dtype in _layout(x.shape, plain, transposed)]
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout_of(x.shape, plain, transposed)]
 
 
 _op = define_op("quantize(Tensor x, str? plain, str? transposed) -> Tensor[]", _run, _fake)

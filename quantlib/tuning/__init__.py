@@ -1,47 +1,31 @@
-"""Launch configurations: JSON tables by architecture, over a default that fits every supported GPU."""
+"""Launch configurations: the user's table, over one for the architecture, over a default that fits every GPU."""
 
 import functools
-import json
-from importlib import resources
-from typing import Any, NamedTuple
 
 from quantlib.target import Target
+from quantlib.tuning.config import Config, shipped_table
+from quantlib.tuning.limits import config_refusal
+from quantlib.tuning.table import table_path, user_table
+
+__all__ = ["Config", "config_for", "table_name"]
 
 
-class Config(NamedTuple):
-    warps: int
-    stages: int = 1
-    # The quantizer's rows are loaded this far apart: 4 * warps gives each thread neighbours, and 1 turns it off.
-    interleave: int = 1
-    # What a block works on at a time. In the "triton" GEMM backend, each side divides 128.
-    tile_m: int = 128
-    tile_n: int = 128
-    tile_k: int = 128
-    # Blocks for each SM, in a persistent kernel.
-    resident: int = 1
-    # Whether the head's GEMMs load their operands by TMA.
-    tma: bool = False
-    # The most registers that a thread starts with, if limited.
-    registers: int | None = None
-
-    @property
-    def options(self) -> dict[str, int]:
-        """Triton's launch options."""
-        limit = {} if self.registers is None else {"maxnreg": self.registers}
-        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
-
-
-@functools.cache
-def _table(name: str) -> dict[str, dict[str, Any]]:
-    file = resources.files(__name__) / f"{name}.json"
-    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+def _table_for(kernel: str, target: Target) -> tuple[str, dict[str, Config]]:
+    tuned, own, default = "tuning" not in target.disabled, shipped_table(target.arch), shipped_table("default")
+    if tuned and kernel in user_table(target):
+        return str(table_path(target)), user_table(target)
+    # An AMD GPU cannot take some of the defaults, so it keeps its own entries for those even when tuning is off.
+    if kernel in own and (tuned or config_refusal(default[kernel], target)):
+        return target.arch, own
+    return "default", default
 
 
 def table_name(kernel: str, target: Target) -> str:
-    """The architecture's name if its table has the kernel, else "default"."""
-    return target.arch if kernel in _table(target.arch) else "default"
+    """Where the kernel's config comes from: the path of the user's table, the architecture's name, or "default"."""
+    return _table_for(kernel, target)[0]
 
 
 @functools.cache
 def config_for(kernel: str, target: Target) -> Config:
-    return Config(**_table(table_name(kernel, target))[kernel])
+    forced = next((config for config in target.forced if config.name == kernel), None)
+    return forced or _table_for(kernel, target)[1][kernel]

@@ -1,13 +1,35 @@
+import functools
+import importlib.util
 import itertools
 import json
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 from quantlib.cli import bench, main
-from quantlib.cli.bench import kernels, layers, losses, models, peers, race, triangle, triangle_error
+from quantlib.cli.bench import (
+    gemm_epilogues,
+    gemm_shapes,
+    kernels,
+    layers,
+    llama,
+    losses,
+    mlp,
+    models,
+    peers,
+    race,
+    triangle,
+    triangle_error,
+)
 from quantlib.cli.bench.race import Row
+
+TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL = {
+    mlp: {"TOKENS": 144, "WIDTH": 128, "HIDDEN": 256},
+    llama: {"CONTEXT": 16, "SIZES": TINY_LLAMA | {"num_hidden_layers": 2, "vocab_size": 512}},
+}
 
 
 def test_a_race_shuffles_its_rounds_and_reports_medians(monkeypatch):
@@ -50,11 +72,40 @@ def test_bad_input(monkeypatch, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama"}
+    assert "pip install transformers" in capsys.readouterr().err
+    with pytest.raises(bench.UsageError, match="needs transformers"):
+        bench._runnable(["mlp", "llama"])
+
+
+@pytest.mark.parametrize(("suite", "candidates", "graphs"), [("mlp", 5, 2), ("llama", 6, 3 + 1)])
+def test_the_fused_suites_pass_their_checks_and_compile_each_graph_once(monkeypatch, suite, candidates, graphs):
+    pytest.importorskip("transformers")
+    module, counter = {"mlp": mlp, "llama": llama}[suite], CompileCounter()
+    without_a_gpu = {"DEVICE": "cpu", "race": lambda steps, _: dict.fromkeys(steps, 1.0), "memory_rows": lambda *_: []}
+    for name, value in (SMALL[module] | without_a_gpu).items():
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(peers, "_PEERS", {})
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    torch.compiler.reset()
+    rows = list(bench.SUITES[suite](1))
+    assert (rows[0].candidate, len(rows), counter.frame_count) == ("bf16, compiled", candidates, graphs)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("suite", bench.SUITES)
 def test_each_suite_prints_json(monkeypatch, capsys, suite):
-    small = {
+    small = SMALL | {
         kernels: {"QUANTIZE_SHAPE": (256, 256), "GEMM_SHAPES": [(256, 256, 256)]},
+        gemm_epilogues: {"GEMM_SHAPES": [(256, 256, 256)]},
+        gemm_shapes: {
+            "FORWARD_SHAPES": {"forward": (256, 256, 256)},
+            "GRADIENT_SHAPES": {"gradient": (256, 256, 1024)},
+            "FEW_ROWS": [1],
+            "WEIGHT_SHAPES": [(256, 256)],
+        },
         layers: {"TOKENS": 256, "SHAPES": [(256, 256)], "SWEEP_TOKENS": [256], "SWEEP_WIDTHS": [256]},
         models: {"WIDTH": 256, "DEPTH": 1, "CONTEXT": 128},
         losses: {"TOKENS": 256, "MANY_TOKENS": 512, "HEAD_SHAPES": [(128, 512)], "VOCABULARIES": [512]},

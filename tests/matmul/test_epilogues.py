@@ -32,7 +32,9 @@ def test_both_forms_of_gelu(device, approximate):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 130), (5, 0, 130), (5, 7, 0), (1, 1, 1), (261, 137, 130)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(0, 5, 130), (5, 0, 130), (5, 7, 0), (1, 1, 1), (261, 137, 130), (9, 70, 2100)]
+)
 def test_every_epilogue_at_the_edges(device, m, n, k):
     a, b, product = exact_operands(device, m, n, k)
     bias, start = torch.randn(n, device=device), torch.randn(m, n, device=device)
@@ -58,6 +60,32 @@ def test_a_bias_may_be_any_view_of_a_parameter(device, view):
     out = ql.gemm(a, b, epilogue=ql.Bias(bias))
     assert not out.requires_grad
     assert_within(out, product + bias.detach(), 0)
+
+
+@pytest.mark.ragged
+def test_matrices_may_be_misaligned_after_aligned_ones(device):
+    a, b, product = exact_operands(device, m=130)
+    for offset in (0, 1, 0):
+        flat = torch.zeros(product.numel() + 1, device=device, dtype=torch.bfloat16)
+        matrix = flat[offset : offset + product.numel()].view_as(product)
+        assert_within(ql.gemm(a, b, epilogue=ql.DGelu(matrix)), product / 2, 0)
+        assert_within(ql.gemm(a, b, epilogue=ql.Accumulate(matrix)), product, 0)
+        ql.gemm(a, b, epilogue=ql.Gelu(pre_activation=matrix.fill_(torch.nan)))
+        assert_within(matrix, product, 0)
+        assert flat[offset - 1] == 0
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_and_its_slope_over_the_whole_range(device, approximate):
+    z = torch.cat([torch.linspace(-9, 9, 500), torch.tensor([-1e6, -40, 0, 40, 1e6, torch.nan])]).to(device)
+    one = ROWS.quantize(torch.ones(1, 1, device=device))
+    zeros, ones = (TILES.quantize(torch.full((len(z), 1), value, device=device)) for value in (0.0, 1.0))
+    wide, close = z.double()[None], {"atol": 1e-6, "rtol": 1e-6, "equal_nan": True, "check_dtype": False}
+    out = ql.gemm(one, zeros, epilogue=ql.Gelu(z, approximate=approximate), **FLOAT32)
+    torch.testing.assert_close(out, F.gelu(wide, approximate=approximate), **close)
+    out = ql.gemm(one, ones, epilogue=ql.DGelu(z[None], approximate=approximate), **FLOAT32)
+    slope = torch.ops.aten.gelu_backward(torch.ones_like(wide), wide, approximate=approximate)
+    torch.testing.assert_close(out, slope, **close | {"atol": 1e-5})
 
 
 def test_a_remembered_launch_is_not_reused_for_another_dtype(device):

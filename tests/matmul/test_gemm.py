@@ -14,6 +14,7 @@ from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.op import dispatch_and_run, launches
 from quantlib.matmul.problem import SCALING_PAIRS, Extent
 from tests.support.data import ROWS, TILES, assert_within, exact_product, label, small_integers, varied
+from tests.support.targets import skip_if_refused
 
 each_pair = pytest.mark.parametrize("pair", SCALING_PAIRS, ids=lambda pair: "-".join(map(block_name, pair)))
 QUANTIZER = {SUBCHANNEL: ROWS, TILE: TILES}
@@ -31,12 +32,6 @@ SIZES = [
 
 def quantized(pair, a, b):
     return QUANTIZER[pair[0]].quantize(a), QUANTIZER[pair[1]].quantize(b)
-
-
-def skip_if_refused(a, b, backend):
-    """The support matrix's tests say which refusals are right."""
-    if reason := ql.explain_gemm(a, b, backend=backend).refusals[backend]:
-        pytest.skip(f"{backend} {reason}")
 
 
 @pytest.mark.ragged
@@ -64,17 +59,6 @@ def test_the_sum_is_promoted_to_fp32_after_every_128_terms(pair, backend):
     expected = exact_product(a, b)[0]
     error = ql.gemm(a, b, out_dtype=torch.float32, backend=backend) - expected
     assert error.norm() / expected.norm() < 3e-4  # One accumulator throughout gives 2e-3.
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("block", [SUBCHANNEL, TILE], ids=block_name)
-def test_the_hopper_kernels_barriers_hold_over_many_launches(block):
-    """Back to back on every SM, with from one step to several turns of the ring for each tile."""
-    for m, n, k in (torch.randint(1, 4500, (25, 3)) // torch.tensor([1, 1, 3]) + 1).tolist():
-        a, b = small_integers(m, k, SUBCHANNEL, device="cuda"), small_integers(n, k, block, device="cuda")
-        skip_if_refused(a, b, "hopper")
-        expected = exact_product(a, b)[0].bfloat16()
-        assert all(torch.equal(out, expected) for out in [ql.gemm(a, b, backend="hopper") for _ in range(20)])
 
 
 @pytest.mark.gpu

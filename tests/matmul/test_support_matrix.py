@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import quantlib as ql
-from quantlib.formats import E4M3, TILE, block_name
+from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
 from quantlib.matmul import support
 from quantlib.matmul.dispatch import BACKENDS, explain
 from quantlib.matmul.op import launches
@@ -25,7 +25,7 @@ def operands(cell, device):
     kinds = [ql.BlockQuantizer if block == TILE else ql.SubchannelQuantizer for block in cell.blocks]
     return [
         kind(dtype=dtype).quantize(varied(rows, K, device=device, spread=1.5) / 4)
-        for kind, dtype, rows in zip(kinds, cell.dtypes, (M, N), strict=True)
+        for kind, dtype, rows in zip(kinds, cell.dtypes, cell[:2], strict=True)
     ]
 
 
@@ -44,7 +44,7 @@ def specification(cell, a, b):
         sums = torch.full((N,), torch.nan, device=a.device)
         return ql.DGelu(noise, sums), (result, 1.2 * slack), (sums, result.sum(0), 1.2 * slack.norm(dim=0))
     if cell.epilogue == "BiasGrad":
-        sums, left = torch.full((M,), torch.nan, device=a.device), a.dequantize(torch.float64)
+        sums, left = torch.full((cell.m,), torch.nan, device=a.device), a.dequantize(torch.float64)
         return ql.BiasGrad(sums), (product, slack), (sums, left.sum(1), 1e-6 * left.abs().sum(1))
     if cell.epilogue == "Accumulate":
         return ql.Accumulate(noise), (product + noise, slack), (noise, product + noise, slack)
@@ -83,13 +83,19 @@ def test_cell_with_the_default_config(untuned_device, cell):
     check_cell(cell, untuned_device, "triton")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cell", CELLS, ids=cell_id)
+def test_cell_with_few_rows(cell):
+    check_cell(cell._replace(m=9), "cuda", "triton")
+
+
 def test_the_matrix_is_the_promised_one():
     """Spelled out apart from the backends, so that one which starts refusing everything cannot pass."""
     for cell in support.cells(4096, 4096, 4096):
         paired = cell.blocks != (TILE, TILE)
         plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
         vendor = cell.dtypes == (E4M3, E4M3) and (cell.epilogue is None or plain_bias)
-        gluon = cell.blocks[0] != TILE and cell.epilogue in (None, "Bias", "Accumulate")
+        gluon = cell.blocks[0] != TILE or not vendor
         other_triton, otherwise = GPUS["sm_90"]._replace(triton=(3, 99)), "cublaslt" if vendor else "triton"
         expected = {GPUS["sm_90"]: "hopper" if gluon else otherwise, other_triton: otherwise, A100: None, MI300: None}
         expected |= {gpu: "triton" for arch, gpu in GPUS.items() if arch != "sm_90"}
@@ -117,10 +123,17 @@ def test_small_products_take_the_cheaper_launch_unless_a_backend_is_named(sizes,
         ((1536, 1536, 8192), "cublaslt", "hopper"),  # 0.55 waves
         ((65536, 16, 4096), "cublaslt", "hopper"),  # The tiles are mostly empty.
         ((256, 4096, 4096), "cublaslt", "triton"),
+        ((12608, 4096, 1024), "hopper", "hopper"),  # With a short K its lead covers a wave.
+        ((12608, 4096, 4096), "cublaslt", "hopper"),
+        ((1, 28672, 8192), "triton", "triton"),
+        ((64, 14336, 4096), "triton", "triton"),
+        ((128, 4096, 4096), "triton", "triton"),
+        ((48, 28672, 8192), "cublaslt", "triton"),  # The few-row kernel would need a second wave.
+        ((128, 14336, 4096), "cublaslt", "triton"),
     ],
 )
-def test_the_hopper_kernel_is_chosen_only_where_it_wins(sizes, plain, accumulating):
-    cell = next(support.cells(*sizes))
+def test_our_kernels_are_chosen_only_where_they_win(sizes, plain, accumulating):
+    cell = next(support.cells(*sizes))._replace(blocks=(SUBCHANNEL, TILE))
     assert explain(cell, GPUS["sm_90"], None).backend == plain
     assert explain(cell._replace(epilogue="Accumulate"), GPUS["sm_90"], None).backend == accumulating
 

@@ -76,6 +76,12 @@ def test_with_stock_checkpointing(real_device, nesting):
     assert_all_equal(step(model, x, ql.fp8_recipe(), forward), step(model, x, ql.fp8_recipe()))
 
 
+def test_a_high_precision_forward_keeps_its_gradients():
+    model, x = mlp(recipe=ql.BlockScaling(high_precision="forward")), torch.randn(7, 160)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_all_equal(step(model, x, forward=compiled), step(model, x))
+
+
 def test_bind_recipe_inside_compiled_code():
     model, x = mlp(), torch.randn(7, 160)
     compiled = torch.compile(lambda x: ql.bind_recipe(model)(x), backend="aot_eager")

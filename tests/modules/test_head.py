@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 import quantlib as ql
 from quantlib.formats import WIDE_DTYPES
-from quantlib.ops.head import sweep
+from quantlib.ops.head import products, sweep
 from tests.support.data import assert_all_equal, label
 from tests.support.losses import (
     EVERYTHING,
@@ -69,6 +70,15 @@ def test_chunks_that_are_full_partly_kept_and_all_ignored(device, recipe):
     assert not actual[1][target == -100].any()
     target[100:200] = 7
     check(recipe, inputs, target, reduction="sum")
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(("tokens", "width", "order"), [(200, 136, "xxww"), (200, 24, "xwxw"), (300, 136, "xwxwxw")])
+def test_the_weights_gradient_waits_for_a_second_chunk_if_that_takes_less_memory(plain_device, tokens, width, order):
+    inputs, target = head_inputs(tokens, width, 257, plain_device), labels_for((tokens,), 257, plain_device)
+    with mock.patch.object(products, "dispatch_and_run", wraps=products.dispatch_and_run) as multiply:
+        check(TILED, inputs, target)
+    assert "".join("w" if call.args[0].shape[0] == 257 else "x" for call in multiply.call_args_list) == order
 
 
 @pytest.mark.usefixtures("small_chunks")

@@ -239,6 +239,19 @@ def test_the_same_call_gives_the_same_bytes(fp8):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("hidden", "dtype"), [(128, torch.bfloat16), (40, torch.float16)])
+def test_fp8_inference_gives_the_bytes_of_the_training_forward(direction, hidden, dtype):
+    """Inference quantizes `a` in the projection's kernel, and training in a pass of its own."""
+    layer = layer_for(128, hidden, direction, "cuda", dtype)
+    x, mask, _ = inputs_for(layer, 261, (2,))
+    with ql.fp8_recipe():
+        training = layer(x, mask)
+        with torch.no_grad():
+            assert torch.equal(layer(x, mask), training)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("backend", "fp8"), [(None, False), (None, True), ("triton", False)])
 @pytest.mark.parametrize(("batch", "n"), [(1, 2944), (9, 1024)])
 def test_the_last_rows_past_2_to_the_31_elements(batch, n, backend, fp8):

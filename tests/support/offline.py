@@ -1,13 +1,16 @@
 """Compiles the kernels for a GPU that is not there, as the library's own launchers would specialize them.
 
-Run as `python -m tests.support.offline ARCH`, in a process without Triton's interpreter; prints JSON.
+`make compile` runs it, as `python -m tests.support.offline [ARCH ...] [-k CASE]`, without Triton's interpreter. It
+prints what each kernel uses, and fails if one does not compile, does not fit shared memory or spills in its main loop.
 """
 
-import json
+import argparse
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,15 +19,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import quantlib as ql
-from quantlib.launch import Launch
+from quantlib.launch import intercepted
+from quantlib.ops.gated.op import Request, gated, gated_backward
 from quantlib.ops.triangle import portable
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import Plan
 from quantlib.quantize.quantizer import quantize_orientations
-from quantlib.target import TRITON_ARCHS
+from quantlib.target import TRITON_ARCHS, WIDE_ARCHS
+from quantlib.tuning.config import shipped_table
 from tests.support.data import ROWS, TILES
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
 from tests.support.targets import EVERY_GPU, pretend
+
+# FP8 is refused on an MI300, whose own format is another. Its kernels must compile there all the same.
+FP8_ARCHS = (*TRITON_ARCHS, "gfx942")
 
 
 def launches(arch):
@@ -40,8 +48,19 @@ def launches(arch):
     def gemm(a, b, epilogue=None, backend="triton"):
         return lambda: ql.gemm(a, b, epilogue=epilogue, backend=backend)
 
-    hopper = {
-        "gemm on hopper, Bias": gemm(rows, tiles, ql.Bias(vector), "hopper"),
+    def epilogues(backend):
+        return {
+            f"gemm on {backend}, Bias": gemm(rows, tiles, ql.Bias(vector), backend),
+            f"gemm on {backend}, Gelu": gemm(rows, tiles, ql.Gelu(vector, matrix), backend),
+            f"gemm on {backend}, DGelu": gemm(e5m2, tiles, ql.DGelu(matrix, vector), backend),
+            f"gemm on {backend}, BiasGrad": gemm(rows, rows, ql.BiasGrad(vector), backend),
+        }
+
+    hopper = epilogues("hopper") | {
+        "gemm on hopper": gemm(rows, tiles, None, "hopper"),
+        "gemm on hopper, 1x128 by 1x128": gemm(rows, rows, None, "hopper"),
+        "gemm on hopper, 128x128 by 1x128": gemm(tiles, rows, None, "hopper"),
+        "gemm on hopper, float32 Accumulate": gemm(rows, tiles, ql.Accumulate(matrix.float()), "hopper"),
         "gemm on hopper, Accumulate": gemm(e5m2, rows, ql.Accumulate(matrix), "hopper"),
     }
     return (hopper if arch == "sm_90" else {}) | {
@@ -58,11 +77,36 @@ def launches(arch):
         "quantize width 712": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 712)),
         "quantize an odd width": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 257)),
         "quantize a gradient of stride 0": lambda: ROWS.quantize_with_transpose(x[0, 0].expand(256, 512)),
-        "gemm Bias": gemm(rows, tiles, ql.Bias(vector)),
-        "gemm Gelu": gemm(rows, tiles, ql.Gelu(vector, matrix)),
-        "gemm DGelu": gemm(e5m2, tiles, ql.DGelu(matrix, vector)),
-        "gemm BiasGrad": gemm(rows, rows, ql.BiasGrad(vector)),
-        "gemm Accumulate": gemm(tiles, rows, ql.Accumulate(matrix.float())),
+        **epilogues("triton"),
+        "gemm on triton, Accumulate": gemm(tiles, rows, ql.Accumulate(matrix.float())),
+    }
+
+
+def few_row_launches():
+    def gemm(m, k, epilogue=None):
+        def operand(rows, height):
+            data = torch.zeros(rows, k).to(torch.float8_e4m3fn)
+            return ql.QuantizedTensor.from_parts(data, torch.ones(rows // height, k // 128), (height, 128))
+
+        return lambda: ql.gemm(operand(m, 1), operand(256, 128), epilogue=epilogue, backend="triton")
+
+    cases = {f"gemm of {m} rows": gemm(m, 512, ql.Bias(torch.zeros(256))) for m in (16, 32, 64, 128)}
+    return cases | {"gemm of 128 rows, split, Gelu": gemm(128, 4096, ql.Gelu())}
+
+
+def gated_launches(arch):
+    x = torch.zeros(256, 512, dtype=torch.bfloat16)
+
+    def step(activation, saved, sums):
+        request = Request(ROWS, ROWS, sums)
+        return lambda: (gated(x, x, activation, ROWS), gated_backward(x, x, x, activation, request, request, saved))
+
+    cases = {"gated SiLU": step("silu", ROWS, False), "gated GELU, tiles and biases": step("gelu", TILES, True)}
+    if arch != "sm_90":
+        return cases
+    without_gluon = pretend(EVERY_GPU[arch]._replace(disabled=frozenset(["hopper"])))
+    return {f"{name}, on hopper": case for name, case in cases.items()} | {
+        "gated SiLU": without_gluon(cases["gated SiLU"])
     }
 
 
@@ -109,13 +153,14 @@ def triangle_launches(arch):
         contraction.product("o")
 
     cases = {"triangle": step(torch.bfloat16, "triton")}
-    if arch in TRITON_ARCHS:
+    if arch in FP8_ARCHS:
         cases["triangle in FP8"] = contract
-    if arch == "sm_89":  # It has the least shared memory.
+    if arch == "sm_89" or "triangle_gated_32" in shipped_table(arch):  # Ada has the least shared memory.
         cases["triangle in float32"] = step(torch.float32, "triton")
     if arch == "sm_90":
         cases["triangle on hopper"] = step(torch.float32, "hopper", autocast=True)
         cases["triangle on hopper, inference"] = step(torch.float32, "hopper", autocast=True, training=False)
+        cases["triangle on hopper, FP8 inference"] = ql.fp8_recipe()(step(torch.bfloat16, "hopper", training=False))
     return cases
 
 
@@ -141,45 +186,125 @@ def _main_loop(sass):
 
 def resources(binary):
     if "cubin" not in binary.asm:
-        return {"shared": binary.metadata.shared, "spills_in_main_loop": binary.asm["amdgcn"].count("scratch_store")}
+        code = binary.asm["amdgcn"]
+        return {
+            "registers": int(re.search(r"\.vgpr_count:\s*(\d+)", code)[1]),
+            "shared": binary.metadata.shared,
+            "stack": int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)[1]),
+            "spills_in_main_loop": code.count("scratch_store"),
+        }
     usage = _cuobjdump(binary.asm["cubin"], "-res-usage")
     # Disassembly is slow, and a kernel with no stack has no spills.
-    sass = _cuobjdump(binary.asm["cubin"], "-sass") if int(re.search(r"STACK:(\d+)", usage)[1]) else ""
+    stack = int(re.search(r"STACK:(\d+)", usage)[1])
+    sass = _cuobjdump(binary.asm["cubin"], "-sass") if stack else ""
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "shared": binary.metadata.shared,
+        "stack": stack,
         "spills_in_main_loop": sum(bool(re.search(r"\b(LDL|STL)\b", text)) for text in _main_loop(sass)),
     }
 
 
-def compile_for(arch, launch):
-    """The binaries of the kernels that `launch()` starts."""
+def _compile(arch, launch):
+    """Each binary that `launch()` starts, with the name of its config."""
     target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: arch, get_current_stream=id)
     )
     binaries = []
 
-    def compile_only(self, *tensors, descriptors=()):
-        arguments = *descriptors, *tensors, *self.scalars
-        if self.kernel.__name__ == "objective_kernel":
-            tensors[-1].fill_(1)  # The host reads whether the labels were valid.
-        binaries.append(self.kernel.warmup(*arguments, grid=(self.programs,), **self.config.options))
+    def compile_only(request):
+        if request.launch.kernel.__name__ == "objective_kernel":
+            request.tensors[-1].fill_(1)  # The host reads whether the labels were valid.
+        binaries.append((request.compile(), request.launch.config.name))
 
-    with pretend(EVERY_GPU[arch]), mock.patch.object(Launch, "__call__", compile_only):
+    with pretend(EVERY_GPU[arch]), intercepted(compile_only):
         launch()
     return binaries
 
 
-def report(arch):
-    fp8 = arch in TRITON_ARCHS
-    cases = (launches(arch) if fp8 else {}) | loss_launches(fp8) | triangle_launches(arch)
+def compile_for(arch, launch):
+    """The binaries of the kernels that `launch()` starts."""
+    return [binary for binary, _ in _compile(arch, launch)]
+
+
+def _as_if_it_had_fp8(arch, launch):
+    def run():
+        with pretend(EVERY_GPU[arch]._replace(vendor="nvidia")), mock.patch("quantlib.target.TRITON_ARCHS", FP8_ARCHS):
+            launch()
+
+    return run
+
+
+def cases_for(arch):
+    fp8 = arch in FP8_ARCHS
+    in_fp8 = launches(arch) | few_row_launches() | gated_launches(arch) if fp8 else {}
+    cases = in_fp8 | loss_launches(fp8) | triangle_launches(arch)
     return {
-        f"{binary.name}: {name}, launch {index}": resources(binary)
-        for name, case in cases.items()
-        for index, binary in enumerate(dict.fromkeys(compile_for(arch, case)))
+        name: _as_if_it_had_fp8(arch, case) if name in in_fp8 or "FP8" in name else case for name, case in cases.items()
     }
 
 
+def measure(arch, case):
+    """A row for each of the case's kernels, or one for its error."""
+    try:
+        binaries = dict(_compile(arch, cases_for(arch)[case]))
+    except Exception as error:
+        return [{"case": case, "error": f"{type(error).__name__}: {error}"}]
+    return [{"case": case, "kernel": b.name, "config": config, **resources(b)} for b, config in binaries.items()]
+
+
+def faults(arch, rows, tuned=True):
+    for row in rows:
+        if "error" in row:
+            yield f"{row['case']} does not compile: {row['error']}"
+            continue
+        if row["shared"] > EVERY_GPU[arch].shared_memory:
+            yield f"{row['kernel']} ({row['case']}) takes {row['shared']:,} bytes of shared memory, which is too many"
+        if row["spills_in_main_loop"] and tuned:
+            yield f"{row['kernel']} ({row['case']}) spills in its main loop"
+
+
+def omissions(arch, rows):
+    """What a whole run should have compiled, and did not."""
+    kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward"}
+    kernels |= {"quantize", "quantize_planes", "gemm", "few_rows", "gated_backward"} if arch in FP8_ARCHS else set()
+    kernels |= (
+        {"project", "finish", "finish_backward", "project_backward", "hopper_backward"} if arch == "sm_90" else set()
+    )
+    missing = kernels - {row.get("kernel", "").split("_kernel")[0] for row in rows}
+    missing |= set(shipped_table(arch)) - {row.get("config") for row in rows}
+    return [f"no case compiled {name}" for name in sorted(missing)]
+
+
+def table(arch, rows):
+    """The stack holds all spills, in bytes. Those in the main loop are counted in instructions."""
+    line = "{:<8}{:<44}{:<27}{:>10}{:>8}{:>7}{:>14}".format
+    fields = "case", "kernel", "registers", "shared", "stack", "spills_in_main_loop"
+    lines = [line(arch, *(row[field] for field in fields)) for row in rows if "error" not in row]
+    return "\n".join([line("target", *fields[:-1], "in main loop"), *lines])
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.support.offline")
+    parser.add_argument("archs", nargs="*", metavar="ARCH", default=TRITON_ARCHS + WIDE_ARCHS)
+    parser.add_argument("-k", default="", metavar="CASE", help="only the cases whose names contain this")
+    parser.add_argument("--untuned", action="store_true", help="report spills, but do not fail on them")
+    arguments, found = parser.parse_args(), []
+    chosen = {arch: [case for case in cases_for(arch) if arguments.k in case] for arch in arguments.archs}
+    if not any(chosen.values()):
+        parser.error(f"no case contains {arguments.k!r}")
+    print(f"Triton {triton.__version__}")
+    workers = min(multiprocessing.cpu_count(), 16)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        futures = {arch: [pool.submit(measure, arch, case) for case in cases] for arch, cases in chosen.items()}
+        for arch in chosen:
+            rows = [row for future in futures[arch] for row in future.result()]
+            print(table(arch, rows), end="\n\n", flush=True)
+            problems = *faults(arch, rows, not arguments.untuned), *([] if arguments.k else omissions(arch, rows))
+            found += [f"{arch}: {problem}" for problem in problems]
+    return "\n".join(found) or 0
+
+
 if __name__ == "__main__":
-    print(json.dumps(report(sys.argv[1])))
+    sys.exit(main())

@@ -1,10 +1,9 @@
-"""Devices as data, and a way to have the library believe in one."""
+"""Devices as data, a way to have the library believe in one, and skipping what this one refuses."""
 
-import contextlib
-import sys
-from unittest import mock
+import pytest
 
-from quantlib.target import Target, target_of
+import quantlib as ql
+from quantlib.target import Target, assuming
 
 GPUS = {
     "sm_89": Target("nvidia", "sm_89", "L40S", 142, 101376, (13, 0), (3, 6)),
@@ -20,13 +19,10 @@ EVERY_GPU = GPUS | {
     "gfx942": MI300,
 }
 
+pretend = assuming
 
-@contextlib.contextmanager
-def pretend(target):
-    """Every device is `target` inside the block."""
-    users = [m for name, m in sys.modules.items() if name.startswith("quantlib.") and "target_of" in vars(m)]
-    with contextlib.ExitStack() as stack:
-        for module in users:
-            if module.__name__ != target_of.__module__:
-                stack.enter_context(mock.patch.object(module, "target_of", return_value=target))
-        yield
+
+def skip_if_refused(a, b, backend):
+    """The support matrix's tests say which refusals are right."""
+    if reason := ql.explain_gemm(a, b, backend=backend).refusals[backend]:
+        pytest.skip(f"{backend} {reason}")

@@ -1,7 +1,9 @@
 """Race quantlib against bf16 and the installed peers on this GPU."""
 
 import argparse
+import importlib.util
 import json
+import sys
 from collections.abc import Callable, Iterator
 from importlib import metadata
 
@@ -9,17 +11,34 @@ import torch
 from tqdm import tqdm
 
 from quantlib.cli.arguments import UsageError, positive
-from quantlib.cli.bench import kernels, layers, losses, models, peers, triangle, triangle_error
+from quantlib.cli.bench import (
+    gemm_epilogues,
+    gemm_shapes,
+    kernels,
+    layers,
+    llama,
+    losses,
+    mlp,
+    models,
+    peers,
+    triangle,
+    triangle_error,
+)
 from quantlib.cli.bench.race import Row
 from quantlib.target import target_of, triton_refusal
 
 SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "quantize": kernels.quantize_suite,
     "gemm": kernels.gemm_suite,
+    "gemm_shapes": gemm_shapes.shapes_suite,
+    "epilogues": gemm_epilogues.epilogue_suite,
+    "decode": gemm_shapes.decode_suite,
     "linear": layers.linear_suite,
     "host": layers.host_suite,
     "sizes": layers.sizes_suite,
     "step": models.step_suite,
+    "mlp": mlp.mlp_suite,
+    "llama": llama.llama_suite,
     "head": losses.head_suite,
     "cross_entropy": losses.cross_entropy_suite,
     "triangle": triangle.triangle_suite,
@@ -34,6 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def _runnable(named: list[str]) -> list[str]:
+    if importlib.util.find_spec("transformers") is not None:
+        return named or list(SUITES)
+    reason = "the suite 'llama' needs transformers (`pip install transformers`)"
+    if "llama" in named:
+        raise UsageError(f"{reason}.")
+    if not named:
+        print(f"Left out: {reason}.", file=sys.stderr)
+    return named or [name for name in SUITES if name != "llama"]
+
+
 def run(arguments: argparse.Namespace) -> None:
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         raise UsageError(f"there is no suite {unknown[0]!r}. Choose from {', '.join(SUITES)}.")
@@ -43,12 +73,13 @@ def run(arguments: argparse.Namespace) -> None:
     if reason := triton_refusal(target):
         raise UsageError(f"the benchmark {reason}.")
 
+    suites = _runnable(arguments.suites)
     system = {"gpu": target.name, "torch": str(torch.__version__)}
     system |= {package: metadata.version(package) for package in ("triton", *peers.installed())}
     if not arguments.json:
         print(", ".join(f"{name} {version}" for name, version in system.items()))
     results = {}
-    for name in arguments.suites or SUITES:
+    for name in suites:
         torch.manual_seed(0)
         rows = list(tqdm(SUITES[name](arguments.rounds), desc=name, unit=" rows", leave=False, disable=None))
         torch.cuda.empty_cache()

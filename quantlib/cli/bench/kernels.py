@@ -58,4 +58,9 @@ def gemm_suite(rounds: int) -> Iterator[Row]:
         for name, time in seconds.items():
             case = f"M {m}, N {n}, K {k}"
             rows.append(Row(case, name, 2 * m * n * k / time / 1e12, "TFLOP/s", seconds["bf16"] / time, "speed"))
-    yield from rows + geometric_means("geometric mean", rows)
+    means = geometric_means("geometric mean", rows)
+    yield from rows + means
+    ratios = {row.candidate: row.ratio for row in means}
+    for row in means:
+        if row.candidate.startswith("hopper") and (vendor := ratios.get(row.candidate.replace("hopper", "cublaslt"))):
+            yield row._replace(case="the same, over cublaslt", ratio=row.ratio / vendor)

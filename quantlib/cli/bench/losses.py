@@ -32,7 +32,7 @@ def _stock_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels)
 
 
-def _stock_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def stock_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return _stock_loss(hidden @ weight.T, labels)
 
 
@@ -45,7 +45,7 @@ def _head_inputs(tokens: int, width: int, classes: int) -> tuple[tuple[Tensor, T
 def _head_steps(width: int, classes: int) -> dict[str, Call]:
     leaves, labels = _head_inputs(TOKENS, width, classes)
     compiled, half = (
-        torch.compile(_stock_head, dynamic=False),
+        torch.compile(stock_head, dynamic=False),
         labels.masked_fill(torch.rand(TOKENS).cuda() < 0.5, -100),
     )
     steps: dict[str, Call] = {}

@@ -23,6 +23,12 @@ def _torchao_per_tensor(layer: nn.Linear) -> Any:
     return torch.compile(convert_to_float8_training(layer), dynamic=False)
 
 
+def _torchao_layers(layers: nn.Module) -> None:
+    from torchao.float8 import convert_to_float8_training
+
+    convert_to_float8_training(layers)
+
+
 def _liger_loss(logits: Tensor, labels: Tensor) -> Any:
     from liger_kernel.transformers.functional import liger_cross_entropy
 
@@ -41,10 +47,12 @@ def _cuequivariance_triangle(*arguments: Any, **weights: Tensor) -> Any:
     return triangle_multiplicative_update(*arguments, **weights)
 
 
-# By package and suite. Those for "linear" turn a bf16 `nn.Linear` without bias into their layer; the others are called.
+# By package and suite. Those for "linear" turn a bf16 `nn.Linear` without bias into their layer, and those for
+# "llama" convert decoder layers in place; the others are called.
 _PEERS: dict[str, dict[str, dict[str, Any]]] = {
     "torchao": {
-        "linear": {"torchao blockwise": _torchao_blockwise, "torchao per-tensor, compiled": _torchao_per_tensor}
+        "linear": {"torchao blockwise": _torchao_blockwise, "torchao per-tensor, compiled": _torchao_per_tensor},
+        "llama": {"torchao per-tensor, compiled": _torchao_layers},
     },
     "liger_kernel": {"cross_entropy": {"Liger": _liger_loss}, "head": {"Liger fused": _liger_head}},
     "cuequivariance_torch": {"triangle": {"cuEquivariance": _cuequivariance_triangle}},

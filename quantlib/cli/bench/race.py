@@ -4,6 +4,7 @@ A kernel timed right after a light one looks up to 8% faster. So all candidates 
 rounds, each after a warm-up of its own, and the median round counts.
 """
 
+import gc
 import math
 import random
 import statistics
@@ -83,6 +84,7 @@ def memory_rows(case: str, candidates: Mapping[str, Call], with_inputs: bool = F
     """The peak that each call reaches, results included; above what was allocated before, unless `with_inputs`."""
     peaks = []
     for call in candidates.values():
+        gc.collect()  # Garbage that was freed during the call would count against its peak.
         before = 0 if with_inputs else torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         call()

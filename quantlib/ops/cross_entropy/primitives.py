@@ -7,7 +7,8 @@ accurate for a confident token.
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+from quantlib.matmul.activations import LOG2_E
+
 # Stands in for a maximum of -inf, which would give NaN when subtracted from -inf.
 LOWEST = tl.constexpr(-1e30)
 

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from quantlib.ops.cross_entropy.primitives import LOG2_E, LOWEST, capped, class_weights
-from quantlib.ops.head.storage import grouped, stored_offsets
+from quantlib.matmul.activations import LOG2_E
+from quantlib.ops.cross_entropy.primitives import LOWEST, capped, class_weights
+from quantlib.ops.head.storage import grouped, stored_pointers
 
 
 @triton.jit
@@ -49,13 +50,13 @@ def _store_logits(
     label: tl.tensor,
     masked: tl.tensor,
     stored: tl.tensor,
+    stored_t: tl.tensor,
     block_lse: tl.tensor,
     block_sums: tl.tensor,
     rows: tl.tensor,
     classes: tl.tensor,
     softcap: tl.tensor,
     CAPPED: tl.constexpr,
-    SPLIT: tl.constexpr,
 ) -> None:
     """Store 128 columns, without the label's, as the log2 of their own softmax: 16 bits then lose almost nothing."""
     row, column = first_row + tl.arange(0, logits.shape[0]), first_column + tl.arange(0, 128)
@@ -75,8 +76,8 @@ def _store_logits(
     tl.store(block_lse + statistic, top + log2_total * (1.0 / LOG2_E), mask=wanted)
     if stored is not None:
         within = first_row % 128 + tl.arange(0, logits.shape[0])
-        offsets = stored_offsets(first_row // 128, first_column // 128, within, rows, classes, SPLIT)
-        tl.store(stored + offsets, powers - log2_total[:, None], mask=wanted)
+        pointers = stored_pointers(stored, stored_t, first_row // 128, first_column // 128, within, rows, classes)
+        tl.store(pointers, powers - log2_total[:, None], mask=wanted)
 
 
 @triton.jit(do_not_specialize=["rows", "classes", "width"])
@@ -88,6 +89,7 @@ def logits_kernel(
     class_weight: tl.tensor,
     target: tl.tensor,
     stored: tl.tensor,
+    stored_t: tl.tensor,
     block_lse: tl.tensor,
     block_sums: tl.tensor,
     rows: tl.tensor,
@@ -95,7 +97,6 @@ def logits_kernel(
     width: tl.tensor,
     softcap: tl.tensor,
     CAPPED: tl.constexpr,
-    SPLIT: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE_M: tl.constexpr,
@@ -119,8 +120,8 @@ def logits_kernel(
         parts = _halves(total) if TILE_N == 256 else (total,)
         for part in tl.static_range(TILE_N // 128):
             _store_logits(
-                parts[part], row, column + 128 * part, bias, class_weight, label, masked, stored, block_lse,
-                block_sums, rows, classes, softcap, CAPPED, SPLIT,
+                parts[part], row, column + 128 * part, bias, class_weight, label, masked, stored, stored_t,
+                block_lse, block_sums, rows, classes, softcap, CAPPED,
             )  # fmt: skip
 
 

@@ -25,6 +25,7 @@ class _Logits(NamedTuple):
     """A chunk's logits and what is known of them: the first arguments of `gradient_kernel`."""
 
     stored: Tensor
+    stored_t: Tensor | None
     live: Tensor
     labels: Tensor
     class_weight: Tensor | None
@@ -71,12 +72,21 @@ def _launch_gemm(
     launch(kernel, min(tiles, config.resident * target.sms), config, (*pointers, *tensors), scalars, descriptors)
 
 
+def _half_of_logits(hidden: Tensor, classes: int) -> Tensor:
+    """Room for half of a chunk's logits, which starts at a multiple of 128 bytes whatever the allocator gives."""
+    size = len(hidden) * round_up(classes, BLOCK) // 2
+    room = hidden.new_empty(size + 64, dtype=torch.float16)
+    return room.narrow(0, -room.data_ptr() % 128 // 2, size).view(len(hidden), -1)
+
+
 def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: bool, target: Target) -> Scores:
     hidden, objective, _, live = chunk
     options, rows, (classes, width) = objective.options, len(hidden), weight.shape
-    stored = None
-    if any(needs):
-        dtype = torch.float32 if weight.dtype == torch.float32 and not fp8 else torch.float16
+    stored = stored_t = None
+    if any(needs) and fp8:  # Two allocations, since the transposed gradient may outlive the other.
+        stored, stored_t = (_half_of_logits(hidden, classes) for _ in range(2))
+    elif any(needs):
+        dtype = torch.float32 if weight.dtype == torch.float32 else torch.float16
         stored = hidden.new_empty((rows, round_up(classes, BLOCK)), dtype=dtype)
     block_lse = hidden.new_empty((ceil_div(classes, BLOCK), rows), dtype=torch.float32)
     block_sums = torch.empty_like(block_lse) if options.label_smoothing else None
@@ -84,8 +94,8 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     config = _gemm_config("head_logits", weight, target)
     operands = [(hidden, [config.tile_m, config.tile_k]), (weight, [config.tile_n, config.tile_k])]
     smoothing_weight = None if block_sums is None else objective.class_weight
-    tensors = live, bias, smoothing_weight, objective.target, stored, block_lse, block_sums
-    scalars: tuple[Hashable, ...] = rows, classes, width, options.softcap, options.softcap > 0, fp8
+    tensors = live, bias, smoothing_weight, objective.target, stored, stored_t, block_lse, block_sums
+    scalars: tuple[Hashable, ...] = rows, classes, width, options.softcap, options.softcap > 0
     _launch_gemm(logits_kernel, config, (rows, classes), operands, tensors, scalars, target)
 
     config, results = config_for("head_losses", target), block_lse.new_empty((5, rows))
@@ -96,7 +106,7 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
         return Scores(results[0], None, None)
 
     bias_sums = block_lse.new_zeros((rows // BLOCK, classes)) if needs.bias else None
-    logits = _Logits(stored, live, objective.target, smoothing_weight, block_lse, results, bias_sums)
+    logits = _Logits(stored, stored_t, live, objective.target, smoothing_weight, block_lse, results, bias_sums)
     gradient: SplitGradient | WideGradient
     if fp8:
         gradient = _split_gradient(logits, classes, options, target)
@@ -126,9 +136,10 @@ def _wide_gradient(logits: _Logits, classes: int, options: Options, dtype: torch
 
 def _split_gradient(logits: _Logits, classes: int, options: Options, target: Target) -> SplitGradient:
     rows, block_lse, forms = len(logits.stored), logits.block_lse, []
-    for half, shape in zip(logits.stored.view(E4M3).view(2, -1), ((rows, classes), (classes, rows)), strict=True):
+    assert logits.stored_t is not None
+    for half, shape in ((logits.stored, (rows, classes)), (logits.stored_t, (classes, rows))):
         (height, length), scale_shape = buffer_shapes(*shape, SUBCHANNEL)
-        data = half.view(-1, length)[:height]
+        data = half.view(E4M3).view(-1, length)[:height]
         forms.append(QuantizedTensor(data, block_lse.new_empty(scale_shape), shape, SUBCHANNEL))
     (rest, rest_t), column_sums = forms, block_lse.new_zeros((rows // BLOCK, classes))
     plain = not (options.label_smoothing or options.softcap) and logits.bias_sums is None  # The rest take registers.

@@ -31,6 +31,7 @@ class WideProducts:
 
     def __init__(self, stages: Stages, target: Target, weight: Tensor) -> None:
         self._stages, self._target, self._weight = stages, target, weight
+        self._kept: list[tuple[Chunk, WideGradient]] = []
 
     def hidden_grad(self, chunk: Chunk, gradient: WideGradient, out: Tensor) -> None:
         """Write the chunk's rows of `out`."""
@@ -38,8 +39,13 @@ class WideProducts:
         self._stages.multiply(gradient.matrix, self._weight, gradient.unit, product, False, extent, self._target)
         self._stages.scatter(out, chunk, product, None, self._target)
 
-    def weight_grad(self, chunk: Chunk, gradient: WideGradient, total: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """`total`, if there is one, plus this chunk's part."""
+    def keep(self, chunk: Chunk, gradient: WideGradient) -> None:
+        """Hold on to what `weight_grad` needs of a chunk, so that the caller can free the rest."""
+        self._kept.append((chunk, gradient))
+
+    def weight_grad(self, total: Tensor | None, dtype: torch.dtype, chunks_left: int) -> Tensor | None:
+        """`total`, if there is one, plus the kept chunks' parts. With a chunk left, it may put that off."""
+        chunk, gradient = self._kept.pop()
         out = self._weight.new_empty(self._weight.shape, dtype=dtype) if total is None else total
         a, extent = gradient.matrix.t(), Extent(terms=chunk.live)
         self._stages.multiply(a, chunk.hidden, gradient.unit, out, total is not None, extent, self._target)
@@ -56,6 +62,7 @@ class FP8Products:
         self._stages, self._target, self._weight, self._quantizer = stages, target, weight, quantizer
         self._weight_t: QuantizedTensor | None = None
         self._own: list[Tensor] = []
+        self._kept: list[tuple[QuantizedTensor, QuantizedTensor, Tensor]] = []
 
     def hidden_grad(self, chunk: Chunk, gradient: SplitGradient, out: Tensor) -> None:
         if self._weight_t is None:
@@ -68,9 +75,9 @@ class FP8Products:
         exact = ExactRows(gradient.row_sums, self._weight_center + residual, gradient.own, self._weight)
         self._stages.scatter(out, chunk, product, exact, self._target)
 
-    def weight_grad(self, chunk: Chunk, gradient: SplitGradient, total: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def keep(self, chunk: Chunk, gradient: SplitGradient) -> None:
         hidden, labels = chunk.hidden, chunk.objective.target
-        if total is None:
+        if not self._own:
             self._hidden_center, self._sums = _mean_of_kept(hidden, labels), gradient.column_sums
         else:
             self._sums = self._sums + gradient.column_sums
@@ -78,8 +85,19 @@ class FP8Products:
         kept = torch.arange(len(labels), device=labels.device).masked_fill_(labels < 0, -1)
         centered = self._stages.gather(hidden, kept, self._hidden_center, self._target)
         (hidden_t,) = quantize_orientations(centered, None, self._quantizer)
-        fusion = NO_FUSION if total is None else Fusion("Accumulate", written=total)
-        return dispatch_and_run(gradient.rest_t, hidden_t, fusion, dtype, None, Extent(terms=chunk.live))
+        self._kept.append((gradient.rest_t, hidden_t, chunk.live))
+
+    def weight_grad(self, total: Tensor | None, dtype: torch.dtype, chunks_left: int) -> Tensor | None:
+        """With one or two chunks, the result can wait to take the memory of `Q(R)` and `Q(W - m)`."""
+        if chunks_left == 0:
+            self._weight_t = None
+        elif total is None and chunks_left == 1 and self._kept[0][0].shape[1] < self._weight.shape[1] * dtype.itemsize:
+            return None
+        while self._kept:
+            rest_t, hidden_t, live = self._kept.pop(0)
+            fusion = NO_FUSION if total is None else Fusion("Accumulate", written=total)
+            total = dispatch_and_run(rest_t, hidden_t, fusion, dtype, None, Extent(terms=live))
+        return total
 
     def finish(self, total: Tensor, hidden: Tensor, labels: Tensor, order: Tensor) -> None:
         """Add what `weight_grad` left out. The chunks held the tokens in `order`."""

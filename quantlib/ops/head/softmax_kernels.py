@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from quantlib.ops.cross_entropy.primitives import LOG2_E, LOWEST, capped, class_weights, exp, row_terms, through_cap
-from quantlib.ops.head.storage import grouped, stored_offsets
+from quantlib.matmul.activations import LOG2_E
+from quantlib.ops.cross_entropy.primitives import LOWEST, capped, class_weights, exp, row_terms, through_cap
+from quantlib.ops.head.storage import grouped, stored_pointers
 from quantlib.quantize.primitives import ROW_MULTIPLE, interleaved, round_up, store_quantized
 
 
@@ -69,6 +70,7 @@ def losses_kernel(
 @triton.jit(do_not_specialize=["rows", "classes"])
 def gradient_kernel(
     stored: tl.tensor,
+    stored_t: tl.tensor,
     live: tl.tensor,
     target: tl.tensor,
     class_weight: tl.tensor,
@@ -89,7 +91,7 @@ def gradient_kernel(
     WAYS: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    """Replace a 128x128 tile of `stored` by its gradient. `data` and `data_t` are views of the same memory.
+    """Replace a 128x128 tile of `stored` by its gradient. `data` and `data_t` are views of it and of `stored_t`.
 
     With `data_t` the gradient is in FP8 and leaves out the labels' entries, and the tile's row sums replace its
     `block_lse`. `bias_sums` and `column_sums` have a row for each row of tiles, and start as zeros.
@@ -108,8 +110,8 @@ def gradient_kernel(
             tl.store(scales_t + row_block * padded + column, 1.0, mask=column < padded)
         return
 
-    offsets = stored_offsets(row_block, column_block, within, rows, classes, SPLIT)
-    log2_p, base = tl.load(stored + offsets).to(tl.float32), tl.load(block_lse + column_block * rows + row)
+    pointers = stored_pointers(stored, stored_t, row_block, column_block, within, rows, classes)
+    log2_p, base = tl.load(pointers).to(tl.float32), tl.load(block_lse + column_block * rows + row)
     label, lse = tl.load(target + row).to(tl.int32), tl.load(results + rows + row)
     factor = tl.where(label >= 0, tl.load(results + 2 * rows + row) * exp(base - lse), 0.0)
     tl.debug_barrier()  # All of the tile is read before any of it is overwritten.
@@ -125,10 +127,11 @@ def gradient_kernel(
         tl.store(bias_sums + row_block * classes + column, tl.sum(whole, 0), mask=real)
 
     if SPLIT:
+        x = grad.to(tl.bfloat16)  # Half the registers, and an error far below FP8's.
         tl.store(column_sums + row_block * classes + column, tl.sum(grad, 0), mask=real)
         tl.store(block_lse + column_block * rows + row, tl.sum(grad, 1) if SMOOTHED or CAPPED else factor)
-        x = grad.to(tl.bfloat16)  # Half the registers, and an error far below FP8's.
         store_quantized(x, data, scales, row_block, column_block, rows, classes, WAYS, 1, False, True, VIA_FP16)
         store_quantized(x.T, data_t, scales_t, column_block, row_block, classes, rows, 1, WAYS, False, True, VIA_FP16)
     else:
-        tl.store(data + offsets, whole if unit is None else whole * (1.0 / tl.load(unit)))
+        pointers = stored_pointers(data, None, row_block, column_block, within, rows, classes)
+        tl.store(pointers, whole if unit is None else whole * (1.0 / tl.load(unit)))

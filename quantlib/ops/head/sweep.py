@@ -83,16 +83,20 @@ def sweep(
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     hidden_grad = None if hidden_dtype is None else hidden.new_empty(hidden.shape, dtype=hidden_dtype)
     weight_grad = bias_grad = None
+    chunks_left = ceil_div(len(hidden), rows)
     for chunk in _chunks(hidden, objective, order, rows, stages, target):
         scores = stages.score(chunk, weight, bias, needs, quantizer is not None, target)
         losses.index_copy_(0, chunk.tokens, scores.losses[: len(chunk.tokens)])
         if needs.hidden:
             products.hidden_grad(chunk, scores.gradient, hidden_grad)
         if needs.weight:
-            weight_grad = products.weight_grad(chunk, scores.gradient, weight_grad, total_dtype)
+            products.keep(chunk, scores.gradient)
         if scores.bias_grad is not None:
             bias_grad = scores.bias_grad if bias_grad is None else bias_grad + scores.bias_grad
-        del scores, chunk  # The next chunk takes their memory.
+        del scores, chunk  # The weight's gradient or the next chunk takes their memory.
+        chunks_left -= 1
+        if needs.weight:
+            weight_grad = products.weight_grad(weight_grad, total_dtype, chunks_left)
     if weight_grad is not None:
         products.finish(weight_grad, hidden, objective.target, order)
         del products

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantlib.formats import BLOCK, E4M3, SUBCHANNEL, TILE, Block
+from quantlib.formats import BLOCK, SUBCHANNEL, TILE, Block
 from quantlib.launch import allocate, launch
 from quantlib.matmul.epilogues import NO_FUSION
 from quantlib.matmul.op import dispatch_and_run
-from quantlib.ops.triangle.layout import Plan
+from quantlib.ops.triangle.layout import Oriented, Plan, fp8_layout
 from quantlib.target import Target
-from quantlib.tensor import QuantizedTensor, buffer_shapes
+from quantlib.tensor import QuantizedTensor
 from quantlib.tuning import config_for
 
 Layout = list[tuple[tuple[int, ...], torch.dtype]]
@@ -44,8 +44,9 @@ class Wide:
     def saved_layout(self) -> Layout:
         return [((2, self._plan.hidden, *self._plan.grid), self._plan.dtype)]
 
-    def take_ab(self, ab: Tensor, save: bool) -> list[Tensor]:
+    def take_ab(self, ab: Tensor | Oriented, save: bool) -> list[Tensor]:
         """Returns what backward needs, if `save`."""
+        assert isinstance(ab, Tensor)
         self._matrices["a"], self._matrices["b"] = ab.view(2, *self._shape).unbind()
         return [ab] if save else []
 
@@ -79,31 +80,35 @@ class FP8:
     def _block(self, name: str) -> Block:
         return SUBCHANNEL if any(name == left for left, _ in self._products.values()) else TILE
 
-    def _layout(self, name: str) -> list[tuple[tuple[int, int], torch.dtype]]:
-        return list(zip(buffer_shapes(*self._shape, self._block(name)), (E4M3, torch.float32), strict=True))
-
     def saved_layout(self) -> Layout:
-        return [buffer for name in self._kept for buffer in self._layout(name)]
+        return [buffer for name in self._kept for buffer in fp8_layout(self._plan, self._block(name))]
 
-    def _quantize(self, planes: Tensor, name: str, skipped: Sequence[str] = ()) -> None:
-        """Both orientations, but for the `skipped`, from one read."""
+    def _quantize(self, planes: Tensor, *names: str | None) -> None:
+        """The planes under the first name and their transposes under the second, if there is one, from one read."""
         from quantlib.ops.triangle.contraction_kernel import quantize_planes_kernel  # Triton may be absent.
 
-        names, config = (name, f"{name}.T"), config_for("triangle_quantize", self._target)
-        self._buffers |= {key: allocate(self._layout(key), planes.device) for key in names if key not in skipped}
-        tensors = planes, *(buffer for key in names for buffer in self._buffers.get(key, (None, None)))
-        tiled, (rows, side) = [self._block(key) == TILE for key in names], self._shape
+        config, (rows, side) = config_for("triangle_quantize", self._target), self._shape
+        self._buffers |= {
+            key: allocate(fp8_layout(self._plan, self._block(key)), planes.device) for key in names if key
+        }
+        tensors = planes, *(buffer for key in names for buffer in (self._buffers[key] if key else (None, None)))
+        tiled = [key is not None and self._block(key) == TILE for key in names]
         scalars = rows, side // BLOCK, config.interleave, *tiled, self._target.casts_via_fp16
         launch(quantize_planes_kernel, rows * side // BLOCK**2, config, tensors, scalars)
 
-    def take_ab(self, ab: Tensor, save: bool) -> list[Tensor]:
+    def take_ab(self, ab: Tensor | Oriented, save: bool) -> list[Tensor]:
+        if isinstance(ab, Oriented):
+            left, right = self._products["o"]
+            self._buffers[left] = ab.a
+            self._quantize(ab.b, right, None)
+            return []
         for name, planes in zip("ab", ab.unbind(), strict=True):
-            self._quantize(planes, name, () if save else self._kept)
+            self._quantize(planes, *(key if save or key not in self._kept else None for key in (name, f"{name}.T")))
         return [buffer for name in self._kept for buffer in self._buffers.pop(name, ())]
 
     def restore(self, saved: Sequence[Tensor], grad: Tensor) -> None:
         self._buffers |= {self._kept[0]: saved[:2], self._kept[1]: saved[2:]}
-        self._quantize(grad, "grad")
+        self._quantize(grad, "grad", "grad.T")
 
     def _operand(self, name: str) -> QuantizedTensor:
         data, scale = self._buffers.pop(name)  # No other product needs it.

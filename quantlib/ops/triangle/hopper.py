@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlib.launch import descriptor, launch
-from quantlib.ops.triangle.layout import Folded, Input, Plan, Product, empty_input, in_place_of
+from quantlib.formats import SUBCHANNEL
+from quantlib.launch import allocate, descriptor, launch
+from quantlib.ops.triangle.layout import Folded, Input, Oriented, Plan, Product, empty_input, fp8_layout, in_place_of
 from quantlib.target import Target, gluon_refusal
 from quantlib.tensor import ceil_div
 from quantlib.tuning import Config
@@ -72,13 +73,23 @@ def _launch(
 
 def project(
     x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: Plan, target: Target
-) -> tuple[Tensor, Input | None]:
+) -> tuple[Tensor | Oriented, Input | None]:
     from quantlib.ops.triangle.hopper_forward import project_kernel  # Triton may be absent.
 
+    scalars = plan.n, plan.hidden, plan.eps, plan.dim
+    if plan.fp8 and not save:
+        # Only one orientation is needed, so `a` goes straight to FP8. The scales of `b` span too many tiles for that.
+        a = allocate(fp8_layout(plan, SUBCHANNEL), x.device)
+        b = x.new_empty((plan.hidden, *plan.grid), dtype=plan.dtype)
+        descriptors = _pairs(x if plan.outgoing else x.transpose(1, 2)), None, _planes(b), None
+        _launch(
+            project_kernel, folded, descriptors, (mask, None, None, *a), (*scalars, not plan.outgoing), plan, target
+        )
+        return Oriented(a, b), None
     ab, saved = x.new_empty((2, plan.hidden, *plan.grid), dtype=plan.dtype), empty_input(x, plan) if save else None
     descriptors = _pairs(x), _planes(ab[0]), _planes(ab[1]), saved and _pairs(saved.values)
-    tensors = mask, *(saved[1:] if saved else (None, None))
-    _launch(project_kernel, folded, descriptors, tensors, (plan.n, plan.eps, plan.dim), plan, target)
+    tensors = mask, *(saved[1:] if saved else (None, None)), None, None
+    _launch(project_kernel, folded, descriptors, tensors, (*scalars, False), plan, target)
     return ab, saved
 
 

@@ -19,13 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from quantlib.matmul.hopper_kernel import SECTORS, barrier
+from quantlib.matmul.activations import sigmoid
+from quantlib.matmul.hopper_primitives import SECTORS, async_load, barrier, barriers, buffers
 from quantlib.ops.triangle.hopper_tiles import (
     NARROW,
     ROWS,
     WIDE,
-    barriers,
-    buffers,
     by_pair,
     fetch,
     first_pair,
@@ -34,7 +33,7 @@ from quantlib.ops.triangle.hopper_tiles import (
     place,
     put,
 )
-from quantlib.ops.triangle.primitives import gate_backward, sigmoid
+from quantlib.ops.triangle.primitives import gate_backward
 
 _CHANNELS, _PAIRS = gl.constexpr(gl.SliceLayout(1, NARROW.value)), gl.constexpr(gl.SliceLayout(0, NARROW.value))
 
@@ -55,9 +54,7 @@ def _refill(sources: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tensor
         fetch(sources[index], where, full, ring[0][index].index(stage), wanted)
     # Past a row's end these read the next row's. Gradients there are zero, and no result there is stored.
     for index in gl.static_range(3, len(sources)):
-        tma.async_copy_global_to_shared(
-            sources[index], [first_pair(where, side)], full, ring[0][index].index(stage), wanted
-        )
+        async_load(sources[index], [first_pair(where, side)], full, ring[0][index].index(stage), wanted)
 
 
 @gluon.jit

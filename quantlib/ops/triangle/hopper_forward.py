@@ -6,15 +6,20 @@ own, so that one's sigmoids overlap the other's products. A tile goes to registe
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
-from quantlib.matmul.hopper_kernel import barrier
+from quantlib.matmul.activations import LOG2_E
+from quantlib.matmul.hopper_primitives import barrier, barriers, buffers, stage
 from quantlib.ops.triangle.hopper_tiles import (
     COLUMNS,
     ROWS,
     WIDE,
-    barriers,
-    buffers,
     by_pair,
     fetch,
     first_pair,
@@ -23,9 +28,12 @@ from quantlib.ops.triangle.hopper_tiles import (
     place,
     put,
 )
-from quantlib.ops.triangle.primitives import normalize, sigmoid
+from quantlib.ops.triangle.primitives import normalize
+from quantlib.quantize.primitives import amax_bits, block_scale, to_fp8
 
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, WIDE.value, 2))
+# A tile of planes, with 16 neighbouring pairs in each thread.
+_RUNS = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -40,14 +48,18 @@ def _gated(
 ) -> gl.tensor:
     matrices, biases = gated_matrices(layers, FIRST, tile), layers[1]
     gate, value = _start_product(gate_input, matrices[1]), _start_product(value_input, matrices[0])
-    gate = sigmoid(warpgroup_mma_wait(1, deps=[gate]) + biases.index(FIRST + 1).load(COLUMNS)[None, :])
+    # The sigmoid in four instructions for each value: these kernels are bound by arithmetic.
+    offset = biases.index(FIRST + 1).load(COLUMNS) * -LOG2_E
+    gate = 1.0 + gl.exp2(warpgroup_mma_wait(1, deps=[gate]) * -LOG2_E + offset[None, :])
+    gate = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [gate], gl.float32, True, 1)
     return (warpgroup_mma_wait(0, deps=[value]) + biases.index(FIRST).load(COLUMNS)[None, :]) * gate
 
 
 @gluon.jit
 def _prefetch(sources: gl.tuple, targets: gl.tuple, arrived: gl.tuple, tile: gl.tensor, sizes: gl.tuple) -> None:
     tiles, side = sizes[0], sizes[1]
-    barrier()  # All four warps have read the last tile.
+    fence_async_shared()  # A barrier alone lets TMA overwrite the last tile while it is still being read.
+    barrier()
     BYTES: gl.constexpr = (
         sources[0].block_type.nbytes + (len(sources) - 1) * sources[len(sources) - 1].block_type.nbytes
     )
@@ -63,45 +75,74 @@ def _store_vector(out: gl.tensor, values: gl.tensor, where: gl.tuple, side: gl.t
 
 
 @gluon.jit
+def _put_fp8(halves: gl.tuple, out: gl.tuple, where: gl.tuple, sizes: gl.tuple) -> None:
+    """Quantize two tiles of planes, which make a block of 128 pairs for each channel. `where` is the second."""
+    tiles, side, hidden = sizes
+    step, lines = where[2] // 128, tiles // (side // 64)  # The lines are those of one channel.
+    channel = gl.arange(0, 128, gl.SliceLayout(1, _RUNS))
+    row, wanted = channel.to(gl.int64) * lines + (where[0] * side + where[1]), channel < hidden
+    scale = block_scale(gl.maximum(amax_bits(halves[0]), amax_bits(halves[1])), gl.float8e4nv, True)
+    gl.store(out[1] + step.to(gl.int64) * lines * hidden + row, scale, mask=wanted)
+    first = gl.multiple_of(row * side, 128)[:, None] + step * 128 + gl.arange(0, 64, gl.SliceLayout(0, _RUNS))[None, :]
+    for half in gl.static_range(2):
+        values = to_fp8(halves[half], scale[:, None], gl.float8e4nv, True, False)
+        gl.store(out[0] + first + 64 * half, values, mask=wanted[:, None])
+
+
+@gluon.jit
 def _project(
     x: tma.tensor_descriptor,
     outs: gl.tuple,
     normalized: tma.tensor_descriptor,
     mask: gl.tensor,
-    statistics: gl.tuple,
+    tensors: gl.tuple,
     layers: gl.tuple,
     shared: gl.tuple,
     sizes: gl.tuple,
     DIM: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    tiles, side, n, eps = sizes
+    tiles, side, n, hidden, eps = sizes
     buffer, staging, arrived = shared[0].index(GROUP), shared[1].index(GROUP), shared[2].index(GROUP)
-    first, step, phase = GROUP * gl.num_programs(0) + gl.program_id(0), 2 * gl.num_programs(0), 0
-    _prefetch((x,), (buffer,), arrived, first, sizes)
+    RUN: gl.constexpr = 2 if outs[0] is None else 1  # neighbouring tiles that it takes in turn
+    tile, step, phase = RUN * (GROUP * gl.num_programs(0) + gl.program_id(0)), RUN * 2 * gl.num_programs(0), 0
+    earlier = gl.zeros((128, 64), outs[1].dtype, _RUNS)
+    _prefetch((x,), (buffer,), arrived, tile, sizes)
     mbarrier.wait(layers[2], 0)
-    for tile in range(first, tiles, step):
-        where = place(tile, side)
+    while tile < tiles:
+        where, last = place(tile, side), tile & (RUN - 1) == RUN - 1
+        following = tile + 1 + gl.where(last, step - RUN, 0)
         sample, row, column = where[0], where[1], where[2] + gl.arange(0, 64, ROWS)
         kept = (row < n) & (column < n)
         if mask is not None:
-            kept = gl.load(mask + (sample * n + row) * n + column, mask=kept, other=0)
+            pair = (sample * n + column) * n + row if TRANSPOSED else (sample * n + row) * n + column
+            kept = gl.load(mask + pair, mask=kept, other=0)
         mbarrier.wait(arrived, phase)
         phase ^= 1
         rows = by_pair(buffer).load(WIDE)
-        _prefetch((x,), (buffer,), arrived, tile + step, sizes)
+        _prefetch((x,), (buffer,), arrived, following, sizes)
         rows, rstd, _ = normalize(rows, gl.arange(0, 128, COLUMNS), eps, DIM)
-        rows, kept = rows.to(outs[0].dtype), kept.to(gl.float32)
+        rows, kept = rows.to(outs[1].dtype), kept.to(gl.float32)
         if normalized is not None:
             put(rows, normalized, where, staging)
-            _store_vector(statistics[0], rstd, where, side)
-            _store_vector(statistics[1], kept, where, side)
-        for half in gl.static_range(2):
-            put(_gated(rows, rows, layers, 2 * half, tile) * kept[:, None], outs[half], where, staging)
+            _store_vector(tensors[0], rstd, where, side)
+            _store_vector(tensors[1], kept, where, side)
+        a = _gated(rows, rows, layers, 0, tile) * kept[:, None]
+        if outs[0] is None:
+            stage(a.to(outs[1].dtype), by_pair(staging))
+            planes = staging.reshape([128, 64]).load(_RUNS)
+            if last:
+                _put_fp8((earlier, planes), (tensors[2], tensors[3]), where, (tiles, side, hidden))
+            earlier = planes
+        else:
+            put(a, outs[0], where, staging)
+        put(_gated(rows, rows, layers, 2, tile) * kept[:, None], outs[1], where, staging)
+        tile = following
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "side", "n"])
+@gluon.jit(do_not_specialize=["tiles", "side", "n", "hidden"])
 def project_kernel(
     matrices: tma.tensor_descriptor,
     x: tma.tensor_descriptor,
@@ -112,19 +153,26 @@ def project_kernel(
     mask: gl.tensor,
     rstd: gl.tensor,
     padded_mask: gl.tensor,
+    a_data: gl.tensor,
+    a_scales: gl.tensor,
     tiles: gl.tensor,
     side: gl.tensor,
     n: gl.tensor,
+    hidden: gl.tensor,
     eps: gl.tensor,
     DIM: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> None:
-    """Without `normalized`, it writes no statistics either."""
-    shared = buffers(x, 2), buffers(a, 2), barriers(2, 1)
-    layers, sizes = load_layers(matrices, biases, 0, 4), (tiles, side, n, eps)
+    """Without `normalized`, it writes no statistics either. Without `a`, it writes that in FP8, with 1x128 scales.
+
+    `TRANSPOSED` says that the descriptor of `x` has its rows and columns swapped, so that the mask must be read so too.
+    """
+    shared, tensors = (buffers(x, 2), buffers(b, 2), barriers(2, 1)), (rstd, padded_mask, a_data, a_scales)
+    layers, sizes = load_layers(matrices, biases, 0, 4), (tiles, side, n, hidden, eps)
     gl.warp_specialize(
         [
-            (_project, (x, (a, b), normalized, mask, (rstd, padded_mask), layers, shared, sizes, DIM, 0)),
-            (_project, (x, (a, b), normalized, mask, (rstd, padded_mask), layers, shared, sizes, DIM, 1)),
+            (_project, (x, (a, b), normalized, mask, tensors, layers, shared, sizes, DIM, TRANSPOSED, 0)),
+            (_project, (x, (a, b), normalized, mask, tensors, layers, shared, sizes, DIM, TRANSPOSED, 1)),
         ],
         worker_num_warps=[4],
         worker_num_regs=[248],

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from quantlib.matmul.hopper_kernel import barrier
+from quantlib.matmul.hopper_primitives import async_load, barrier, barriers, buffers, reinterpret, start_store
 
 # A warpgroup's products with 128 and with 64 columns.
 WIDE = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
@@ -31,19 +31,6 @@ def first_pair(where: gl.tuple, side: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    group = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(group.index(index), count=ARRIVALS)
-    return group
-
-
-@gluon.jit
-def buffers(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
-
-
-@gluon.jit
 def load_layers(
     matrices: tma.tensor_descriptor, biases: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tuple:
@@ -53,7 +40,7 @@ def load_layers(
     barrier()
     mbarrier.expect(arrived, COUNT * matrices.block_type.nbytes)
     for index in gl.static_range(COUNT):
-        tma.async_copy_global_to_shared(matrices, [(FIRST + index) * 128, 0], arrived, loaded.index(index))
+        async_load(matrices, [(FIRST + index) * 128, 0], arrived, loaded.index(index))
     vectors = gl.allocate_shared_memory(gl.float32, [COUNT, 128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     channel = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     for index in gl.static_range(COUNT):
@@ -86,7 +73,7 @@ def fetch(
     buffer: gl.shared_memory_descriptor,
     wanted: gl.tensor,
 ) -> None:
-    tma.async_copy_global_to_shared(source, _corner(where, buffer), arrived, buffer, wanted)
+    async_load(source, _corner(where, buffer), arrived, buffer, wanted)
 
 
 @gluon.jit
@@ -98,11 +85,5 @@ def by_pair(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def put(values: gl.tensor, out: tma.tensor_descriptor, where: gl.tuple, staging: gl.shared_memory_descriptor) -> None:
     """Start to store (pairs, channels) through `staging`, which is the warpgroup's own and has the tile's bytes."""
-    buffer = staging._reinterpret(out.dtype, out.block_shape, out.layout)
-    values = values.to(out.dtype)
-    tma.store_wait(0)
-    barrier()
-    by_pair(buffer).store(values)
-    fence_async_shared()
-    barrier()
-    tma.async_copy_shared_to_global(out, _corner(where, buffer), buffer)
+    buffer = reinterpret(staging, out.dtype, out.block_shape, out.layout)
+    start_store(values.to(out.dtype), by_pair(buffer), buffer, out, _corner(where, buffer))

@@ -13,9 +13,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from quantlib.formats import BLOCK
+from quantlib.formats import BLOCK, E4M3, Block
 from quantlib.target import Target
-from quantlib.tensor import round_up
+from quantlib.tensor import buffer_shapes, round_up
 
 
 class Weights(NamedTuple):
@@ -77,6 +77,19 @@ class Folded(NamedTuple):
     biases: Tensor  # (rows,), float32
 
 
+class Oriented(NamedTuple):
+    """`a` and `b` for FP8 inference, each with the contracted axis last, whatever the direction."""
+
+    a: list[Tensor]  # FP8 data and 1x128 scales
+    b: Tensor  # planes
+
+
+def fp8_layout(plan: Plan, block: Block) -> list[tuple[tuple[int, int], torch.dtype]]:
+    """The data and the scales of quantized planes, one below the other."""
+    shapes = buffer_shapes(plan.hidden * plan.batch * plan.side, plan.side, block)
+    return list(zip(shapes, (E4M3, torch.float32), strict=True))
+
+
 class Product(NamedTuple):
     """What backward keeps of `o`. Whether its values are normalized yet is the backend's choice."""
 
@@ -117,8 +130,8 @@ class Backend(Protocol):
 
     def project(
         self, x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: Plan, target: Target
-    ) -> tuple[Tensor, Input | None]:
-        """The planes of `a` and `b`, stacked; and the normalized input, which is optional unless `save`."""
+    ) -> tuple[Tensor | Oriented, Input | None]:
+        """The planes of `a` and `b`, stacked or oriented; and the normalized input, which is optional unless `save`."""
 
     def finish(
         self, o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: Plan, target: Target

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from quantlib.ops.triangle.primitives import gate_backward, normalize, sigmoid
+from quantlib.matmul.activations import sigmoid
+from quantlib.ops.triangle.primitives import gate_backward, normalize
 
 
 @triton.jit

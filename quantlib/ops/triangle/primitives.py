@@ -5,13 +5,6 @@ import triton.language as tl
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    """A squared `rsqrt` takes two instructions where `/` takes five."""
-    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
-    return root * root
-
-
-@triton.jit
 def gate_backward(grad: tl.tensor, value: tl.tensor, gate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of `value` and of the sigmoid's argument, given that of `value * gate`."""
     value_grad = grad * gate

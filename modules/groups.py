@@ -1,0 +1,128 @@
+"""Decides which groups of Linears `convert` fuses: an MLP's three, and an attention's query, key and value."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from quantlib.errors import UnsupportedError
+from quantlib.modules.integrations import attention, gated_mlp
+from quantlib.modules.linear import Linear
+from quantlib.modules.mlp import GatedMLP
+from quantlib.modules.report import LayerReport
+from quantlib.modules.shared_input import call_obstacle
+from quantlib.modules.swap import FusedAttention, FusedMLP, has_foreign_forward, swap_class
+from quantlib.recipes.recipe import Recipe
+
+# Each linear layer's line in the report, and its class to be, unless it is left as it is.
+Plan = Mapping[nn.Module, tuple[LayerReport, type[nn.Module] | None]]
+
+_LOOKED_FOR = {
+    "mlp": "no module has a gated MLP's three Linears",
+    "qkv": "no module has projections with names such as q_proj, k_proj and v_proj",
+}
+
+
+class Group(NamedTuple):
+    """`parent`'s children `names`. A group that is fused already has no `obstacle` and no `new_class`."""
+
+    kind: str
+    parent: nn.Module
+    names: tuple[str, ...]
+    note: str
+    obstacle: str | None = None
+    new_class: type[nn.Module] | None = None
+    form: gated_mlp.Form | None = None
+
+    def fuse(self) -> None:
+        if self.new_class is not None:
+            swap_class(self.parent, self.new_class)
+            if self.form is not None:
+                vars(self.parent)["gated_form"] = self.form
+
+
+def _layers_obstacle(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe | None, new: bool) -> str | None:
+    recipes = set()
+    for name in names:
+        layer = getattr(parent, name)
+        if type(layer) not in (nn.Linear, Linear):
+            kind = f"{type(layer).__module__}.{type(layer).__name__}"
+            return f"{name} is a {kind}, not a plain nn.Linear, so it may hold an adapter or be sharded"
+        if reason := call_obstacle(layer):
+            return f"{name} {reason}"
+        entry, new_class = plan.get(layer, (None, None))
+        if entry is None or not entry.converted or (new and new_class is None):
+            return f"{name} is left as it is"
+        recipes.add((recipe if new_class is not None else None) or getattr(layer, "recipe", None))
+    if len(recipes) > 1:
+        return "its projections have different bound recipes"
+    return "its forward has been replaced" if has_foreign_forward(parent) else None
+
+
+def _unfused(kind: str, parent: nn.Module, names: tuple[str, ...], obstacle: str) -> Group:
+    return Group(kind, parent, names, f'"{kind}" not fused: {obstacle}', obstacle)
+
+
+def _attention(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe | None) -> Group:
+    new = not isinstance(parent, FusedAttention)
+    found = _layers_obstacle(parent, names, plan, recipe, new) or (
+        attention.fused_class(parent, names) if new else attention.forward_obstacle(parent.stock_class, names)
+    )
+    if isinstance(found, str):
+        return _unfused("qkv", parent, names, found)
+    return Group("qkv", parent, names, "fused: quantizes a shared input once", new_class=found)
+
+
+def _mlp(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe | None) -> Group:
+    own = type(parent).forward is GatedMLP.forward
+    new = not own and not isinstance(parent, FusedMLP)
+    if obstacle := _layers_obstacle(parent, names, plan, recipe, new):
+        return _unfused("mlp", parent, names, obstacle)
+    if own:
+        return Group("mlp", parent, names, f"fused gated MLP ({parent.activation})")
+    form = gated_mlp.form_of(parent, names) if new else parent.gated_form
+    if isinstance(form, str):
+        return _unfused("mlp", parent, names, form)
+    if not gated_mlp.still_holds(form, parent):
+        return _unfused("mlp", parent, names, "it has changed since it was fused, so revert it and convert it again")
+    new_class = gated_mlp.fused_class(parent.__class__) if new else None
+    return Group("mlp", parent, names, f"fused gated MLP ({form.activation})", None, new_class, form)
+
+
+def _groups_of(parent: nn.Module, wanted: Collection[object], plan: Plan, recipe: Recipe | None) -> Iterator[Group]:
+    if names := attention.projections_of(parent):
+        if "qkv" in wanted or isinstance(parent, FusedAttention):
+            yield _attention(parent, names, plan, recipe)
+    elif names := gated_mlp.projections_of(parent):
+        if "mlp" in wanted or isinstance(parent, FusedMLP) or type(parent).forward is GatedMLP.forward:
+            yield _mlp(parent, names, plan, recipe)
+    else:
+        for kind, packed in (("qkv", attention.packed_of(parent)), ("mlp", gated_mlp.packed_of(parent))):
+            if kind in wanted and packed is not None:
+                yield Group(kind, parent, (packed,), f'"{kind}" has nothing to fuse: already packed in one layer')
+
+
+def find_groups(model: nn.Module, wanted: Collection[object], plan: Plan, recipe: Recipe | None) -> list[Group]:
+    """The groups of the `wanted` kinds, and those that are fused already. Changes nothing."""
+    groups = [group for parent in model.modules() for group in _groups_of(parent, wanted, plan, recipe)]
+    for kind, looked_for in _LOOKED_FOR.items():
+        found = [group for group in groups if group.kind == kind]
+        if kind in wanted and all(group.obstacle for group in found):
+            reasons = "".join(dict.fromkeys(f"\n  {type(group.parent).__name__}: {group.obstacle}" for group in found))
+            raise UnsupportedError(
+                f'convert: nothing in {type(model).__name__} can be fused as "{kind}". Leave it out of `fuse`: the '
+                f"Linears run in FP8 without it.{reasons or f' The cause: {looked_for}.'}"
+            )
+    return groups
+
+
+def noted(plan: Plan, groups: list[Group]) -> tuple[LayerReport, ...]:
+    """The report's lines, with each group's note on its converted layers."""
+    notes = {
+        layer: group.note for group in groups for name in group.names for layer in getattr(group.parent, name).modules()
+    }
+    return tuple(
+        replace(entry, note="; ".join(filter(None, [entry.note, notes.get(layer)]))) if entry.converted else entry
+        for layer, (entry, _) in plan.items()
+    )

@@ -1,0 +1,114 @@
+"""The suite for a training step of transformers' Llama at the width of the 8B model, in bf16, without the optimizer."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantlib.cli.bench.losses import stock_head
+from quantlib.cli.bench.peers import may_fail, peers_for
+from quantlib.cli.bench.race import Call, Row, check, memory_rows, race, speed_rows
+from quantlib.modules.convert import convert
+from quantlib.recipes.presets import BlockScaling
+
+DEVICE = "cuda"
+BATCH, CONTEXT = 2, 4096
+SIZES = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 4,
+    "vocab_size": 128256,
+}
+
+_TILED = BlockScaling(tile_wgrad=True)
+# Random layers amplify rounding errors: any FP8 leaves the first one's gradient about 35% from bf16's.
+_FP8_TOLERANCE = 0.5
+
+Loss = Callable[[Any, Tensor], Tensor]
+
+
+def _build() -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(**SIZES, max_position_embeddings=CONTEXT, tie_word_embeddings=False, use_cache=False)
+    with torch.device(DEVICE):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def _twin(model: Any) -> Any:
+    """A copy that shares the model's parameters and config."""
+    return copy.deepcopy(model, {id(shared): shared for shared in (*model.parameters(), model.config)})
+
+
+def _compiled(model: Any) -> Any:
+    """The layers share one graph. With `fullgraph`, reaching Dynamo's limit on recompiles is an error."""
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, dynamic=False)
+    return model
+
+
+def _fused(model: Any, recipe: BlockScaling, head: bool = True) -> Any:
+    twin = _twin(model)
+    convert(twin, BlockScaling(tile_wgrad=recipe.tile_wgrad, head=head), fuse=("head", "mlp", "qkv"))
+    convert(twin.model, recipe)  # Whatever the head does, the layers have one recipe, and so one graph.
+    return twin
+
+
+def _own_loss(model: Any, tokens: Tensor) -> Tensor:
+    return model(tokens, labels=tokens).loss
+
+
+def _loss_through(head: Callable[..., Tensor], model: Any, tokens: Tensor) -> Tensor:
+    hidden, labels = model.model(tokens).last_hidden_state, F.pad(tokens[:, 1:], (0, 1), value=-100)
+    return head(hidden.flatten(0, 1), model.lm_head.weight, labels.flatten())
+
+
+def _step(loss_of: Loss, model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss, and a gradient that has come through every layer. It leaves no gradients for the next step."""
+    loss = loss_of(model, tokens)
+    loss.backward()
+    grad = model.model.layers[0].self_attn.v_proj.weight.grad
+    model.zero_grad()
+    return loss.detach(), grad
+
+
+def _steps() -> dict[str, Call]:
+    model, tokens = _build(), torch.randint(SIZES["vocab_size"], (BATCH, CONTEXT), device=DEVICE)
+    compiled_loss = partial(_loss_through, torch.compile(stock_head, fullgraph=True, dynamic=False))
+    expected_loss, expected_grad = _step(_own_loss, model, tokens)
+    steps: dict[str, Call] = {}
+
+    def enter(name: str, loss_of: Loss, candidate: Any, tolerance: float = _FP8_TOLERANCE) -> None:
+        loss, grad = _step(loss_of, candidate, tokens)
+        check(name, [loss], [expected_loss], 0.01)
+        check(name, [grad], [expected_grad], tolerance)
+        check(name, [grad.norm()], [expected_grad.norm()], 0.15)  # That tolerance alone would let a wrong factor pass.
+        steps[name] = partial(_step, loss_of, candidate, tokens)
+
+    enter("bf16, compiled", compiled_loss, _compiled(_twin(model)), 0.15)
+    enter("bf16", _own_loss, model, 0.15)
+    for name, make in peers_for("llama").items():
+        with may_fail(name):
+            twin = _twin(model)
+            make(twin.model.layers)
+            enter(name, compiled_loss, _compiled(twin))
+    enter("quantlib tile_wgrad, compiled", _own_loss, _compiled(_fused(model, _TILED)))
+    enter("quantlib, compiled", _own_loss, _compiled(_fused(model, BlockScaling())))
+    enter("quantlib tile_wgrad, 16-bit head, compiled", _own_loss, _compiled(_fused(model, _TILED, head=False)))
+    enter("quantlib tile_wgrad", _own_loss, _fused(model, _TILED))
+    return steps
+
+
+def llama_suite(rounds: int) -> Iterator[Row]:
+    """Those that are compiled have each decoder layer compiled; without quantlib, also the head with its loss."""
+    torch.compiler.reset()  # Earlier graphs of the same functions would count towards the limit.
+    steps = _steps()
+    case = f"width {SIZES['hidden_size']}, {SIZES['num_hidden_layers']} layers, {BATCH} x {CONTEXT} tokens"
+    yield from memory_rows(f"{case}, peak", steps)
+    yield from speed_rows(case, race(steps, rounds))

@@ -1,0 +1,176 @@
+"""Show what runs on this machine, and check each kernel against the reference."""
+
+import argparse
+import importlib
+import importlib.util
+import platform
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+from tqdm import tqdm
+
+from quantlib.cli.arguments import Failed, add_timeout, first_device
+from quantlib.cli.checking import Check
+from quantlib.cli.workers import Failure, run_jobs, worker_count
+from quantlib.cli.workloads import WORKLOADS
+from quantlib.cli.workloads.gemm import typical_problem
+from quantlib.cli.workloads.triangle import typical_plan
+from quantlib.cli.workloads.workload import Workload
+from quantlib.errors import UnsupportedError
+from quantlib.formats import SUBCHANNEL
+from quantlib.matmul.dispatch import explain
+from quantlib.matmul.hopper import TRITON_RELEASES
+from quantlib.matmul.problem import Problem
+from quantlib.matmul.support import DEVICES
+from quantlib.ops.triangle.op import choose
+from quantlib.target import WIDE_ARCHS, Target, gluon_refusal, target_of, triton_refusal
+from quantlib.tuning import config_for, table_name
+from quantlib.tuning.config import shipped_table
+from quantlib.tuning.limits import CHOICES
+from quantlib.tuning.table import TableError, read_table, table_path, user_table
+
+_MOST_LISTED = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_timeout(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device = first_device()
+    target = target_of(device)
+    _print_section("System", _versions() | _device(target))
+    _print_section("Backends", _backends(target))
+    if target.vendor == "cpu":
+        print("PyTorch sees no GPU, so there is no kernel to check.")
+        return
+    workloads = [workload for workload in WORKLOADS if workload.refusal(target) is None]
+    failures = _check(workloads, target, device, arguments.timeout)
+    if workloads:
+        verdicts = [failure.symptom.upper() if failure else "ok" for failure in failures]
+        _print_section("Checks", {w.name: verdict for w, verdict in zip(workloads, verdicts, strict=True)})
+    _print_skipped(target)
+    failed = [(workload, failure) for workload, failure in zip(workloads, failures, strict=True) if failure]
+    for workload, failure in failed:
+        print(f"{workload.name}\n  {failure}\n  Way around: {_way_around(workload, failure, target)}.\n", flush=True)
+    if failed:
+        raise Failed(f"{len(failed)} of {len(workloads)} checks failed.")
+    print(f"All {len(workloads)} checks passed." if workloads else "No kernel can run here, so none was checked.")
+
+
+def _print_section(title: str, rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    print(title, *(f"  {name:<{width}}  {value}" for name, value in rows.items()), "", sep="\n", flush=True)
+
+
+def _versions() -> dict[str, str]:
+    try:
+        own = metadata.version("quantlib-fp8")
+    except metadata.PackageNotFoundError:
+        own = "a checkout that is not installed"
+    # PyTorch's builds of Triton have other distribution names.
+    triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else "not installed"
+    toolkit = f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip and f"ROCm {torch.version.hip}"
+    python = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    return {
+        "quantlib": own,
+        "Python": python,
+        "torch": f"{torch.__version__}, built for {toolkit or 'the CPU'}",
+        "triton": triton,
+    }
+
+
+def _device(target: Target) -> dict[str, str]:
+    if target.vendor == "cpu":
+        return {"GPU": "none"}
+    statuses = {device.arch: status for device, status in DEVICES.items()}
+    unlisted = statuses["sm_80"] if target.arch in WIDE_ARCHS else "Not supported."
+    rows = {"GPU": f"{target.name}, {target.arch}, {target.sms} SMs", "status": statuses.get(target.arch, unlisted)}
+    if target.triton:
+        rows["configs"] = _tables(target)
+        if unknown := _unknown_names(target):
+            rows["ignored"] = f"{', '.join(map(repr, unknown))} in your table: no config has such a name"
+    return rows | ({"QUANTLIB_DISABLE": ",".join(sorted(target.disabled))} if target.disabled else {})
+
+
+def _unknown_names(target: Target) -> list[str]:
+    try:
+        entries = {} if "tuning" in target.disabled else read_table(table_path(target), target)["configs"]
+    except TableError:  # There is none, or loading it has warned.
+        return []
+    return [name for name in entries if name not in CHOICES]
+
+
+def _tables(target: Target) -> str:
+    if "tuning" in target.disabled:
+        kept = ", ".join(name for name in CHOICES if table_name(name, target) != "default")
+        return f"{target.arch}.json for {kept}, then default.json" if kept else "default.json"
+    shipped = f"{target.arch}.json, then default.json" if shipped_table(target.arch) else "default.json"
+    if own := user_table(target):
+        return f"{len(own)} from {table_path(target)}, then {shipped}"
+    return f"{shipped}; none from {table_path(target)}"
+
+
+def _triton_backend(target: Target, fp8: bool) -> str:
+    if target.vendor == "cpu":
+        return "reference"
+    return f"none: it {reason}" if (reason := triton_refusal(target, fp8)) else "triton"
+
+
+def _gemm_backend(problem: Problem, target: Target) -> str:
+    explanation = explain(problem, target, None)
+    return explanation.backend or f"none: it {explanation.refusals['triton']}"
+
+
+def _triangle_backend(target: Target, fp8: bool) -> str:
+    if target.vendor == "cpu":
+        return "reference"
+    try:
+        return choose(typical_plan(fp8=fp8), target, None)
+    except UnsupportedError:
+        return _triton_backend(target, fp8)
+
+
+def _backends(target: Target) -> dict[str, str]:
+    quantizing = _triton_backend(target, fp8=True)
+    return {
+        "quantizers, gated activation": quantizing,
+        "gated activation's backward": quantizing if gluon_refusal(target, TRITON_RELEASES) else "hopper",
+        "gemm, 8192 x 4096 x 4096": _gemm_backend(typical_problem(), target),
+        "  with 1x128 scales on both": _gemm_backend(typical_problem(block=SUBCHANNEL), target),
+        "  with Gelu": _gemm_backend(typical_problem(epilogue="Gelu"), target),
+        "  with 16 rows": _gemm_backend(typical_problem(16), target),
+        "cross-entropy, head": _triton_backend(target, fp8=False),
+        "head in FP8": _triton_backend(target, fp8=True),
+        "triangle update, width 128": _triangle_backend(target, fp8=False),
+        "  in FP8": _triangle_backend(target, fp8=True),
+    }
+
+
+def _check(workloads: Sequence[Workload], target: Target, device: torch.device, timeout: int) -> list[Failure | None]:
+    # The last have the most kernels to compile, so they start first.
+    outcomes = run_jobs([Check(w, target, device) for w in reversed(workloads)], worker_count(device), timeout)
+    failures = dict(tqdm(outcomes, "checking", len(workloads), leave=False, disable=None))
+    return [failures[index] for index in reversed(range(len(workloads)))]
+
+
+def _print_skipped(target: Target) -> None:
+    skipped = defaultdict(list)
+    for workload in WORKLOADS:
+        if reason := workload.refusal(target):
+            skipped[reason].append(workload.name)
+    for reason, names in skipped.items():
+        listed = "; ".join(names) if len(names) <= _MOST_LISTED else f"{len(names)} checks"
+        print(f"Skipped, since it {reason}:\n  {listed}\n")
+
+
+def _way_around(workload: Workload, failure: Failure, target: Target) -> str:
+    ways = [workload.way_around]
+    untuned = target._replace(disabled=target.disabled | {"tuning"})
+    if any(config_for(name, target) != config_for(name, untuned) for name in workload.configs):
+        ways.insert(0, "set QUANTLIB_DISABLE=tuning for the default configs, and check again")
+    if failure.symptom == "timeout":
+        ways.insert(0, "give a longer --timeout")
+    return "; or else ".join(ways)

@@ -1,0 +1,97 @@
+"""Writes the user's table, all at once or not at all."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from quantlib.cli.arguments import UsageError
+from quantlib.target import Target
+from quantlib.tuning import Config
+from quantlib.tuning.limits import tunable_fields
+from quantlib.tuning.table import (
+    VARIABLE,
+    NewerTableError,
+    TableError,
+    checked_configs,
+    default_path,
+    read_table,
+    table_text,
+)
+
+
+def _salvaged(path: Path, target: Target) -> tuple[dict[str, Any], list[TableError]]:
+    """What is valid of the table at `path`, and what is wrong with the rest."""
+    if not os.path.exists(path) or (os.path.isfile(path) and os.path.getsize(path) == 0):
+        return {"configs": {}}, []
+    try:
+        table, faults = read_table(path, target), []
+    except TableError as error:
+        return {"configs": {}}, [error]
+    for name, entry in list(table["configs"].items()):
+        try:
+            checked_configs({name: entry}, target)
+        except TableError as error:
+            faults.append(error)
+            del table["configs"][name]
+    return table, faults
+
+
+def _table_to_keep(path: Path, target: Target) -> tuple[dict[str, Any], list[TableError]]:
+    """A bad table in the cache is ours to mend, unless its format is newer. Any other bad file is not."""
+    table, faults = _salvaged(path, target)
+    if faults and (path != default_path(target) or not os.path.isfile(path) or isinstance(faults[0], NewerTableError)):
+        raise UsageError(f"will not overwrite {path}, which {faults[0]}. Move it away, or give another --output.")
+    return table, faults
+
+
+def _set_aside(path: Path, faults: Sequence[TableError]) -> None:
+    names = (f"{path}.old{number}" for number in itertools.count(1))
+    os.rename(path, copy := next(name for name in names if not os.path.lexists(name)))
+    print(f"The old table is kept as {copy}. The new one drops what was wrong with it:")
+    print(*(f"  It {fault}." for fault in faults), sep="\n")
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A file beside the table, and so on its file system, which is gone after the block."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise PermissionError(0, "it is read-only")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}. Choose another place with --output or {VARIABLE}."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def check_destination(path: Path, target: Target) -> None:
+    _table_to_keep(path, target)
+    with _draft_of(Path(os.path.realpath(path))) as draft:
+        draft.write_text("{}")
+
+
+def save(configs: Sequence[Config], path: Path, target: Target) -> None:
+    """Merge `configs` into the table as it is now. If that fails, print it."""
+    entries, real = {config.name: tunable_fields(config) for config in configs}, Path(os.path.realpath(path))
+    try:
+        old, faults = _table_to_keep(path, target)
+        entries = old["configs"] | entries
+        with _draft_of(real) as draft:
+            with open(draft, "w", encoding="utf-8") as file:
+                file.write(table_text(entries, target, old))
+                file.flush()
+                os.fsync(file.fileno())
+            if faults:
+                _set_aside(real, faults)
+            os.replace(draft, real)
+    except UsageError as error:
+        print(table_text(entries, target), end="", flush=True)
+        raise UsageError(f"{error} The table is printed above.") from None

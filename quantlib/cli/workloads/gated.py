@@ -1,0 +1,53 @@
+"""`GatedMLP`'s activation, which writes FP8."""
+
+from functools import partial
+
+from torch import Tensor
+
+from quantlib.cli.workloads.workload import FP8_TOLERANCE, HEAVY_TILE, LIGHT_TILE, Workload, varied
+from quantlib.matmul.hopper import TRITON_RELEASES
+from quantlib.ops.gated.op import Request, gated, gated_backward
+from quantlib.quantize.quantizer import SubchannelQuantizer
+from quantlib.target import Target, assuming, gluon_refusal
+
+_ROWS = SubchannelQuantizer()
+
+
+def _inputs(tokens: int, width: int) -> list[Tensor]:
+    return [varied(tokens, width) for _ in range(3)]
+
+
+def _forward(target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
+    return [gated(gate, up, "silu", _ROWS).dequantize(gate.dtype)]
+
+
+def _backward(turned_off: set[str], target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
+    both = Request(_ROWS, _ROWS)
+    with assuming(target._replace(disabled=target.disabled | turned_off)):
+        of_gate, of_up, product_t = gated_backward(grad, gate, up, "silu", both, both, _ROWS)
+    return [result.dequantize(gate.dtype) for result in (*of_gate[:2], *of_up[:2], product_t) if result is not None]
+
+
+_workload = partial(
+    Workload,
+    family="gated",
+    inputs=_inputs,
+    checked=(203, 400),
+    timed=(4096, 14336),
+    tolerance=FP8_TOLERANCE,
+    way_around='use Linear layers in place of GatedMLP, and leave "mlp" out of convert\'s fuse',
+)
+
+WORKLOADS = [
+    _workload(name="gated activation", call=_forward, tunes={"gated": LIGHT_TILE}),
+    _workload(
+        name="gated activation, backward", call=partial(_backward, {"hopper"}), tunes={"gated_backward": HEAVY_TILE}
+    ),
+    _workload(
+        name="gated activation, backward on hopper",
+        call=partial(_backward, set()),
+        refusal=partial(gluon_refusal, releases=TRITON_RELEASES),
+        timed=(),
+        way_around="set QUANTLIB_DISABLE=hopper",
+    ),
+]

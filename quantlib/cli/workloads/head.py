@@ -1,0 +1,186 @@
+"""The loss head, a stage at a time. Through the whole layer, FP8's error would hide a small kernel's."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.cli.workloads.cross_entropy import EVERY_OPTION, PLAIN
+from quantlib.cli.workloads.workload import (
+    FP8_TOLERANCE,
+    HEAVY_TILE,
+    LIGHT_TILE,
+    Workload,
+    candidates,
+    labels_for,
+    refusal_without_fp8,
+    varied,
+)
+from quantlib.formats import BLOCK
+from quantlib.matmul.problem import Extent
+from quantlib.ops.cross_entropy.objective import Objective, Options
+from quantlib.ops.head import reference
+from quantlib.ops.head.stages import Chunk, ExactRows, Needs, SplitGradient, Stages, WideGradient
+from quantlib.target import Target
+from quantlib.tensor import round_up
+
+# Tokens, width and classes. A chunk's tokens are a multiple of 128.
+_CHECKED, _TIMED = (256, 272, 400), (4096, 4096, 32_000)
+_GEMM = candidates(
+    "warps stages tile_n tile_k resident tma",
+    *((8, 3, 256, 64, 1, True), (8, 4, 256, 64, 1, True), (8, 5, 256, 32, 1, True), (8, 4, 128, 64, 1, True)),
+    *((8, 3, 128, 64, 1, False), (8, 3, 256, 32, 1, False)),
+)
+_GEMM_32 = candidates("warps stages tile_m tile_k resident", (8, 3, 64, 32, 1), (8, 3, 128, 16, 1), (8, 2, 128, 32, 1))
+_LOSSES = candidates("warps tile_m tile_n", (4, 4, 512), (8, 8, 512), (4, 16, 128), (2, 4, 256))
+_ROWS = candidates("warps tile_n", (4, 1024), (4, 4096), (8, 2048), (8, 4096))
+_EXACT_TERMS = candidates("warps tile_m tile_n", (4, 4, 1024), (4, 2, 1024), (8, 8, 1024), (4, 8, 256))
+
+
+def _stages(target: Target) -> Stages:
+    if target.vendor == "cpu":
+        return reference
+    from quantlib.ops.head import launchers  # Triton may be absent.
+
+    return launchers
+
+
+def _chunk(tokens: int, width: int, classes: int, dtype: torch.dtype, options: Options = PLAIN) -> Chunk:
+    labels, totals = labels_for(tokens, classes, -1), torch.tensor([tokens, tokens, classes], dtype=torch.float32)
+    hidden = torch.randn(tokens, width).mul_(labels[:, None] >= 0).to(dtype)
+    live = torch.tensor(tokens, dtype=torch.int32)
+    return Chunk(hidden, Objective(options, labels, None, totals, None), torch.randperm(tokens), live)
+
+
+def _weight(classes: int, width: int, dtype: torch.dtype) -> Tensor:
+    """It gives logits a spread of about 2."""
+    return (torch.randn(classes, width) * (2 / width**0.5)).to(dtype)
+
+
+def _score_inputs(
+    tokens: int, width: int, classes: int, dtype: torch.dtype = torch.bfloat16, options: Options = PLAIN
+) -> list[Any]:
+    bias = None if options == PLAIN else torch.randn(classes)
+    return [_chunk(tokens, width, classes, dtype, options), _weight(classes, width, dtype), bias]
+
+
+def _score(target: Target, chunk: Chunk, weight: Tensor, bias: Tensor | None, fp8: bool = False) -> list[Tensor]:
+    needs = Needs(True, True, bias is not None)
+    losses, gradient, bias_grad = _stages(target).score(chunk, weight, bias, needs, fp8, target)
+    results = [losses] if bias_grad is None else [losses, bias_grad]
+    if isinstance(gradient, WideGradient):
+        return [*results, gradient.matrix]
+    assert isinstance(gradient, SplitGradient)
+    row_sums = torch.where(chunk.objective.target < 0, 0, gradient.row_sums)
+    rests = gradient.rest.dequantize(torch.bfloat16), gradient.rest_t.dequantize(torch.bfloat16)
+    return [*results, gradient.own, *rests, row_sums, gradient.column_sums]
+
+
+def _product_inputs(tokens: int, width: int, classes: int, dtype: torch.dtype = torch.bfloat16) -> list[Any]:
+    gradient = varied(tokens, round_up(classes, BLOCK), dtype)
+    gradient[:, classes:] = 0
+    return [_chunk(tokens, width, classes, dtype), _weight(classes, width, dtype), gradient]
+
+
+def _products(target: Target, chunk: Chunk, weight: Tensor, padded: Tensor) -> list[Tensor]:
+    multiply, gradient = _stages(target).multiply, padded[:, : len(weight)]
+    hidden_grad, weight_grad = torch.empty_like(chunk.hidden), weight.clone()
+    multiply(gradient, weight, None, hidden_grad, False, Extent(rows=chunk.live), target)
+    multiply(gradient.t(), chunk.hidden, None, weight_grad, True, Extent(terms=chunk.live), target)
+    return [hidden_grad, weight_grad]
+
+
+def _every_gemm(target: Target, chunk: Chunk, weight: Tensor, padded: Tensor) -> list[Tensor]:
+    return _score(target, chunk, weight, None) + _products(target, chunk, weight, padded)
+
+
+def _correction_inputs(tokens: int, width: int, classes: int) -> list[Any]:
+    """A chunk and a weight, and then a vector for each of their sizes."""
+    vectors = torch.randn(tokens), torch.randn(width), torch.randn(classes)
+    return [_chunk(tokens, width, classes, torch.bfloat16), varied(classes, width), *vectors]
+
+
+def _move_rows(target: Target, chunk: Chunk, weight: Tensor, own: Tensor, center: Tensor, _: Tensor) -> list[Tensor]:
+    stages, plain, corrected = _stages(target), torch.empty_like(chunk.hidden), torch.empty_like(chunk.hidden)
+    stages.scatter(plain, chunk, chunk.hidden, None, target)
+    stages.scatter(corrected, chunk, chunk.hidden.float(), ExactRows(own.flip(0), center, own, weight), target)
+    return [plain, corrected, stages.gather(weight, chunk.objective.target, center, target)]
+
+
+def _center(target: Target, chunk: Chunk, weight: Tensor, own: Tensor, center: Tensor, _: Tensor) -> list[Tensor]:
+    result = _stages(target).quantize_centered(weight, center.to(weight.dtype), target)
+    return [result._data, result._scale]
+
+
+def _exact_terms(
+    target: Target, chunk: Chunk, weight: Tensor, own: Tensor, center: Tensor, sums: Tensor
+) -> list[Tensor]:
+    out = weight.clone()
+    _stages(target).add_exact_terms(out, sums, center, own, chunk.hidden, chunk.objective.target, target)
+    return [out]
+
+
+_any = partial(Workload, family="head", checked=_CHECKED, timed=_TIMED, persistent=True)
+_wide = partial(
+    _any,
+    refusal=refusal_without_fp8,
+    way_around='use a Linear and cross_entropy in place of the fused head, and leave "head" out of convert\'s fuse',
+)
+_fp8 = partial(_any, way_around="keep the head out of FP8, with BlockScaling(head=False)")
+
+WORKLOADS = [
+    _wide(
+        name="head's logits and gradient",
+        inputs=_score_inputs,
+        call=_score,
+        tunes={"head_logits": _GEMM, "head_losses": _LOSSES, "head_gradient": HEAVY_TILE},
+        tolerance=0.05,  # The logits pass through float16 on their way.
+    ),
+    _wide(name="head's products", inputs=_product_inputs, call=_products, tunes={"head_product": _GEMM}),
+    _wide(
+        name="head in float32",
+        inputs=partial(_product_inputs, dtype=torch.float32),
+        call=_every_gemm,
+        timed=(2048, 2048, 16_000),
+        tunes={"head_gemm_32": _GEMM_32},
+        tolerance=2e-3,
+    ),
+    _wide(
+        name="head's rows",
+        inputs=_correction_inputs,
+        call=_move_rows,
+        checked=(32, 4112, 48),
+        tunes={"head_rows": _ROWS},
+    ),
+    _fp8(
+        name="head's gradient in FP8",
+        inputs=_score_inputs,
+        call=partial(_score, fp8=True),
+        tunes={"head_gradient_fp8": LIGHT_TILE},
+        checks=("head_logits",),
+        tolerance=FP8_TOLERANCE,
+    ),
+    _fp8(
+        name="head's gradient in FP8, every option",
+        inputs=partial(_score_inputs, options=EVERY_OPTION),
+        call=partial(_score, fp8=True),
+        timed=(),
+        checks=("head_gradient",),
+        tolerance=FP8_TOLERANCE,
+    ),
+    _fp8(
+        name="head's centered weight",
+        inputs=_correction_inputs,
+        call=_center,
+        tunes={"head_center": LIGHT_TILE},
+        tolerance=0,
+    ),
+    _fp8(
+        name="head's exact terms",
+        inputs=_correction_inputs,
+        call=_exact_terms,
+        checked=(64, 2064, 37),
+        tunes={"head_exact_terms": _EXACT_TERMS},
+    ),
+]

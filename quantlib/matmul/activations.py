@@ -1,0 +1,39 @@
+"""Activations in float32, for Triton and Gluon kernels."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """A squared `rsqrt` takes two instructions where `/` takes five."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
+
+
+@triton.jit
+def gaussian_cdf(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+    """`gelu(x) / x`."""
+    if TANH:
+        cdf = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+    else:
+        # A minimax fit to the tail's logarithm, within 4e-8 of the tail itself, at half the instructions of `erf`.
+        # It falls monotonically, so large arguments need no clamp.
+        t = tl.abs(x)
+        fit = ((-1.2496896e-06 * t + 2.12946543e-05) * t - 0.000105280618) * t - 0.000318042497
+        fit = (((fit * t + 0.0072777411) * t - 0.0526260063) * t - 0.459172726) * t - 1.15110826
+        tail = tl.exp2(fit * t - 1.0)
+        cdf = tl.where(x < 0, tail, 1.0 - tail)
+    return cdf
+
+
+@triton.jit
+def gelu_slope(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+    cdf = gaussian_cdf(x, TANH)
+    if TANH:
+        density = cdf * (1.0 - cdf) * (1.5957691216057308 + 0.21406444881780075 * x * x)
+    else:
+        density = tl.exp2(x * x * (-0.5 * LOG2_E) - 1.3257480647361592)  # The constant is log2(sqrt(2 pi)).
+    return cdf + x * density

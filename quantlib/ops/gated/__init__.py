@@ -1,0 +1,1 @@
+"""The activation of a gated MLP, which writes FP8."""

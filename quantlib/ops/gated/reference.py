@@ -1,0 +1,68 @@
+"""`activation(gate) * up` and its gradients in plain PyTorch: computed in float32, rounded once, then quantized."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantlib.formats import BLOCK
+from quantlib.quantize.op import reference_buffers
+from quantlib.tensor import ceil_div
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+class Wanted(NamedTuple):
+    """The results of backward, in their order. A quantized one has its scheme's name, and is two buffers.
+
+    The gradients of `gate` and `up` share a scheme in each orientation. Sums have a row for every 128 rows.
+    """
+
+    d_gate: str | None = None
+    d_gate_t: str | None = None
+    d_up: str | None = None
+    d_up_t: str | None = None
+    product_t: str | None = None
+    d_gate_sums: bool = False
+    d_up_sums: bool = False
+
+
+def product(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return (ACTIVATIONS[activation](gate.float()) * up.float()).to(gate.dtype)
+
+
+def gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    through_up = grad.float() * up.float()
+    if activation == "silu":
+        d_gate = torch.ops.aten.silu_backward(through_up, gate.float())
+    else:
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        d_gate = torch.ops.aten.gelu_backward(through_up, gate.float(), approximate=approximate)
+    return d_gate.to(gate.dtype), product(gate, grad, activation)
+
+
+def _block_sums(x: Tensor) -> Tensor:
+    rows, columns = x.shape
+    return F.pad(x.float(), (0, 0, 0, -rows % BLOCK)).view(ceil_div(rows, BLOCK), BLOCK, columns).sum(1)
+
+
+@torch.no_grad()
+def forward(gate: Tensor, up: Tensor, activation: str, scheme: str) -> list[Tensor]:
+    return reference_buffers(product(gate, up, activation), scheme, None)
+
+
+@torch.no_grad()
+def backward(grad: Tensor | None, gate: Tensor, up: Tensor, activation: str, wanted: Wanted) -> list[Tensor]:
+    last = reference_buffers(product(gate, up, activation), None, wanted.product_t)
+    if grad is None:
+        return last
+    d_gate, d_up = gradients(grad, gate, up, activation)
+    sums = [_block_sums(x) for x, asked in ((d_gate, wanted.d_gate_sums), (d_up, wanted.d_up_sums)) if asked]
+    return reference_buffers(d_gate, *wanted[:2]) + reference_buffers(d_up, *wanted[2:4]) + last + sums

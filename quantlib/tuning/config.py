@@ -1,0 +1,46 @@
+"""A launch configuration, and the tables of them that come with the package."""
+
+import functools
+import json
+from importlib import resources
+from typing import NamedTuple
+
+
+class Config(NamedTuple):
+    warps: int
+    stages: int = 1
+    # The quantizer's rows are loaded this far apart: 4 * warps gives each thread neighbours, and 1 turns it off.
+    interleave: int = 1
+    # What a block works on at a time. In the "triton" GEMM backend, each side divides 128.
+    tile_m: int = 128
+    tile_n: int = 128
+    tile_k: int = 128
+    # Rows of tiles that sweep the columns together, in the "hopper" GEMM.
+    group: int = 8
+    # Blocks for each SM, in a persistent kernel.
+    resident: int = 1
+    # Whether the head's GEMMs load their operands by TMA.
+    tma: bool = False
+    # The most registers that a thread starts with, if limited.
+    registers: int | None = None
+    # Its key in the tables, by which `tune` and `doctor` recognize its launches.
+    name: str = ""
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Triton's launch options."""
+        limit = {} if self.registers is None else {"maxnreg": self.registers}
+        # Fusing multiplies with adds is Triton's default, but from 3.9 it warns unless asked for.
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True, **limit}
+
+
+@functools.cache
+def shipped_table(stem: str) -> dict[str, Config]:
+    """That of an architecture, which may be empty, or "default", which has every name."""
+    file = resources.files("quantlib.tuning") / f"{stem}.json"
+    entries = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+    return {name: Config(**fields, name=name) for name, fields in entries.items()}
+
+
+def shipped_config(name: str, arch: str) -> Config:
+    return shipped_table(arch).get(name) or shipped_table("default")[name]

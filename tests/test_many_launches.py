@@ -1,0 +1,126 @@
+"""At least 1,000 launches of each warp-specialized kernel on random shapes, since a faulty barrier shows rarely."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import quantlib as ql
+from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
+from quantlib.matmul.epilogues import NO_FUSION, Fusion
+from quantlib.matmul.op import dispatch_and_run
+from quantlib.matmul.problem import Extent
+from quantlib.tensor import ceil_div
+from tests.support import triangle
+from tests.support.data import assert_within, exact_product
+from tests.support.targets import skip_if_refused
+
+pytestmark = pytest.mark.gpu
+
+
+def operand(rows, columns, block):
+    """Products of two are exact in float32, and of order 1."""
+    data = torch.randint(-2, 3, (rows, columns), device="cuda").to(E4M3)
+    exponents = torch.randint(-5, -1, (ceil_div(rows, block[0]), ceil_div(columns, 128)), device="cuda")
+    return ql.QuantizedTensor.from_parts(data, (1 << (exponents + 5)) / 32, block)
+
+
+def check_product(a, b, kind):
+    product = exact_product(a, b)[0]
+    noise, sums = (
+        torch.randn_like(product, dtype=torch.bfloat16),
+        product.new_full(product.shape[:1], torch.nan).float(),
+    )
+    wide, bias = noise.double(), noise[0].clone()
+    if kind == "Gelu":
+        out = ql.gemm(a, b, epilogue=ql.Gelu(bias, noise), backend="hopper")
+        assert_within(out, F.gelu(product + bias), 1e-5)
+        assert_within(noise, product + bias, 0)
+    elif kind == "DGelu":
+        expected, sums = torch.ops.aten.gelu_backward(product, wide), torch.full_like(bias.float(), torch.nan)
+        assert_within(ql.gemm(a, b, epilogue=ql.DGelu(noise, sums), backend="hopper"), expected, 1e-5 * product.abs())
+        assert_within(sums, expected.sum(0), 1e-5 * product.abs().sum(0))
+    elif kind == "Accumulate":
+        assert_within(ql.gemm(a, b, epilogue=ql.Accumulate(noise), backend="hopper"), product + wide, 0)
+    else:
+        epilogue = ql.BiasGrad(sums) if kind else None
+        outs = [ql.gemm(a, b, epilogue=epilogue, backend="hopper") for _ in range(3)]  # back to back
+        assert all(torch.equal(out, product.bfloat16()) for out in outs)
+        assert not kind or torch.equal(sums, a.dequantize().sum(1))
+
+
+@pytest.mark.parametrize("multiple", [16, 1], ids=["aligned", "any N"])
+@pytest.mark.parametrize(
+    ("blocks", "kind"),
+    [
+        ((SUBCHANNEL, TILE), None),
+        ((SUBCHANNEL, TILE), "Gelu"),
+        ((SUBCHANNEL, TILE), "DGelu"),
+        ((SUBCHANNEL, TILE), "Accumulate"),
+        ((SUBCHANNEL, SUBCHANNEL), "Accumulate"),
+        ((SUBCHANNEL, SUBCHANNEL), "BiasGrad"),
+        ((TILE, SUBCHANNEL), "BiasGrad"),
+    ],
+)
+def test_the_gemm(blocks, kind, multiple):
+    """From one tile to five for each SM, and from one step to three turns of the ring for each tile."""
+    draw = random.Random(f"{blocks} {kind}").randint
+    for _ in range(75):
+        m, n, k = draw(1, 4500), multiple * draw(2, 4500 // multiple), draw(1, 1500)
+        a, b = operand(m, k, blocks[0]), operand(n, k, blocks[1])
+        skip_if_refused(a, b, "hopper")
+        check_product(a, b, kind)
+
+
+@pytest.mark.parametrize("k", [128, 640])
+def test_what_an_epilogue_reads_is_not_overwritten_meanwhile(k):
+    """Without a fence before its stage is freed, a few values of a rare launch come from the next tile's operand."""
+    a, b = operand(4352, k, SUBCHANNEL), operand(4096, k, TILE)
+    epilogue = ql.DGelu(torch.randn(4352, 4096, device="cuda", dtype=torch.bfloat16), torch.empty(4096, device="cuda"))
+    skip_if_refused(a, b, "hopper")
+    first = ql.gemm(a, b, epilogue=epilogue, backend="hopper")
+    assert sum((ql.gemm(a, b, epilogue=epilogue, backend="hopper") != first).any() for _ in range(3000)) == 0
+
+
+@pytest.mark.parametrize("block", [SUBCHANNEL, TILE], ids=block_name)
+def test_the_gemm_with_extents_and_batches(block):
+    """These change how many steps both sides of each barrier count."""
+    draw = random.Random(0).randint
+    skip_if_refused(operand(1, 1, SUBCHANNEL), operand(1, 1, block), "hopper")
+    for _ in range(50):
+        batch, m, n, k = draw(2, 4), 128 * draw(1, 9), 128 * draw(1, 20), draw(1, 1500)
+        a, b = operand(batch * m, k, SUBCHANNEL), operand(batch * n, k, block)
+        left, right = (q.dequantize(torch.float64) for q in (a, b))
+        expected = (left.view(batch, m, k) @ right.view(batch, n, k).mT).flatten(0, 1)
+        assert torch.equal(
+            dispatch_and_run(a, b, NO_FUSION, torch.bfloat16, "hopper", batch=batch), expected.bfloat16()
+        )
+
+        live = 128 * draw(0, 12)
+        end = torch.tensor(live, dtype=torch.int32, device="cuda")
+        out = dispatch_and_run(a, b, NO_FUSION, torch.bfloat16, "hopper", Extent(rows=end))
+        assert torch.equal(out[:live], (left[:live] @ right.T).bfloat16())
+        a.data.view(torch.uint8)[:, live:] = 0
+        for dtype in (torch.bfloat16, torch.float32):
+            total = torch.ones_like(out, dtype=dtype)
+            dispatch_and_run(a, b, Fusion("Accumulate", written=total), dtype, "hopper", Extent(terms=end))
+            assert torch.equal(total, (left[:, :live] @ right[:, :live].T + 1).float().to(dtype))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("direction", triangle.DIRECTIONS)
+def test_the_triangle_update(direction, seed):
+    """Each turn launches all four kernels, and the projection that writes FP8."""
+    torch.manual_seed(seed)
+    draw, layer = random.Random(seed).randint, triangle.layer_for(128, None, direction, "cuda", backend="hopper")
+    for _ in range(100):
+        inputs = triangle.inputs_for(layer, draw(8, 140), (draw(1, 3),))
+        try:
+            actual = triangle.step(layer, *inputs)
+        except ql.UnsupportedError as refusal:
+            pytest.skip(str(refusal))
+        expected = triangle.exact_step(layer, *inputs)
+        triangle.assert_within(actual, expected, triangle.LIMITS[torch.bfloat16])
+        with torch.no_grad(), ql.fp8_recipe():
+            triangle.assert_within({"y": layer(*inputs[:2])}, {"y": expected["y"]}, triangle.LIMITS["fp8"])
