@@ -177,10 +177,12 @@ class GatedMLP(nn.Module):
     @recipe.setter
     def recipe(self, recipe: Recipe | None) -> None:
         check_recipe("GatedMLP", recipe)
-        for child in (self.gate_proj, self.up_proj, self.down_proj):
-            for layer in child.modules():
-                if isinstance(layer, Linear):
-                    layer.recipe = recipe
+        children = self.gate_proj, self.up_proj, self.down_proj
+        layers = [layer for child in children for layer in child.modules() if isinstance(layer, Linear)]
+        if recipe is not None and not layers:
+            raise ValueError("GatedMLP: its projections were reverted, and take no recipe. Use convert(mlp, recipe).")
+        for layer in layers:
+            layer.recipe = recipe
 
     def forward(self, input: Tensor) -> Tensor:
         _check_activation(self.activation)

@@ -48,7 +48,8 @@ class _Update(torch.autograd.Function):
         return results[0], None, None, None, *grads
 
 
-def _batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
+def batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
+    """On checked arguments, and on the backend in `settings` whatever the environment names."""
     outgoing, eps, dtype, fp8, backend = settings
     if backend == "reference" or x.numel() == 0:
         return reference.update(x, mask, weights, outgoing, eps, fp8 and x.numel() > 0).to(dtype)
@@ -87,10 +88,10 @@ def update_under(
 
     settings = outgoing, eps, dtype, fp8, backend
     if x.ndim == 4:
-        return _batch_update(x, mask, weights, settings)
+        return batch_update(x, mask, weights, settings)
     pairs = math.prod(x.shape[:-3]), *x.shape[-3:-1]
     mask = None if mask is None else mask.reshape(pairs)
-    return _batch_update(x.reshape(*pairs, x.shape[-1]), mask, weights, settings).view(x.shape)
+    return batch_update(x.reshape(*pairs, x.shape[-1]), mask, weights, settings).view(x.shape)
 
 
 def triangle_multiplicative_update(

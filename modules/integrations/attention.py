@@ -91,6 +91,8 @@ def _forward_obstacle(forward: Any, names: tuple[str, ...]) -> str | None:
         return "its forward is not a Python function"
     if "super" in code.co_names:
         return "its forward calls `super()`"
+    if {"data", "data_ptr"} & set(code.co_names):
+        return "its forward uses `.data` or `.data_ptr`, through which an input can change unnoticed"
     lookups = ("LOAD_ATTR", "LOAD_METHOD")
     steps = list(dis.get_instructions(code))
     used = {a.argval for a, b in itertools.pairwise(steps) if a.opname in lookups and b.opname not in lookups}

@@ -24,6 +24,7 @@ from quantlib.matmul.dispatch import explain
 from quantlib.matmul.hopper import TRITON_RELEASES
 from quantlib.matmul.problem import Problem
 from quantlib.matmul.support import DEVICES
+from quantlib.modules.triangle_arguments import BACKEND_VARIABLE, chosen_backend
 from quantlib.ops.triangle.op import choose
 from quantlib.target import WIDE_ARCHS, Target, gluon_refusal, target_of, triton_refusal
 from quantlib.tuning import config_for, table_name
@@ -31,7 +32,7 @@ from quantlib.tuning.config import shipped_table
 from quantlib.tuning.limits import CHOICES
 from quantlib.tuning.table import TableError, read_table, table_path, user_table
 
-_MOST_LISTED = 12
+_MOST_LISTED = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -125,6 +126,12 @@ def _gemm_backend(problem: Problem, target: Target) -> str:
 
 
 def _triangle_backend(target: Target, fp8: bool) -> str:
+    try:
+        forced = chosen_backend(None, None)
+    except ValueError as error:
+        return f"none: {error}"
+    if forced:
+        return f"{forced}, as {BACKEND_VARIABLE} demands"
     if target.vendor == "cpu":
         return "reference"
     try:

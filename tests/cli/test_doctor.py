@@ -92,6 +92,12 @@ def test_what_each_gpu_is_told(monkeypatch, capsys, target, lines):
     assert all(line in output for line in lines), output
 
 
+@pytest.mark.parametrize(("value", "line"), [("reference", "reference, as QUANTLIB_TRI"), ("1", "none: QUANTLIB_TRI")])
+def test_it_shows_a_triangle_backend_that_the_environment_forces(monkeypatch, capsys, value, line):
+    monkeypatch.setenv("QUANTLIB_TRIANGLE_BACKEND", value)
+    assert f"width 128 {line}" in run(capsys, Target("cpu"))[1]
+
+
 def test_with_no_gpu_no_triton_and_no_home():
     script = "import sys; sys.modules['triton'] = None; from quantlib.cli import main; sys.exit(main(['doctor']))"
     output = python("-c", script, CUDA_VISIBLE_DEVICES="", HOME=str(ROOT / "README.md"), XDG_CACHE_HOME="")

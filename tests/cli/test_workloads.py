@@ -20,7 +20,7 @@ from tests.support.targets import EVERY_GPU, GPUS
 H100, CPU = GPUS["sm_90"], torch.device("cpu")
 # The interpreter runs neither Gluon nor cuBLASLt.
 INTERPRETED = H100._replace(disabled=frozenset(["hopper", "cublaslt"]))
-DEFAULTS_TO_RUN = ("cross_entropy", "head")
+DEFAULTS_TO_RUN = ("cross_entropy", "gated", "head")
 # By the start of a workload's name, where its own size would take the interpreter seconds.
 SMALLER = {
     "gemm on triton, a batch": (512, 256, 128),
@@ -86,6 +86,16 @@ def test_it_launches_the_configs_that_it_claims_and_passes(workload, monkeypatch
     assert Check(shrunk(workload), target, CPU)(print) is None
     assert launched
     assert launched >= target.forced
+
+
+@pytest.mark.parametrize("backend", ["reference", "hopper"])
+def test_the_environment_does_not_divert_a_check_from_its_kernels(backend, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("QUANTLIB_TRIANGLE_BACKEND", backend)
+    workload, requests = next(w for w in WORKLOADS if w.name == "triangle on triton"), []
+    with assuming(H100), intercepted(requests.append):
+        workload.call(H100, *workload.inputs(8, 128))
+    assert {request.launch.config.name for request in requests} >= set(workload.configs)
 
 
 @each(workload for workload in WORKLOADS if workload.refusal(INTERPRETED) and workload.configs)

@@ -73,6 +73,15 @@ def test_compiled_attention(x, mode):
         assert sum(event.name == "quantlib::gemm_fused" for event in profile.events()) >= 2
 
 
+def test_compiled_an_unused_projection_gets_no_gradient_but_zeros(x):
+    torch.compiler.reset()
+    fused, unfused = converted(Attention(), "qkv")
+    torch.compile(fused, fullgraph=True, backend="aot_eager")(x, "key unused").sum().backward()
+    unfused(x, "key unused").sum().backward()
+    assert fused.wk.weight.grad is None or not fused.wk.weight.grad.any()
+    assert_all_equal([fused.wq.weight.grad, fused.wv.weight.grad], [unfused.wq.weight.grad, unfused.wv.weight.grad])
+
+
 def shifted(m, x):
     x = x * 1
     query = m.wq(x)
@@ -131,6 +140,16 @@ def test_an_attention_that_could_tell_the_stand_in_runs_as_itself(x, monkeypatch
     monkeypatch.setattr(Attention, "forward", forward)
     assert counts(fused, x) == counts(unfused, x)
     assert "not fused" in ql.convert(fused).layers[0].note
+
+
+def test_an_attention_that_may_write_past_the_version_counter_is_left():
+    def forward(m, x):
+        query = m.wq(x)
+        x.data.mul_(2)
+        return query * m.wk(x) + m.wv(x)
+
+    with pytest.raises(ql.UnsupportedError, match="can change unnoticed"):
+        ql.convert(with_forward(Attention, forward), fuse="qkv")
 
 
 def test_an_attention_whose_forward_hides_its_projections_is_left():

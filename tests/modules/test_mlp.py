@@ -200,6 +200,8 @@ def test_its_recipe_is_that_of_its_projections():
     mlp.recipe = RECIPES["tile_wgrad"]
     assert mlp.recipe == mlp.down_proj.recipe == RECIPES["tile_wgrad"]
     ql.revert(mlp)
+    with pytest.raises(ValueError, match=r"reverted.*convert\(mlp, recipe\)"):
+        mlp.recipe = DEFAULT
     with expect_gemms(0):
         mlp(x)
     assert {layer.note for layer in ql.convert(mlp, DEFAULT).layers} == {"fused gated MLP (silu)"}

@@ -7,10 +7,10 @@ from torch import Tensor
 from quantlib.cli.workloads.workload import FP8_TOLERANCE, HEAVY_TILE, LIGHT_TILE, Workload, varied
 from quantlib.matmul.hopper import TRITON_RELEASES
 from quantlib.ops.gated.op import Request, gated, gated_backward
-from quantlib.quantize.quantizer import SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
 from quantlib.target import Target, assuming, gluon_refusal
 
-_ROWS = SubchannelQuantizer()
+_ROWS, _TILES = SubchannelQuantizer(), BlockQuantizer()
 
 
 def _inputs(tokens: int, width: int) -> list[Tensor]:
@@ -22,10 +22,13 @@ def _forward(target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Ten
 
 
 def _backward(turned_off: set[str], target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
-    both = Request(_ROWS, _ROWS)
+    """As the default recipe asks for it; and with the other activation, `tile_wgrad` and biases."""
+    both, summed = Request(_ROWS, _ROWS), Request(_ROWS, _ROWS, sums=True)
     with assuming(target._replace(disabled=target.disabled | turned_off)):
-        of_gate, of_up, product_t = gated_backward(grad, gate, up, "silu", both, both, _ROWS)
-    return [result.dequantize(gate.dtype) for result in (*of_gate[:2], *of_up[:2], product_t) if result is not None]
+        plain = gated_backward(grad, gate, up, "silu", both, both, _ROWS)
+        tiled = gated_backward(grad, gate, up, "gelu", summed, summed, _TILES)
+    results = [result for of_gate, of_up, product_t in (plain, tiled) for result in (*of_gate, *of_up, product_t)]
+    return [r if isinstance(r, Tensor) else r.dequantize(gate.dtype) for r in results if r is not None]
 
 
 _workload = partial(

@@ -1,5 +1,6 @@
-"""Each GEMM backend: plain products, every epilogue, a batch, and few rows."""
+"""Each GEMM backend: plain products, every epilogue, a batch, extents, and few rows."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from quantlib.cli.workloads.workload import WITHOUT_FP8, Workload, backend_on, candidates, varied
-from quantlib.formats import E4M3, SUBCHANNEL, TILE, Block, Scheme
+from quantlib.formats import BLOCK, E4M3, SUBCHANNEL, TILE, Block, Scheme
 from quantlib.matmul.api import gemm
 from quantlib.matmul.dispatch import BACKENDS
-from quantlib.matmul.epilogues import NO_FUSION, Accumulate, Bias, BiasGrad, DGelu, Gelu
+from quantlib.matmul.epilogues import NO_FUSION, Accumulate, Bias, BiasGrad, DGelu, Fusion, Gelu
 from quantlib.matmul.op import dispatch_and_run
-from quantlib.matmul.problem import Problem
+from quantlib.matmul.problem import Extent, Problem
 from quantlib.quantize.reference import quantize
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor
@@ -69,6 +70,16 @@ def _batch(backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor)
     return [dispatch_and_run(a, b, NO_FUSION, torch.bfloat16, backend_on(backend, target), batch=2)]
 
 
+def _extents(backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor) -> list[Tensor]:
+    """The head's two products, which stop at a count on the device: here one block of rows, and then of terms."""
+    end, requested = torch.tensor(BLOCK, dtype=torch.int32, device=a.device), backend_on(backend, target)
+    first_rows = dispatch_and_run(a, b, NO_FUSION, torch.bfloat16, requested, Extent(rows=end))[:BLOCK]
+    a, total = dataclasses.replace(a, _data=a._data.clone()), first_rows.new_ones((a.shape[0], b.shape[0]))
+    a._data.view(torch.uint8)[:, BLOCK:] = 0
+    dispatch_and_run(a, b, Fusion("Accumulate", written=total), total.dtype, requested, Extent(terms=end))
+    return [first_rows, total]
+
+
 def _fused(
     backend: str, kind: str, target: Target, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor, matrix: Tensor
 ) -> list[Tensor]:
@@ -104,7 +115,7 @@ def _plain(backend: str, **fields: Any) -> Workload:
     return _workload(backend, "", typical_problem(), inputs=_training_pairs, call=partial(_products, backend), **fields)
 
 
-def _variants(backend: str, kinds: Sequence[str], batched: bool, checks: tuple[str, ...] = ()) -> list[Workload]:
+def _variants(backend: str, kinds: Sequence[str], ours: bool, checks: tuple[str, ...] = ()) -> list[Workload]:
     workload = partial(_workload, backend, checks=checks)
     fused = [
         workload(f", {kind}", typical_problem(epilogue=kind), inputs=_with_extras, call=partial(_fused, backend, kind))
@@ -114,7 +125,8 @@ def _variants(backend: str, kinds: Sequence[str], batched: bool, checks: tuple[s
         ", a batch", typical_problem(batch=2), inputs=_pair, call=partial(_batch, backend), checked=(768, 256, 384)
     )
     swapped = workload(", tiles by rows", typical_problem(), inputs=_pair, call=partial(_swapped, backend))
-    return [*fused, swapped, *([batch] if batched else [])]
+    extents = workload(", extents", typical_problem(), inputs=_pair, call=partial(_extents, backend))
+    return [*fused, swapped, *([batch, extents] if ours else [])]
 
 
 def _few_rows(rows: int) -> Workload:
@@ -135,10 +147,10 @@ _EPILOGUES = ("Bias", "Gelu", "DGelu", "BiasGrad", "Accumulate")
 
 WORKLOADS = [
     _plain("hopper", timed=(8192, 14336, 4096), tunes={"gemm_hopper": candidates("group", (4,), (16,), (32,))}),
-    *_variants("hopper", _EPILOGUES, batched=True),
+    *_variants("hopper", _EPILOGUES, ours=True),
     _plain("cublaslt"),
-    *_variants("cublaslt", ["Bias"], batched=False),
+    *_variants("cublaslt", ["Bias"], ours=False),
     _plain("triton", timed=(4096, 4096, 4096), tunes={"gemm": _TRITON}),
-    *_variants("triton", _EPILOGUES, batched=True, checks=("gemm",)),
+    *_variants("triton", _EPILOGUES, ours=True, checks=("gemm",)),
     *map(_few_rows, (16, 32, 64, 128)),
 ]

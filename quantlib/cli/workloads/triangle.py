@@ -16,7 +16,7 @@ from quantlib.cli.workloads.workload import (
     varied,
 )
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, Scheme
-from quantlib.modules.triangle import update_under
+from quantlib.modules.triangle import batch_update
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import Folded, Plan, Weights
 from quantlib.ops.triangle.op import BACKENDS, choose
@@ -56,12 +56,13 @@ def _step_inputs(n: int, width: int, dtype: torch.dtype = torch.bfloat16) -> lis
 
 def _step(backend: str, target: Target, upstream: Tensor, mask: Tensor, *tensors: Tensor) -> list[Tensor]:
     x, *weights = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    y = update_under(None, x, mask, Weights(*weights), "outgoing", 1e-5, backend_on(backend, target))
+    y = batch_update(x, mask, Weights(*weights), (True, 1e-5, x.dtype, False, backend_on(backend, target)))
     return [y.detach(), *torch.autograd.grad(y, leaves, upstream)]
 
 
-def _inference(backend: str, target: Target, upstream: Tensor, mask: Tensor, x: Tensor, *weights: Any) -> list[Tensor]:
-    return [update_under(None, x, mask, Weights(*weights), "incoming", 1e-5, backend_on(backend, target))]
+def _inference(fp8: bool, target: Target, upstream: Tensor, mask: Tensor, x: Tensor, *weights: Any) -> list[Tensor]:
+    """Incoming, where `_step` is outgoing."""
+    return [batch_update(x, mask, Weights(*weights), (False, 1e-5, x.dtype, fp8, backend_on("hopper", target)))]
 
 
 def _fold_inputs(parts: int, width: int) -> list[Any]:
@@ -129,7 +130,8 @@ _hopper = partial(
 
 WORKLOADS = [
     _hopper(name="triangle on hopper", call=partial(_step, "hopper")),
-    _hopper(name="triangle on hopper, inference", call=partial(_inference, "hopper")),
+    _hopper(name="triangle on hopper, inference", call=partial(_inference, False)),
+    _hopper(name="triangle on hopper, FP8 inference", call=partial(_inference, True), checked=(137, 128)),
     _workload(
         name="triangle on triton",
         timed=(384, 128),
