@@ -69,6 +69,19 @@ def _prefetch(sources: gl.tuple, targets: gl.tuple, arrived: gl.tuple, tile: gl.
 
 
 @gluon.jit
+def _load_mask(mask: gl.tensor, tile: gl.tensor, sizes: gl.tuple, TRANSPOSED: gl.constexpr) -> gl.tensor:
+    """A tile's mask, with zeros for the padding. Its first use waits for memory, so load it a tile ahead."""
+    tiles, side, n = sizes[0], sizes[1], sizes[2]
+    sample, row, column = place(tile, side)
+    column += gl.arange(0, 64, ROWS)
+    kept = (tile < tiles) & (row < n) & (column < n)
+    if mask is not None:
+        pair = (sample * n + column) * n + row if TRANSPOSED else (sample * n + row) * n + column
+        kept = gl.load(mask + pair, mask=kept, other=0)
+    return kept
+
+
+@gluon.jit
 def _store_vector(out: gl.tensor, values: gl.tensor, where: gl.tuple, side: gl.tensor) -> None:
     pair = gl.arange(0, 64, ROWS)
     gl.store(out + first_pair(where, side) + pair, values, mask=where[2] + pair < side)
@@ -103,27 +116,24 @@ def _project(
     TRANSPOSED: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    tiles, side, n, hidden, eps = sizes
+    tiles, side, hidden, eps = sizes[0], sizes[1], sizes[3], sizes[4]
     buffer, staging, arrived = shared[0].index(GROUP), shared[1].index(GROUP), shared[2].index(GROUP)
     RUN: gl.constexpr = 2 if outs[0] is None else 1  # neighbouring tiles that it takes in turn
     tile, step, phase = RUN * (GROUP * gl.num_programs(0) + gl.program_id(0)), RUN * 2 * gl.num_programs(0), 0
     earlier = gl.zeros((128, 64), outs[1].dtype, _RUNS)
     _prefetch((x,), (buffer,), arrived, tile, sizes)
+    next_mask = _load_mask(mask, tile, sizes, TRANSPOSED)
     mbarrier.wait(layers[2], 0)
     while tile < tiles:
         where, last = place(tile, side), tile & (RUN - 1) == RUN - 1
         following = tile + 1 + gl.where(last, step - RUN, 0)
-        sample, row, column = where[0], where[1], where[2] + gl.arange(0, 64, ROWS)
-        kept = (row < n) & (column < n)
-        if mask is not None:
-            pair = (sample * n + column) * n + row if TRANSPOSED else (sample * n + row) * n + column
-            kept = gl.load(mask + pair, mask=kept, other=0)
         mbarrier.wait(arrived, phase)
         phase ^= 1
         rows = by_pair(buffer).load(WIDE)
         _prefetch((x,), (buffer,), arrived, following, sizes)
+        kept, next_mask = next_mask.to(gl.float32), _load_mask(mask, following, sizes, TRANSPOSED)
         rows, rstd, _ = normalize(rows, gl.arange(0, 128, COLUMNS), eps, DIM)
-        rows, kept = rows.to(outs[1].dtype), kept.to(gl.float32)
+        rows = rows.to(outs[1].dtype)
         if normalized is not None:
             put(rows, normalized, where, staging)
             _store_vector(tensors[0], rstd, where, side)
