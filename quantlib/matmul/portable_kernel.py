@@ -29,10 +29,17 @@ def _load_scales(operand: tl.tuple, step: tl.tensor, TILED: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _step(a: tl.tuple, b: tl.tuple, step: tl.tensor, A_TILED: tl.constexpr, B_TILED: tl.constexpr) -> tl.tensor:
-    """A fresh dot for every 128 terms: chained through one accumulator, Hopper sums in reduced precision."""
+def _step(
+    a: tl.tuple, b: tl.tuple, inside: tl.tuple, step: tl.tensor, A_TILED: tl.constexpr, B_TILED: tl.constexpr
+) -> tl.tensor:
+    """A fresh dot for every 128 terms: chained through one accumulator, Hopper sums in reduced precision.
+
+    Rows that are not `inside` give values that the stores drop. If they reread the last row, as their scales do, all
+    programs would queue for that one line of L2.
+    """
     a_scale, b_scale = _load_scales(a, step, A_TILED), _load_scales(b, step, B_TILED)
-    partial = tl.dot(tl.load(a[0] + step * 128), tl.trans(tl.load(b[0] + step * 128)))
+    left, right = tl.load(a[0] + step * 128, inside[0]), tl.load(b[0] + step * 128, inside[1])
+    partial = tl.dot(left, tl.trans(right))
     return partial * (a_scale[:, None] * b_scale[None, :])
 
 
@@ -104,7 +111,6 @@ def gemm_kernel(
     tile_m, tile_n = _tile(m, n, TILE_M, TILE_N)
     first_row, first_column = tile_m * TILE_M, tile_n * TILE_N
     row, column = first_row + tl.arange(0, TILE_M), first_column + tl.arange(0, TILE_N)
-    # Rows past an edge reread the last row, so the main loop needs no masks; the stores drop them.
     first_b_row, b_row = first_column, tl.minimum(column, n - 1)
     if batch_rows is not None:
         earlier = first_row // batch_rows * n
@@ -120,7 +126,7 @@ def gemm_kernel(
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
-        total += _step(left, right, step, A_TILED, B_TILED)
+        total += _step(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
     _finish(total, (out, bias, read, written), tile_m, row, column, m, n, EPILOGUE, TANH)
 
     if EPILOGUE == "BiasGrad":  # noqa: SIM102
@@ -168,7 +174,7 @@ def few_rows_kernel(
     total = tl.zeros((TILE_N, TILE_M), tl.float32)
     # Given its stages here, Triton also loads the scales ahead.
     for step in tl.range(part * span, tl.minimum(part * span + span, padded_k // 128), num_stages=STAGES):
-        total += _step(left, right, step, B_TILED, A_TILED)
+        total += _step(left, right, (None, row[:, None] < m), step, B_TILED, A_TILED)
     out += part.to(tl.int64) * m * n
     _finish(tl.trans(total), (out, bias, read, written), 0, row, column, m, n, EPILOGUE, TANH)
 
