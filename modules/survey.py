@@ -23,7 +23,7 @@ _SMALLEST_WIDTH_THAT_GAINS = 2048
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
 )
-_TRIANGLE_NOTE = "FP8 pays from about N = 1,300, and BlockScaling(triangle=False) turns it off"
+_TRIANGLE_NOTE = "FP8 pays from about N = 1,200, and BlockScaling(triangle=False) turns it off"
 _WIDE_NOTE = "this recipe keeps it out of FP8"
 _MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 

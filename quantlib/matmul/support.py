@@ -94,8 +94,8 @@ _PAGE = """\
 {devices}
 
 "Compiled only" means that the Triton kernels compile for that GPU and fit its shared memory, and that the launch
-configuration it gets has been run on an H100, except for the default one of `gated_backward`. They have not run on that
-GPU itself: check them there with [`doctor`](tuning.md).
+configuration it gets has been run on an H100. They have not run on that GPU itself: check them there with
+[`doctor`](tuning.md).
 
 ## The backend that `gemm` chooses
 
