@@ -115,7 +115,7 @@ def _plain(backend: str, **fields: Any) -> Workload:
     return _workload(backend, "", typical_problem(), inputs=_training_pairs, call=partial(_products, backend), **fields)
 
 
-def _variants(backend: str, kinds: Sequence[str], ours: bool, checks: tuple[str, ...] = ()) -> list[Workload]:
+def _variants(backend: str, kinds: Sequence[str], checks: tuple[str, ...] = ()) -> list[Workload]:
     workload = partial(_workload, backend, checks=checks)
     fused = [
         workload(f", {kind}", typical_problem(epilogue=kind), inputs=_with_extras, call=partial(_fused, backend, kind))
@@ -126,7 +126,7 @@ def _variants(backend: str, kinds: Sequence[str], ours: bool, checks: tuple[str,
     )
     swapped = workload(", tiles by rows", typical_problem(), inputs=_pair, call=partial(_swapped, backend))
     extents = workload(", extents", typical_problem(), inputs=_pair, call=partial(_extents, backend))
-    return [*fused, swapped, *([batch, extents] if ours else [])]
+    return [*fused, swapped, *([] if backend == "cublaslt" else [batch, extents])]
 
 
 def _few_rows(rows: int) -> Workload:
@@ -147,10 +147,10 @@ _EPILOGUES = ("Bias", "Gelu", "DGelu", "BiasGrad", "Accumulate")
 
 WORKLOADS = [
     _plain("hopper", timed=(8192, 14336, 4096), tunes={"gemm_hopper": candidates("group", (4,), (16,), (32,))}),
-    *_variants("hopper", _EPILOGUES, ours=True),
+    *_variants("hopper", _EPILOGUES),
     _plain("cublaslt"),
-    *_variants("cublaslt", ["Bias"], ours=False),
+    *_variants("cublaslt", ["Bias"]),
     _plain("triton", timed=(4096, 4096, 4096), tunes={"gemm": _TRITON}),
-    *_variants("triton", _EPILOGUES, ours=True, checks=("gemm",)),
+    *_variants("triton", _EPILOGUES, checks=("gemm",)),
     *map(_few_rows, (16, 32, 64, 128)),
 ]
