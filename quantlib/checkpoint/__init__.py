@@ -1,0 +1,1 @@
+"""safetensors files of QuantizedTensors, and FP8 model folders."""

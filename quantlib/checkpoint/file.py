@@ -1,0 +1,120 @@
+"""`save_file` and `load_file`. docs/checkpoints.md gives the format."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.checkpoint.atomic import file_draft
+from quantlib.checkpoint.storage import Device, TensorFile, write_tensors
+from quantlib.errors import UnsupportedError
+from quantlib.tensor import QuantizedTensor
+
+FORMAT = 1
+_VERSION, _BLOCKS, _SCALE = "quantlib.format", "quantlib.blocks", "_scale_inv"
+
+
+def save_file(
+    tensors: Mapping[str, Tensor | QuantizedTensor],
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write QuantizedTensors and plain tensors to a safetensors file, bit for bit. A failure leaves the old file whole.
+
+    Args:
+        metadata: Strings for the file's header, which `safetensors.safe_open(path, "pt").metadata()` gives back.
+    """
+    _check_metadata(metadata := {} if metadata is None else metadata)
+    if not isinstance(tensors, Mapping):
+        raise TypeError(
+            f"save_file: tensors is a {type(tensors).__name__}. Pass a dict of names and tensors, and then the path. "
+            "For a model, use save_fp8."
+        )
+    flat, blocks = {}, {}
+    for name, value in tensors.items():
+        _check_entry(name, value)
+        if not isinstance(value, QuantizedTensor):
+            flat[name] = value
+        elif name + _SCALE in tensors:
+            raise ValueError(f"save_file: {name + _SCALE!r} is where the scales of {name!r} go. Rename one of them.")
+        else:
+            flat[name], flat[name + _SCALE], blocks[name] = value.data, value.scale, value._block
+    with file_draft(Path(path)) as draft:
+        write_tensors(flat, draft, {**metadata, _VERSION: str(FORMAT), _BLOCKS: json.dumps(blocks)})
+
+
+def _check_metadata(metadata: object) -> None:
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(text, str) for item in metadata.items() for text in item
+    ):
+        raise TypeError("save_file: metadata must be a dict of strings. Turn other values into text with json.dumps.")
+    if reserved := [key for key in metadata if key.startswith("quantlib.")]:
+        raise ValueError(f'save_file: the metadata key {reserved[0]!r} is reserved. Drop its "quantlib." prefix.')
+
+
+def _check_entry(name: object, value: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"save_file: the name {name!r} is not a string. Convert it with str().")
+    if name == "__metadata__":
+        raise ValueError("save_file: safetensors reserves the name '__metadata__'. Choose another.")
+    if not isinstance(value, (Tensor, QuantizedTensor)):
+        raise TypeError(
+            f"save_file: {name!r} is a {type(value).__name__}, not a Tensor or a QuantizedTensor. Flatten nested "
+            "dicts, and put text in `metadata`."
+        )
+    if isinstance(value, Tensor) and (
+        type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided or value.is_nested
+    ):
+        raise TypeError(f"save_file: {name!r} is sparse, nested or a Tensor subclass. Make it a plain dense tensor.")
+    if value.device.type == "meta":
+        raise ValueError(f"save_file: {name!r} is on the meta device, and has no values. Load or initialize it first.")
+
+
+def load_file(path: str | os.PathLike[str], device: Device = "cpu") -> dict[str, Tensor | QuantizedTensor]:
+    """Read what `save_file` wrote. Any other safetensors file gives plain tensors."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"load_file: {path} is a folder. Name a file in it, or use load_fp8 for a model.")
+    with contextlib.closing(TensorFile(Path(path))) as file:
+        blocks = _blocks(file)
+        scales = {name + _SCALE for name in blocks}
+        return {
+            name: _read_quantized(file, name, blocks[name], device) if name in blocks else file.read(name, device)
+            for name in sorted(set(file.keys) - scales)
+        }
+
+
+def _damaged(file: TensorFile, fault: str) -> ValueError:
+    return ValueError(f"load_file: {file.path} is damaged, so write it again with save_file. {fault}")
+
+
+def _blocks(file: TensorFile) -> dict[str, Any]:
+    """The block of each QuantizedTensor in the file."""
+    version = file.metadata.get(_VERSION)
+    if version is None:
+        return {}
+    if version.isdecimal() and int(version) > FORMAT:
+        raise UnsupportedError(
+            f"load_file: {file.path} has format {version}, and this release reads up to {FORMAT}. Upgrade quantlib-fp8."
+        )
+    try:
+        blocks = json.loads(file.metadata.get(_BLOCKS, ""))
+    except ValueError:
+        blocks = None
+    if version != str(FORMAT) or not isinstance(blocks, dict):
+        raise _damaged(file, f"Its metadata has no valid {_VERSION} and {_BLOCKS}.")
+    if missing := {key for name in blocks for key in (name, name + _SCALE)}.difference(file.keys):
+        raise _damaged(file, f"It lacks {min(missing)!r}.")
+    return blocks
+
+
+def _read_quantized(file: TensorFile, name: str, block: Any, device: Device) -> QuantizedTensor:
+    data, scale = file.read(name, device), file.read(name + _SCALE, device)
+    try:
+        return QuantizedTensor.from_parts(data, scale, block)
+    except (TypeError, ValueError, UnsupportedError) as error:
+        raise _damaged(file, f"For {name!r}, {error}") from None
