@@ -5,10 +5,24 @@ import sys
 
 import torch
 
-from quantlib.cli import bench, demo, doctor, tune
+from quantlib.cli import bench, convergence, demo, doctor, quantize, tune
 from quantlib.cli.arguments import Failed, UsageError
 from quantlib.errors import UnsupportedError
 from quantlib.target import disabled_switches
+
+_COMMANDS = {
+    "demo": demo,
+    "quantize": quantize,
+    "bench": bench,
+    "convergence": convergence,
+    "doctor": doctor,
+    "tune": tune,
+}
+_WITH_LESS_MEMORY = {
+    "demo": "Use --device cpu or a smaller --model",
+    "quantize": "Use --device cpu",
+    "convergence": "Free its memory, or use a larger one",
+}
 
 
 def _check_environment() -> None:
@@ -21,7 +35,7 @@ def _check_environment() -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m quantlib", description="Blockwise FP8 training for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in (("demo", demo), ("bench", bench), ("doctor", doctor), ("tune", tune)):
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
@@ -33,7 +47,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"quantlib {arguments.command}: {error}", file=sys.stderr)
         return 1
     except torch.OutOfMemoryError:
-        way_out = "Use --device cpu or a smaller --model" if arguments.command == "demo" else "Name other suites"
+        way_out = _WITH_LESS_MEMORY.get(arguments.command, "Name other suites")
         print(f"quantlib {arguments.command}: the GPU ran out of memory. {way_out}.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,0 +1,123 @@
+"""Decides which tensors of an FP8 folder are quantized, for `save_fp8` and the `quantize` command alike."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.checkpoint import hugging_face
+from quantlib.checkpoint.layout import SCALE, listing
+from quantlib.checkpoint.routes import Route
+from quantlib.checkpoint.slots import Slot
+from quantlib.formats import BLOCK, WIDE_DTYPES, dtype_name
+from quantlib.modules.selection import Predicate
+from quantlib.quantize.quantizer import Quantizer
+
+
+class Plan(NamedTuple):
+    """`layers` has the stored key of each FP8 weight, with its layer; an expert has none of its own."""
+
+    layers: dict[str, nn.Module | None]
+    left: list[str]
+    cautions: list[str]
+
+
+def make_plan(
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    stored: Mapping[str, Tensor],
+    routes: list[Route],
+    wanted: Collection[nn.Module],
+    skipped: Predicate,
+) -> Plan:
+    """The weights of the `wanted` layers, and the experts that are stored as a matrix each."""
+    layers: dict[str, nn.Module | None] = {}
+    done, rearranged = set(), []
+    for route in routes:
+        slot = slots[route.targets[0]]
+        if route.convert is None and slot.name == "weight" and slot.module in wanted:
+            layers[route.sources[0]] = slot.module
+        elif _stacks_experts(route, slot, stored) and not skipped(_owner(route.targets[0]), slot.module):
+            layers.update(dict.fromkeys(route.sources))
+        else:
+            rearranged += route.sources if slot.name == "weight" and slot.module in wanted else []
+            continue
+        done.update(route.targets)
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no layer to store in FP8, which takes a plain nn.Linear or Conv1D that is not "
+            "skipped. quantlib.convert(model) gives the reason for each layer."
+        )
+    cautions = _transformers_faults(model, layers, stored) if hugging_face.is_pretrained(model) else []
+    if rearranged:
+        cautions.append(f"{listing(rearranged)} are not stored in FP8, since transformers rearranges them on loading.")
+    return Plan(layers, _left(slots, stored, routes, done), cautions)
+
+
+def _owner(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _stacks_experts(route: Route, slot: Slot, stored: Mapping[str, Tensor]) -> bool:
+    matrices = all(key.endswith(".weight") and stored[key].ndim == 2 for key in route.sources)
+    return route.convert is not None and matrices and _holds_experts(slot)
+
+
+def _holds_experts(slot: Slot) -> bool:
+    return slot.tensor.ndim == 3 and "Experts" in type(slot.module).__name__
+
+
+def _is_multiplied(slot: Slot) -> bool:
+    matrix = slot.name == "weight" and slot.tensor.ndim == 2 and not isinstance(slot.module, nn.Embedding)
+    return matrix or _holds_experts(slot)
+
+
+def _left(slots: Mapping[str, Slot], stored: Mapping[str, Tensor], routes: list[Route], done: set[str]) -> list[str]:
+    """The layers in which a reader might expect FP8 and finds none, by the model's names and by the stored ones."""
+    own = {key for key, slot in slots.items() if key not in done and _is_multiplied(slot)}
+    published = {key for route in routes if own.intersection(route.targets) for key in route.sources}
+    unused = stored.keys() - {key for route in routes for key in route.sources}
+    foreign = {key for key in unused if key.endswith(".weight") and stored[key].ndim == 2}
+    return sorted({_owner(key) for key in own | published | foreign} - {""})
+
+
+def _transformers_faults(
+    model: nn.Module, layers: Mapping[str, nn.Module | None], stored: Mapping[str, Tensor]
+) -> list[str]:
+    faults = []
+    if ragged := [key for key in layers if any(size > BLOCK and size % BLOCK for size in stored[key].shape)]:
+        faults.append(
+            f"transformers misreads or refuses FP8 weights whose sizes are not multiples of 128, such as {ragged[0]}, "
+            f"{tuple(stored[ragged[0]].shape)}. Load this folder with quantlib.load_fp8."
+        )
+    if any(layer is not None and not isinstance(layer, nn.Linear) for layer in layers.values()):
+        faults.append(
+            "transformers has no FP8 Conv1D, so on a GPU it drops the scales. Load this folder with quantlib.load_fp8, "
+            "or with FineGrainedFP8Config(dequantize=True)."
+        )
+    wide = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    if names := {name for key in layers for name in wide.intersection(key.split("."))}:
+        faults.append(
+            f"transformers keeps {listing(names)} out of FP8, so on a GPU it drops their scales. Skip them, or load "
+            "this folder with quantlib.load_fp8."
+        )
+    return faults
+
+
+def quantized(key: str, weight: Tensor, quantizer: Quantizer) -> dict[str, Tensor]:
+    if weight.dtype not in WIDE_DTYPES:
+        raise ValueError(f"{key} is {dtype_name(weight.dtype)}. Cast the model to float32, bfloat16 or float16 first.")
+    result = quantizer.quantize(weight)
+    return entries(key, result.data, result.scale)
+
+
+def entries(key: str, data: Tensor, scale: Tensor) -> dict[str, Tensor]:
+    """What the folder stores for one FP8 weight."""
+    check_finite(key, scale)
+    return {key: data.cpu(), key + SCALE: scale.cpu()}
+
+
+def check_finite(key: str, values: Tensor) -> None:
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise ValueError(f"{key} holds inf or NaN, so nothing was written. Use a checkpoint from before it diverged.")

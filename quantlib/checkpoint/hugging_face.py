@@ -1,0 +1,144 @@
+"""Everything that is asked of transformers, which is imported only for its own models.
+
+transformers renames, stacks and splits published tensors as it loads them. The rules come from its own conversion
+mapping, through names that it does not promise to keep; tests/checkpoint/test_models.py shows when they move.
+"""
+
+import copy
+import functools
+import json
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.checkpoint.folder import CONFIG, write_json
+from quantlib.errors import UnsupportedError
+
+Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(model, library.PreTrainedModel)
+
+
+def group_keys(model: Any, stored: Collection[str], own: Collection[str]) -> list[tuple[list[str], str | Conversion]]:
+    """The stored keys that load together; each group with the model's key for it, or with what rearranges it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    transforms = get_model_conversion_mapping(model)
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    context = model.base_model_prefix, dict.fromkeys(own, True)
+    groups: list[tuple[list[str], str | Conversion]] = []
+    patterns: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in sorted(stored, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, *context)
+        if target not in own and key in own:
+            target, pattern = key, None
+        if pattern is None or target not in own:
+            groups.append(([key], target))
+        else:
+            patterns[target][key] = pattern
+    for target, found in patterns.items():
+        converter = by_pattern[next(iter(found.values()))]
+        groups.append((list(found), functools.partial(_convert, model, converter, target, found)))
+    return groups
+
+
+def _convert(
+    model: Any, converter: Any, target: str, patterns: Mapping[str, str], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)
+    for key, pattern in patterns.items():
+        converter.add_tensor(target, key, pattern, tensors[key])
+    results = converter.convert(target, model=model, config=model.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+
+def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's tensors, with the names and shapes that `save_pretrained` would give them."""
+    if not is_pretrained(model):
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+def unexcused(model: Any, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
+    """Without the keys that `from_pretrained` would pass over."""
+    keys = SimpleNamespace(missing_keys=missing, unexpected_keys=unexpected)
+    if is_pretrained(model):
+        model._adjust_missing_and_unexpected_keys(keys)
+    return keys.missing_keys, keys.unexpected_keys
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """For each key that a checkpoint may leave out, the key whose tensor it shares."""
+    return model.get_expanded_tied_weights_keys(all_submodels=True) if is_pretrained(model) else {}
+
+
+def kept_in_float32(model: Any, keys: Collection[str]) -> set[str]:
+    """Those that `from_pretrained` loads in float32 though `from_config` makes them narrower, as a routing bias."""
+    globs = model._get_dtype_plan(model.dtype) if is_pretrained(model) else ()
+    return {key for key in keys if any(fnmatchcase(key, f"*{glob}*") for glob in globs)}
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    return json.loads(config.to_json_string())
+
+
+def write_generation_config(model: Any, folder: Path) -> None:
+    if is_pretrained(model) and model.can_generate():
+        text = model.generation_config.to_json_string(use_diff=True)
+        (folder / "generation_config.json").write_text(text, encoding="utf-8")
+
+
+def empty_model(config: dict[str, Any], path: Path) -> nn.Module:
+    """The model that `config` describes, on the meta device, from transformers' own code."""
+    try:
+        import transformers
+    except ImportError:
+        raise UnsupportedError("this needs transformers. Install it with `pip install transformers`.") from None
+    kind, names = config.get("model_type"), config.get("architectures")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            f'{path} has "model_type": {json.dumps(kind)}, which transformers {transformers.__version__} does not '
+            "know, and a folder's own code is never run. Upgrade it, or load the model yourself and call save_fp8."
+        )
+    # transformers reads only UTF-8 without a byte order mark.
+    with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
+        write_json(_without_kernels(config), Path(folder, CONFIG))
+        try:
+            parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if not names:
+                return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+            stock = getattr(transformers, names[0], None)
+            if not (isinstance(stock, type) and issubclass(stock, transformers.PreTrainedModel)):
+                raise ValueError(f'it has no class for "architectures": {json.dumps(names)}')
+            return stock(parsed)
+        except Exception as error:  # Each model checks its config in its own way.
+            cause = f"unknown value {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+            raise ValueError(
+                f"transformers cannot build a model from {path} ({cause}). Correct the file, or load the model "
+                "yourself and call save_fp8."
+            ) from error
+
+
+def _without_kernels(config: Any) -> Any:
+    """A config can name an attention or experts kernel on the Hub, which transformers would download and run."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_kernels(value) for key, value in config.items() if "_implementation" not in key}

@@ -1,0 +1,164 @@
+"""`load_fp8`."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.checkpoint import hugging_face, layout
+from quantlib.checkpoint.folder import CONFIG, open_weights, read_config
+from quantlib.checkpoint.routes import Route, match, mismatch
+from quantlib.checkpoint.slots import Slot, find_slots, has_adapters, unwrapped
+from quantlib.checkpoint.storage import Device, TensorFile
+from quantlib.errors import UnsupportedError, check_switch
+from quantlib.modules.convert import revert
+from quantlib.modules.freezing import freeze_obstacle, install, note_in_config, weight_quantizer
+
+
+def load_fp8(
+    model: nn.Module, folder: str | os.PathLike[str], *, device: Device | None = None, strict: bool = True
+) -> None:
+    """Load an FP8 folder in the layout of DeepSeek-V3 and Qwen3, or of compressed-tensors, into `model`, in place.
+
+    Each layer whose stored weight is FP8 becomes a frozen layer with those very bytes and scales. Other tensors take
+    the model's dtypes, or float32 where transformers insists on it. The whole folder is checked first, so a bad one
+    leaves the model as it was.
+
+    Args:
+        model: Stock, converted or frozen. Build it under accelerate's `init_empty_weights`, and its 16-bit weights
+            are never allocated.
+        device: Where the model ends up. By default each tensor stays where it is, and meta tensors go to the CPU.
+        strict: If False, missing and unexpected keys give a warning instead of an error.
+    """
+    model, folder = unwrapped("load_fp8", model), Path(folder)
+    check_switch("load_fp8", "strict", strict)
+    if has_adapters(model):
+        raise UnsupportedError("load_fp8: the model has PEFT adapters. Load the base model first, and then add them.")
+    if device is not None and torch.empty(0, device=device).is_meta:
+        raise ValueError("load_fp8: device is meta, which holds no values. Name a real device, or leave it unset.")
+    layout.check_config(read_config(folder), folder / CONFIG)
+    with open_weights(folder) as files, torch.no_grad():
+        _Load(model, files, device, strict).run()
+    if device is not None:
+        model.to(device)
+    note_in_config(model)
+
+
+class _Load:
+    """Making one checks everything and changes nothing."""
+
+    def __init__(self, model: nn.Module, files: Mapping[str, TensorFile], device: Device | None, strict: bool) -> None:
+        self._files, self._device, self._slots = files, device, find_slots("load_fp8", model)
+        stored = {key: file.describe(key) for key, file in files.items()}
+        scale_keys = layout.scale_keys(stored)
+        for key in scale_keys.values():
+            stored.pop(key, None)
+        found = match(model, self._slots, stored)
+        self._scales = {
+            key: layout.read_scale(files, key, scale_keys.get(key))
+            for route in found.routes
+            for key in route.sources
+            if layout.is_fp8(stored[key]) and not layout.is_fp8(self._slots[route.targets[0]].tensor)
+        }
+        if (fault := mismatch(found)) and strict:
+            raise ValueError(
+                f"load_fp8: {fault} Build the model from the folder's config, or pass strict=False to load the rest."
+            )
+        self._kept = [route for route in found.routes if self._stays_fp8(route)]
+        self._wide = [route for route in found.routes if not self._stays_fp8(route)]
+        for route in self._kept:
+            weight_quantizer(self._slots[route.targets[0]].module)  # Refuses a recipe that could not use the weight.
+        self._ties = self._remaining_ties(found.ties)
+        self._float32 = hugging_face.kept_in_float32(model, self._slots)
+        self._check_ties()
+        self._check_meta(model)
+        if fault:
+            warnings.warn(f"load_fp8: {fault}", stacklevel=3)
+        if widened := [key for route in self._wide for key in route.sources if key in self._scales]:
+            warnings.warn(
+                f"load_fp8: {layout.listing(widened)} load dequantized, at twice the memory or more. Only Linear and "
+                "Conv1D weights that load as they are stored stay in FP8, and stacked experts do not.",
+                stacklevel=3,
+            )
+
+    def _stays_fp8(self, route: Route) -> bool:
+        slot = self._slots[route.targets[0]]
+        direct = route.convert is None and route.sources[0] in self._scales
+        return direct and slot.name == "weight" and freeze_obstacle(slot.module) is None
+
+    def _remaining_ties(self, ties: list[list[str]]) -> dict[str, list[str]]:
+        """The keys that each key fills. A layer that gets an FP8 weight of its own leaves its tie."""
+        kept = {self._slots[route.targets[0]] for route in self._kept}
+        groups = ([key for key in keys if self._slots[key] not in kept] for keys in ties)
+        return {key: keys for keys in groups for key in keys}
+
+    def _check_ties(self) -> None:
+        first: dict[object, str] = {}
+        for route in self._kept + self._wide:
+            source, target = route.sources[0], route.targets[0]
+            other = first.setdefault(self._ties[target][0] if target in self._ties else self._slots[target], source)
+            if other != source and not torch.equal(self._read(other, torch.float32), self._read(source, torch.float32)):
+                raise ValueError(
+                    f"load_fp8: the checkpoint's {other} and {source} differ, but the model ties them. Build it "
+                    "without the tie, as with tie_word_embeddings=False."
+                )
+
+    def _check_meta(self, model: nn.Module) -> None:
+        keys = [key for route in self._wide for target in route.targets for key in self._ties.get(target, ())]
+        filled = {self._slots[key] for key in keys + [route.targets[0] for route in self._kept]}
+        empty = [
+            f"{path}.{name}".lstrip(".")
+            for path, module in model.named_modules()
+            for name, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None and tensor.is_meta and Slot(module, name) not in filled
+            if not (Slot(module, "weight").frozen and name != "bias" and Slot(module, "weight") in filled)
+        ]
+        if empty:
+            raise ValueError(
+                f"load_fp8: {layout.listing(empty)} would stay on the meta device, since the checkpoint does not hold "
+                "them. Build the model under accelerate.init_empty_weights(), which gives buffers their values, and "
+                "give any new layer real parameters."
+            )
+
+    def run(self) -> None:
+        for (source,), (target,), _ in self._kept:
+            slot = self._slots[target]
+            data = self._files[source].read(source, self._place(slot))
+            install(slot.module, data, self._scales[source].to(data.device))
+        for sources, targets, convert in self._wide:
+            tensors = {key: self._read(key, self._dtype(targets[0])) for key in sources}
+            tensors = {targets[0]: tensors[sources[0]]} if convert is None else convert(tensors)
+            for key in filter(self._ties.__contains__, targets):
+                self._fill([self._slots[alias] for alias in self._ties[key]], tensors[key], self._dtype(key))
+
+    def _dtype(self, key: str) -> torch.dtype:
+        own = self._slots[key].tensor
+        return torch.float32 if key in self._float32 and own.is_floating_point() else own.dtype
+
+    def _place(self, slot: Slot) -> Device:
+        if self._device is not None:
+            return self._device
+        return "cpu" if slot.tensor.is_meta else slot.tensor.device
+
+    def _read(self, key: str, dtype: torch.dtype) -> Tensor:
+        """On the CPU; dequantized to `dtype` if it is FP8."""
+        tensor = self._files[key].read(key)
+        return layout.dequantize(tensor, self._scales[key], dtype) if key in self._scales else tensor
+
+    def _fill(self, tied: list[Slot], value: Tensor, dtype: torch.dtype) -> None:
+        if tied[0].frozen:
+            revert(tied[0].module)
+        own = tied[0].tensor
+        if own.is_meta:
+            value = value.to(torch.device(self._place(tied[0])), dtype).contiguous()
+            own = nn.Parameter(value, own.requires_grad) if isinstance(own, nn.Parameter) else value
+        else:
+            if own.dtype != dtype:
+                own.data = own.to(dtype)
+            own.copy_(value)
+        for slot in tied:
+            if slot.tensor is not own:
+                setattr(slot.module, slot.name, own)

@@ -1,0 +1,113 @@
+"""`save_fp8`."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.checkpoint import hugging_face
+from quantlib.checkpoint.export import Plan, entries, make_plan, quantized
+from quantlib.checkpoint.folder import CONFIG, SHARD_BYTES, read_json, write_model
+from quantlib.checkpoint.layout import SCALE, listing
+from quantlib.checkpoint.routes import Route, match, mismatch
+from quantlib.checkpoint.slots import Slot, find_slots, has_adapters, unwrapped
+from quantlib.errors import UnsupportedError
+from quantlib.modules.freezing import freezable, weight_quantizer
+from quantlib.modules.frozen import Frozen
+from quantlib.modules.integrations.fp8_config import quantization_config
+from quantlib.modules.selection import Predicate, Selection, Skip
+from quantlib.modules.swap import replacements
+from quantlib.quantize.quantizer import BlockQuantizer
+
+
+def save_fp8(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    skip: Skip = (),
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Write `model` as a Hugging Face folder in the FP8 layout of DeepSeek-V3 and Qwen3. The model does not change.
+
+    Its converted and frozen layers are stored in FP8, or if it has none, the layers that `freeze` would take. So are
+    its experts. Frozen layers keep their bytes and scales. A failure leaves the folder's old files whole.
+
+    Args:
+        skip: Layers to store unquantized, as for `convert`.
+        shard_bytes: The size past which the weights go on in another file. One shard is in memory at a time.
+    """
+    model, folder = unwrapped("save_fp8", model), Path(folder)
+    if type(shard_bytes) is not int or shard_bytes < 1:
+        raise ValueError(f"save_fp8: shard_bytes is {shard_bytes!r}. Pass a number of bytes, such as 5 * 10**9.")
+    slots = _slots_to_save(model)
+    stored, routes = _published(model, slots)
+    skipped = Selection("save_fp8", model, None, skip).skipped
+    plan = make_plan(model, slots, stored, routes, _wanted(model, skipped), skipped)
+    config = _config(model, folder) | {"quantization_config": quantization_config(plan.left)}
+    for caution in plan.cautions:
+        warnings.warn(f"save_fp8: {caution}", stacklevel=2)
+    with torch.no_grad(), write_model(folder, config, _groups(model, slots, routes, plan), shard_bytes) as draft:
+        hugging_face.write_generation_config(model, draft)
+
+
+def _slots_to_save(model: nn.Module) -> dict[str, Slot]:
+    if has_adapters(model):
+        raise UnsupportedError(
+            "save_fp8: the model has PEFT adapters. Save them alone with save_pretrained, beside the FP8 base. For one "
+            "merged model, call quantlib.revert(model) and then save what model.merge_and_unload() returns."
+        )
+    slots = find_slots("save_fp8", model)
+    if empty := [key for key, slot in slots.items() if slot.tensor.is_meta]:
+        raise ValueError(
+            f"save_fp8: {listing(empty)} are on the meta device. Load the model without offloading, or convert its "
+            "folder with `python -m quantlib quantize`."
+        )
+    return slots
+
+
+def _published(model: nn.Module, slots: Mapping[str, Slot]) -> tuple[dict[str, Tensor], list[Route]]:
+    """Meta tensors of what the folder will hold, and how they would load, which says what each is made from."""
+    ties = hugging_face.declared_ties(model).items()
+    tied = {key for key, other in ties if {key, other} <= slots.keys() and slots[key].identity == slots[other].identity}
+    own = {key: torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta") for key, slot in slots.items()}
+    stored = hugging_face.as_published(model, {key: tensor for key, tensor in own.items() if key not in tied})
+    found = match(model, slots, stored)
+    if fault := mismatch(found):
+        raise UnsupportedError(
+            f"save_fp8: transformers' names for {type(model).__name__} would not load back, as {fault} Save it with "
+            "save_pretrained, and convert that folder with `python -m quantlib quantize`."
+        )
+    return stored, found.routes
+
+
+def _wanted(model: nn.Module, skipped: Predicate) -> set[nn.Module]:
+    layers, ours = set(freezable(model, skipped)), tuple(replacements().values())
+    return {layer for layer in layers if isinstance(layer, ours)} or layers
+
+
+def _config(model: nn.Module, folder: Path) -> dict[str, Any]:
+    """Another kind of model has no config, so one in the folder is the user's."""
+    if hugging_face.is_pretrained(model):
+        return hugging_face.config_of(model)
+    return read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+
+
+def _groups(
+    model: nn.Module, slots: Mapping[str, Slot], routes: list[Route], plan: Plan
+) -> Iterator[dict[str, Tensor]]:
+    for sources, targets, convert in routes:
+        if isinstance(layer := plan.layers.get(sources[0]), Frozen):
+            state = layer.state_dict()
+            yield entries(sources[0], state["weight"], state["weight" + SCALE])
+            continue
+        own = {key: slots[key].tensor.clone() if slots[key].frozen else slots[key].tensor.detach() for key in targets}
+        tensors = {sources[0]: own[targets[0]]} if convert is None else hugging_face.as_published(model, own)
+        for key in sources:
+            if key in plan.layers:
+                yield quantized(key, tensors[key], BlockQuantizer() if layer is None else weight_quantizer(layer))
+            else:
+                yield {key: tensors[key]}

@@ -1,0 +1,137 @@
+"""Convert a Hugging Face model folder to FP8, one tensor at a time."""
+
+import argparse
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from quantlib.checkpoint import hugging_face, layout
+from quantlib.checkpoint.export import Plan, check_finite, make_plan, quantized
+from quantlib.checkpoint.folder import CONFIG, SHARD_BYTES, open_weights, read_config, write_model
+from quantlib.checkpoint.routes import match, mismatch
+from quantlib.checkpoint.slots import find_slots
+from quantlib.checkpoint.storage import TensorFile
+from quantlib.cli.arguments import UsageError, positive
+from quantlib.modules.freezing import freezable
+from quantlib.modules.integrations.fp8_config import quantization_config
+from quantlib.modules.selection import Selection
+from quantlib.quantize.quantizer import BlockQuantizer
+from quantlib.target import target_of, triton_refusal
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".tflite")
+_NOT_COPIED = (*_WEIGHTS, ".gguf", ".index.json")
+# These belong to the model and replace the destination's. Any other file there, such as a README, is the user's.
+_MODEL_FILES = (".json", ".jinja", ".model", ".spm", ".tiktoken", ".codes", "merges.txt", "vocab.txt")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", type=Path, help="a folder with config.json and safetensors weights")
+    parser.add_argument("destination", metavar="DESTINATION", type=Path, help="a folder; a model in it is replaced")
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if it has FP8")
+    parser.add_argument(
+        "--skip", metavar="GLOB", action="append", default=[], help="leave these layers unquantized; can be repeated"
+    )
+    parser.add_argument(
+        "--scales", choices=("pow2", "fp32"), default="pow2", help="fp32 is as BlockScaling(pow2=False); default: pow2"
+    )
+    parser.add_argument(
+        "--shard-size", metavar="MB", type=positive, default=SHARD_BYTES // 10**6, help="default: %(default)s"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        _convert(arguments)
+    except (OSError, ValueError) as error:
+        raise UsageError(error) from error
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    source, destination, device = arguments.source, arguments.destination, _choose_device(arguments.device)
+    config = read_config(source)
+    if destination.exists() and destination.samefile(source):
+        raise UsageError(f"{destination} is the source, whose weights would be lost. Name another DESTINATION.")
+    with open_weights(source) as files:
+        stored = {key: file.describe(key) for key, file in files.items()}
+        if layout.declared_quantization(config) or any(map(layout.is_fp8, stored.values())):
+            raise UsageError(f"{source} is already quantized. Name the 16-bit model, or use quantlib.load_fp8.")
+        plan = _plan(config, source, stored, arguments.skip)
+        config["quantization_config"] = quantization_config(plan.left)
+        before = sum(tensor.nbytes for tensor in stored.values())
+        with tqdm(total=before, desc=f"Quantizing on {device}", unit="B", unit_scale=True) as progress:
+            groups = _groups(files, plan, BlockQuantizer(pow2=arguments.scales == "pow2"), device, progress)
+            with write_model(destination, config, groups, arguments.shard_size * 10**6) as draft:
+                after = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
+                passed_over = _copy_other_files(source, draft, destination)
+    print(
+        f"Wrote {destination}: {len(plan.layers):,} of {len(stored):,} tensors in FP8, "
+        f"{after / 1e6:,.1f} MB from {before / 1e6:,.1f} MB."
+    )
+    print(f"Layers left unquantized: {layout.listing(plan.left) or 'none'}.")
+    if passed_over:
+        print(f"Not copied: {', '.join(passed_over)}.")
+    for caution in plan.cautions:
+        print(f"Note: {caution}", file=sys.stderr)
+
+
+def _choose_device(requested: str | None) -> str:
+    if requested == "cpu":
+        return "cpu"
+    gpu = torch.device("cuda")
+    reason = triton_refusal(target_of(gpu)) if torch.cuda.is_available() else "needs a GPU, and PyTorch sees none"
+    if reason and requested:
+        raise UsageError(f"quantizing on cuda {reason}. Use --device cpu, which writes the same bytes.")
+    return "cpu" if reason else "cuda"
+
+
+def _plan(config: dict[str, Any], source: Path, stored: Mapping[str, Tensor], globs: list[str]) -> Plan:
+    model = hugging_face.empty_model(config, source / CONFIG)
+    slots = find_slots("quantize", model)
+    found = match(model, slots, stored)
+    if found.missing:
+        raise UsageError(f"{mismatch(found)} Check that {source / CONFIG} belongs to these weights.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        try:
+            skipped = Selection("--skip", model, None, globs).skipped
+        except UserWarning as warning:
+            raise UsageError(f"{warning} Name whole parts, as in down_proj or layers.0.") from None
+    plan = make_plan(model, slots, stored, found.routes, freezable(model, skipped), skipped)
+    if found.unexpected:
+        plan.cautions.append(f"{mismatch(found)} They are copied as they are, so load_fp8 needs strict=False.")
+    return plan
+
+
+def _groups(
+    files: Mapping[str, TensorFile], plan: Plan, quantizer: BlockQuantizer, device: str, progress: tqdm
+) -> Iterator[dict[str, Tensor]]:
+    for key, file in files.items():
+        tensor = file.read(key, device if key in plan.layers else "cpu")
+        if key in plan.layers:
+            yield quantized(key, tensor, quantizer)
+        else:
+            if key.endswith("weight") and tensor.is_floating_point():
+                check_finite(key, tensor)
+            yield {key: tensor}
+        progress.update(tensor.nbytes)
+
+
+def _copy_other_files(source: Path, draft: Path, destination: Path) -> list[str]:
+    """Returns what a user might miss."""
+    passed_over = []
+    for path in sorted(source.iterdir()):
+        name = path.name
+        if name.startswith(".") or name.endswith(_NOT_COPIED) or name == CONFIG:
+            continue
+        if path.is_file() and (name.endswith(_MODEL_FILES) or not (destination / name).exists()):
+            shutil.copyfile(path, draft / name)
+        elif path.resolve() != destination.resolve():
+            passed_over.append(f"{name} (already there)" if path.is_file() else f"{name}/")
+    return passed_over

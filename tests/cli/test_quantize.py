@@ -1,0 +1,186 @@
+"""`python -m quantlib quantize`."""
+
+import json
+import weakref
+from pydoc_data.topics import topics
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+
+import quantlib as ql
+from quantlib.checkpoint.loading import load_fp8
+from quantlib.checkpoint.saving import save_fp8
+from quantlib.checkpoint.storage import TensorFile
+from quantlib.cli import main
+from tests.checkpoint.folders import (
+    assert_same_tensors,
+    config_in,
+    empty_model,
+    fp8_keys,
+    language_model,
+    loaded_by_transformers,
+    stored_in,
+)
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def quantize(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(["quantize", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    language_model().save_pretrained(tmp_path / "source")
+    return tmp_path / "source"
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
+
+
+def change_weights(folder, changes):
+    tensors = {key: tensor for key, tensor in (stored_in(folder) | changes).items() if tensor is not None}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("mixtral", {"num_local_experts": 2})])
+def test_it_writes_what_save_fp8_does_and_transformers_loads_it(kind, options, quantize, tmp_path, plain_device):
+    model, source, result = language_model(kind, **options), tmp_path / "source", tmp_path / "result"
+    model.save_pretrained(source, max_shard_size=100_000)
+    status, output, progress = quantize(source, result, "--device", plain_device, "--skip", "q_proj", "--skip", "k_*")
+    assert status == 0
+    assert "100%" in progress
+    assert f"{len(fp8_keys(stored_in(result)))} of {len(stored_in(source))} tensors in FP8" in output
+    save_fp8(model, tmp_path / "saved", skip=("q_proj", "k_proj"))
+    assert_same_tensors(stored_in(result), stored_in(tmp_path / "saved"))
+    declared = config_in(tmp_path / "saved")["quantization_config"]
+    assert config_in(result) == config_in(source) | {"quantization_config": declared}
+
+    ql.freeze(model, skip=("q_proj", "k_proj"))
+    ql.revert(model)
+    ours, theirs = (each.model.layers[0].self_attn.state_dict() for each in (model, loaded_by_transformers(result)))
+    assert_same_tensors(theirs, ours)
+
+
+def test_fp32_scales_are_those_of_the_recipe_that_has_them(quantize, source, tmp_path):
+    assert quantize(source, tmp_path / "result", "--scales", "fp32")[0] == 0
+    ql.freeze(model := transformers.AutoModelForCausalLM.from_pretrained(source), ql.BlockScaling(pow2=False))
+    assert_same_tensors(stored_in(tmp_path / "result"), model.state_dict())
+
+
+def test_it_copies_the_tokenizer_and_keeps_the_users_files(quantize, source, tmp_path):
+    (result := tmp_path / "result").mkdir()
+    for name in ("tokenizer.json", "merges.txt", "LICENSE", "README.md", "pytorch_model.bin", "other.safetensors"):
+        (source / name).write_text("the model's")
+    (source / "onnx").mkdir()
+    for name in ("tokenizer.json", "README.md", "notes.txt"):
+        (result / name).write_text("the user's")
+    status, output, _ = quantize(source, result)
+    assert status == 0
+    assert "Not copied: README.md (already there), onnx/." in output
+    contents = {path.name: path.read_bytes() for path in result.iterdir()}
+    assert contents.pop("generation_config.json") == (source / "generation_config.json").read_bytes()
+    del contents["config.json"], contents["model.safetensors"]
+    assert contents == dict.fromkeys(("tokenizer.json", "merges.txt", "LICENSE"), b"the model's") | dict.fromkeys(
+        ("README.md", "notes.txt"), b"the user's"
+    )
+
+
+def test_it_holds_one_shard_and_not_the_model(quantize, tmp_path):
+    """Nothing but the last MLP is quantized, so what is held is what was read."""
+    language_model(num_hidden_layers=12).save_pretrained(tmp_path / "source")
+    tensors, held, read = [], [], TensorFile.read
+
+    def watched(*arguments):
+        tensors.append(weakref.ref(tensor := read(*arguments)))
+        held.append(sum(reference().nbytes for reference in tensors if reference() is not None))
+        return tensor
+
+    skips = [word for glob in ("layers.?", "layers.10", "self_attn") for word in ("--skip", glob)]
+    with mock.patch.object(TensorFile, "read", watched):
+        assert quantize(tmp_path / "source", tmp_path / "result", "--shard-size", 1, *skips)[0] == 0
+    assert len(list((tmp_path / "result").glob("*.safetensors"))) == 4
+    assert 0.5e6 < max(held) < 1.2e6
+
+
+def test_a_config_from_windows_that_names_code_and_kernels_runs_neither(quantize, source, tmp_path):
+    (source / "custom.py").write_text("raise SystemExit('ran')")
+    change_config(source, auto_map={"AutoConfig": "custom.Config"}, attn_implementation="no such kernel", note="café")
+    text = json.dumps(config_in(source), indent=2, ensure_ascii=False)
+    (source / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
+    assert quantize(source, tmp_path / "result")[0] == 0
+    assert config_in(tmp_path / "result")["note"] == "café"
+
+
+def test_tensors_that_the_model_lacks_are_kept_and_declared_unquantized(quantize, source, tmp_path):
+    change_weights(source, {"draft.proj.weight": torch.ones(4, 4)})
+    assert "strict=False" in quantize(source, result := tmp_path / "result")[2]
+    assert stored_in(result)["draft.proj.weight"].tolist() == [[1] * 4] * 4
+    assert config_in(result)["quantization_config"]["ignored_layers"] == ["draft.proj", "lm_head"]
+
+
+UP, NORM = "model.layers.0.mlp.up_proj.weight", "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("config", "weights", "options", "message"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, {}, (), "already quantized"),
+        ({}, {UP: torch.ones(256, 128).to(torch.float8_e4m3fn)}, (), "already quantized"),
+        ({}, {UP: torch.eye(256, 128) / torch.ones(256, 128).triu(-254)}, (), f"{UP} holds inf or NaN"),
+        ({}, {NORM: torch.full((128,), torch.inf)}, (), f"{NORM} holds inf or NaN"),
+        ({}, {UP: None}, (), f"lacks {UP}"),
+        ({"intermediate_size": 128}, {}, (), "gives shape"),
+        ({"hidden_size": "wide"}, {}, (), "cannot build a model"),
+        ({"hidden_act": "SILU"}, {}, (), "unknown value 'SILU'"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, {}, (), "own code is never run"),
+        ({"architectures": ["pipeline"]}, {}, (), "no class for"),
+        ({}, {}, ("--skip", "up_porj"), "'up_porj' matches no name"),
+        ({}, {}, ("--skip", "*"), "no layer to store"),
+    ],
+)
+def test_a_bad_source_is_one_line_and_writes_nothing(config, weights, options, message, quantize, source, tmp_path):
+    change_config(source, **config)
+    change_weights(source, weights)
+    status, output, errors = quantize(source, tmp_path / "result", *options)
+    assert (status, output) == (1, "")
+    assert message in errors.splitlines()[-1]
+    assert not list(tmp_path.glob("result/*"))
+
+
+def test_bad_places_are_refused(quantize, source, tmp_path):
+    (alias := tmp_path / "alias").symlink_to(source)
+    assert "is the source" in quantize(source, alias)[2]
+    assert "snapshot_download" in quantize("Qwen/Qwen3-8B", tmp_path / "result")[2]
+    assert "is a file" in quantize(source, source / "config.json")[2]
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        assert "Use --device cpu" in quantize(source, tmp_path / "result", "--device", "cuda")[2]
+
+
+def test_gpt2_stays_near_its_loss_and_gives_the_logits_of_converting_in_memory(quantize, tmp_path, plain_device):
+    """So few tokens cannot resolve 1%; docs/checkpoints.md has the figures from more."""
+    hub, name = pytest.importorskip("huggingface_hub"), "openai-community/gpt2"
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    try:
+        source = hub.snapshot_download(name, allow_patterns=files, etag_timeout=10)
+        model = transformers.AutoModelForCausalLM.from_pretrained(source).to(plain_device)
+    except OSError:
+        pytest.skip(f"{name} is neither cached nor reachable")
+    assert quantize(source, tmp_path, "--device", plain_device)[0] == 0
+    load_fp8(loaded := empty_model(tmp_path), tmp_path, device=plain_device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokens = tokenizer(topics["objects"][:4000], return_tensors="pt").input_ids[:, :384].to(plain_device)
+    with torch.no_grad():
+        original, result = model(tokens, labels=tokens).loss, loaded(tokens, labels=tokens)
+        ql.convert(model, ql.BlockScaling())
+        assert torch.equal(result.logits, model(tokens).logits)
+    assert 0 < abs(result.loss / original - 1) < 0.04
