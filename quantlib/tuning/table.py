@@ -65,7 +65,9 @@ def read_table(path: Path, target: Target) -> dict[str, Any]:
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is int and version > FORMAT:
         raise NewerTableError(f"has format {version}, which needs a newer quantlib")
-    if type(version) is not int or version < 1 or not isinstance(document.get("configs"), dict):
+    if version is not None and type(version) is not int:
+        raise TableError(f'has "format": {json.dumps(version):.40}, which must be an integer such as {FORMAT}')
+    if version is None or version < 1 or not isinstance(document.get("configs"), dict):
         raise TableError(f'is not a JSON object with "format": {FORMAT} and an object "configs"')
     for key, expected in _header(target).items():
         if key != "format" and document.get(key) != expected:
