@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from quantlib.errors import UnsupportedError
+from quantlib.modules.frozen import Frozen
 from quantlib.modules.integrations import attention, gated_mlp
 from quantlib.modules.linear import Linear
-from quantlib.modules.mlp import GatedMLP
+from quantlib.modules.mlp import GatedMLP, fuses_activation
 from quantlib.modules.report import LayerReport
+from quantlib.modules.selection import Recipes
 from quantlib.modules.shared_input import call_obstacle
 from quantlib.modules.swap import FusedAttention, FusedMLP, has_foreign_forward, swap_class
 from quantlib.recipes.recipe import Recipe
@@ -42,10 +44,15 @@ class Group(NamedTuple):
                 vars(self.parent)["gated_form"] = self.form
 
 
-def _layers_obstacle(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe | None, new: bool) -> str | None:
-    recipes = set()
+def _bound_recipe(layer: nn.Module, plan: Plan, recipes: Recipes) -> Recipe | None:
+    return (recipes.get(layer) if plan[layer][1] is not None else None) or getattr(layer, "recipe", None)
+
+
+def _layers_obstacle(parent: Any, names: tuple[str, ...], plan: Plan, recipes: Recipes, new: bool) -> str | None:
     for name in names:
         layer = getattr(parent, name)
+        if isinstance(layer, Frozen):
+            return f"{name} is frozen"
         if type(layer) not in (nn.Linear, Linear):
             kind = f"{type(layer).__module__}.{type(layer).__name__}"
             return f"{name} is a {kind}, not a plain nn.Linear, so it may hold an adapter or be sharded"
@@ -54,8 +61,7 @@ def _layers_obstacle(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Re
         entry, new_class = plan.get(layer, (None, None))
         if entry is None or not entry.converted or (new and new_class is None):
             return f"{name} is left as it is"
-        recipes.add((recipe if new_class is not None else None) or getattr(layer, "recipe", None))
-    if len(recipes) > 1:
+    if len({_bound_recipe(getattr(parent, name), plan, recipes) for name in names}) > 1:
         return "its projections have different bound recipes"
     return "its forward has been replaced" if has_foreign_forward(parent) else None
 
@@ -64,9 +70,9 @@ def _unfused(kind: str, parent: nn.Module, names: tuple[str, ...], obstacle: str
     return Group(kind, parent, names, f'"{kind}" not fused: {obstacle}', obstacle)
 
 
-def _attention(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe | None) -> Group:
+def _attention(parent: Any, names: tuple[str, ...], plan: Plan, recipes: Recipes) -> Group:
     new = not isinstance(parent, FusedAttention)
-    found = _layers_obstacle(parent, names, plan, recipe, new) or (
+    found = _layers_obstacle(parent, names, plan, recipes, new) or (
         attention.fused_class(parent, names) if new else attention.forward_obstacle(parent.stock_class, names)
     )
     if isinstance(found, str):
@@ -74,38 +80,40 @@ def _attention(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe |
     return Group("qkv", parent, names, "fused: quantizes a shared input once", new_class=found)
 
 
-def _mlp(parent: Any, names: tuple[str, ...], plan: Plan, recipe: Recipe | None) -> Group:
+def _mlp(parent: Any, names: tuple[str, ...], plan: Plan, recipes: Recipes) -> Group:
     own = type(parent).forward is GatedMLP.forward
     new = not own and not isinstance(parent, FusedMLP)
-    if obstacle := _layers_obstacle(parent, names, plan, recipe, new):
+    if obstacle := _layers_obstacle(parent, names, plan, recipes, new):
         return _unfused("mlp", parent, names, obstacle)
+    recipe = _bound_recipe(getattr(parent, names[0]), plan, recipes)
+    limit = "" if recipe is None or fuses_activation(recipe) else "; this recipe keeps its activation unfused"
     if own:
-        return Group("mlp", parent, names, f"fused gated MLP ({parent.activation})")
+        return Group("mlp", parent, names, f"fused gated MLP ({parent.activation}){limit}")
     form = gated_mlp.form_of(parent, names) if new else parent.gated_form
     if isinstance(form, str):
         return _unfused("mlp", parent, names, form)
     if not gated_mlp.still_holds(form, parent):
         return _unfused("mlp", parent, names, "it has changed since it was fused, so revert it and convert it again")
     new_class = gated_mlp.fused_class(parent.__class__) if new else None
-    return Group("mlp", parent, names, f"fused gated MLP ({form.activation})", None, new_class, form)
+    return Group("mlp", parent, names, f"fused gated MLP ({form.activation}){limit}", None, new_class, form)
 
 
-def _groups_of(parent: nn.Module, wanted: Collection[object], plan: Plan, recipe: Recipe | None) -> Iterator[Group]:
+def _groups_of(parent: nn.Module, wanted: Collection[object], plan: Plan, recipes: Recipes) -> Iterator[Group]:
     if names := attention.projections_of(parent):
         if "qkv" in wanted or isinstance(parent, FusedAttention):
-            yield _attention(parent, names, plan, recipe)
+            yield _attention(parent, names, plan, recipes)
     elif names := gated_mlp.projections_of(parent):
         if "mlp" in wanted or isinstance(parent, FusedMLP) or type(parent).forward is GatedMLP.forward:
-            yield _mlp(parent, names, plan, recipe)
+            yield _mlp(parent, names, plan, recipes)
     else:
         for kind, packed in (("qkv", attention.packed_of(parent)), ("mlp", gated_mlp.packed_of(parent))):
             if kind in wanted and packed is not None:
                 yield Group(kind, parent, (packed,), f'"{kind}" has nothing to fuse: already packed in one layer')
 
 
-def find_groups(model: nn.Module, wanted: Collection[object], plan: Plan, recipe: Recipe | None) -> list[Group]:
+def find_groups(model: nn.Module, wanted: Collection[object], plan: Plan, recipes: Recipes) -> list[Group]:
     """The groups of the `wanted` kinds, and those that are fused already. Changes nothing."""
-    groups = [group for parent in model.modules() for group in _groups_of(parent, wanted, plan, recipe)]
+    groups = [group for parent in model.modules() for group in _groups_of(parent, wanted, plan, recipes)]
     for kind, looked_for in _LOOKED_FOR.items():
         found = [group for group in groups if group.kind == kind]
         if kind in wanted and all(group.obstacle for group in found):

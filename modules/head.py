@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantlib.errors import check_switch
+from quantlib.formats import BLOCK, TILE
 from quantlib.library import needs_dispatcher
 from quantlib.modules.linear import checked_dtype
 from quantlib.modules.loss_arguments import (
@@ -137,7 +138,7 @@ def head_under(
     # Only the blocks of the hidden states follow the recipe. Anything coarser would erase rare tokens' gradients.
     fp8_height = 0
     if recipe is not None and recipe.wgrad is not None and uses_fp8(recipe):
-        fp8_height = recipe.wgrad[1].block[0]
+        fp8_height = BLOCK if recipe.wgrad[1].block == TILE else 1
 
     plan, reduced = (dtype, fp8_height, workspace_bytes, *options), reduction != "none"
     inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), class_weight, factor

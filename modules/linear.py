@@ -33,16 +33,18 @@ class _FP8Linear(torch.autograd.Function):
         return *gradients(ctx.layer, grad, ctx.saved_tensors), None, None, None
 
 
-def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """Check the arguments by `F.linear`'s rules, and return the dtype of the output."""
+def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: bool = False) -> torch.dtype:
+    """Check the arguments by `F.linear`'s rules, and return the dtype of the output. A `frozen` weight suits any."""
     check_wide(caller, "the input", x)
     device = x.device
     autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
     for name, tensor in (("weight", weight),) if bias is None else (("weight", weight), ("bias", bias)):
-        check_wide(caller, name, tensor)
+        wide = not frozen or name == "bias"
+        if wide:
+            check_wide(caller, name, tensor)
         if tensor.device != device:
             raise ValueError(f"{caller}: the input is on {device} and {name} on {tensor.device}. Move one of them.")
-        if tensor.dtype != x.dtype and not autocast:
+        if wide and tensor.dtype != x.dtype and not autocast:
             raise TypeError(
                 f"{caller}: the input is {x.dtype} and {name} is {tensor.dtype}. Cast one of them, or use autocast."
             )

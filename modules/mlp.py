@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantlib.formats import BLOCKWISE
 from quantlib.library import refuse_double_backward
 from quantlib.modules.linear import Linear, checked_dtype, has_fp8
-from quantlib.modules.products import Operand, operands, to_saved
+from quantlib.modules.products import Operand, operands, to_saved, weight_operands
 from quantlib.modules.projection import (
     Projection,
     bias_gradient,
@@ -101,7 +102,7 @@ class _FP8GatedMLP(torch.autograd.Function):
 def _input_gradient(layer: Projection, grad: Operand | None, weight: Tensor, into: Tensor | None) -> Tensor | None:
     if grad is None:
         return into
-    return input_gradient(layer, grad, to_saved(operands(weight.detach(), None, layer.dgrad[1])[1]), into)
+    return input_gradient(layer, grad, to_saved(weight_operands(weight.detach(), None, layer.dgrad[1])[1]), into)
 
 
 def _cast(sums: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
@@ -120,6 +121,11 @@ def _checked_dtype(x: Tensor, gate: Any, up: Any, down: Any) -> torch.dtype:
     return dtype
 
 
+def fuses_activation(recipe: Recipe) -> bool:
+    """A product in high precision reads wide tensors, which the kernel never writes, and it sees one tile at a time."""
+    return all(pair is not None and pair[0].block in BLOCKWISE for pair in (recipe.forward, recipe.dgrad, recipe.wgrad))
+
+
 def fused_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
     """The MLP of these layers; or None where the caller must call them, since they do more or do not share FP8."""
     if not (is_plain(gate) and is_plain(up) and is_plain(down)):
@@ -127,8 +133,7 @@ def fused_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tens
     recipe, *others = [active_recipe(layer.recipe, layer) for layer in (gate, up, down)]
     if not has_fp8(recipe) or not all(other is recipe or other == recipe for other in others):
         return None
-    if recipe.forward is None or recipe.dgrad is None or recipe.wgrad is None:
-        # A product in high precision reads the wide tensors that the fused activation never writes.
+    if not fuses_activation(recipe):
         shared = SharedInput((gate, up))
         return down(ACTIVATIONS[activation](shared.project(gate, x)) * shared.project(up, x))
     settings = activation, recipe, _checked_dtype(x, gate, up, down), torch.is_grad_enabled()

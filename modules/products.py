@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantlib.library import needs_dispatcher
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.op import multiply
-from quantlib.quantize.quantizer import Quantizer, quantize_orientations
+from quantlib.quantize.cache import Deferred, scopes, weight_buffers
+from quantlib.quantize.op import quantize_buffers
+from quantlib.quantize.quantizer import Fill, Quantizer, quantize_orientations
 from quantlib.recipes.recipe import Product
 from quantlib.tensor import QuantizedTensor
 
-Operand = Tensor | QuantizedTensor
+Operand = Tensor | QuantizedTensor | Deferred
 
 # How a product takes an operand: quantized, in a high-precision dtype, or not at all.
 Form = Quantizer | torch.dtype | None
@@ -30,14 +33,16 @@ def forms(product: Product, dtype: torch.dtype, needed: bool = True) -> tuple[Fo
     return (dtype, dtype) if product is None else product
 
 
-def operands(x: Tensor, plain: Form, transposed: Form) -> tuple[Operand | None, Operand | None]:
+def operands(
+    x: Tensor, plain: Form, transposed: Form, fill: Fill = quantize_buffers
+) -> tuple[Operand | None, Operand | None]:
     """`x` and `x.T` in the given forms, with at most one quantizing pass and one cast."""
     quantizer = plain if isinstance(plain, Quantizer) else None
     quantizer_t = transposed if isinstance(transposed, Quantizer) else None
     first: Operand | None = None
     second: Operand | None = None
     if quantizer is not None or quantizer_t is not None:
-        quantized = quantize_orientations(x, quantizer, quantizer_t)
+        quantized = quantize_orientations(x, quantizer, quantizer_t, fill)
         first = None if quantizer is None else quantized[0]
         second = None if quantizer_t is None else quantized[-1]
     if isinstance(plain, torch.dtype):
@@ -47,9 +52,21 @@ def operands(x: Tensor, plain: Form, transposed: Form) -> tuple[Operand | None, 
     return first, second
 
 
+def weight_operands(weight: Tensor, plain: Form, transposed: Form) -> tuple[Operand | None, Operand | None]:
+    """The same for a weight. Fused optimizers and FSDP2 change one unnoticed, so only `quantize_once` keeps it."""
+    if not scopes.any_open:
+        return operands(weight, plain, transposed)
+    if not needs_dispatcher(weight):
+        return operands(weight, plain, transposed, weight_buffers)
+    first = Deferred(weight, plain) if isinstance(plain, Quantizer) else operands(weight, plain, None)[0]
+    if isinstance(transposed, Quantizer):
+        return first, Deferred(weight.t(), transposed)
+    return first, operands(weight, None, transposed)[1]
+
+
 def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """`a @ b.T + bias`, for two matrices that are both quantized or both not."""
-    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+    if isinstance(a, QuantizedTensor) and isinstance(b, (QuantizedTensor, Deferred)):
         return multiply(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out_dtype, None)
     assert isinstance(a, Tensor)
     assert isinstance(b, Tensor)
@@ -62,7 +79,7 @@ def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: 
 
 def accumulate(a: Operand | None, b: Operand | None, into: Tensor) -> Tensor:
     """`into`, after `into += a @ b.T`."""
-    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+    if isinstance(a, QuantizedTensor) and isinstance(b, (QuantizedTensor, Deferred)):
         multiply(a, b, Fusion("Accumulate", written=into), into.dtype, None)
         return into
     return into.add_(product(a, b, into.dtype))
@@ -70,10 +87,14 @@ def accumulate(a: Operand | None, b: Operand | None, into: Tensor) -> Tensor:
 
 def to_saved(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:
     """An operand as two entries for `save_for_backward`."""
+    if isinstance(operand, Deferred):
+        return operand.matrix, None
     return (operand._data, operand._scale) if isinstance(operand, QuantizedTensor) else (operand, None)
 
 
 def from_saved(data: Tensor | None, scale: Tensor | None, shape: tuple[int, int], form: Form) -> Operand | None:
-    if isinstance(form, Quantizer) and data is not None and scale is not None:
-        return QuantizedTensor(data.contiguous(), scale.contiguous(), shape, form.block)  # Hooks may have changed them.
-    return data
+    if not isinstance(form, Quantizer) or data is None:
+        return data
+    if scale is None:
+        return Deferred(data, form)
+    return QuantizedTensor(data.contiguous(), scale.contiguous(), shape, form.block)  # Hooks may have changed them.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantlib.modules.products import Form, Operand, accumulate, forms, from_saved, operands, product
+from quantlib.modules.products import Form, Operand, accumulate, forms, from_saved, operands, product, weight_operands
 from quantlib.recipes.recipe import Recipe
 
 Saved = Sequence[Tensor | None]
@@ -48,8 +48,7 @@ def output(
     x: Operand | None, weight: Tensor, bias: Tensor | None, weight_forms: tuple[Form, Form], dtype: torch.dtype
 ) -> tuple[Tensor, Operand | None]:
     """A layer's output, and the transposed weight that `input_gradient` takes, if that has a form."""
-    # The weight is quantized on every call: fused optimizers and FSDP2 change it without changing its version.
-    plain, transposed = operands(weight, *weight_forms)
+    plain, transposed = weight_operands(weight, *weight_forms)
     return product(x, plain, dtype, None if bias is None else bias.to(dtype)), transposed
 
 

@@ -1,20 +1,19 @@
 """Decides what `convert` does with each module of a model."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
+from quantlib.modules.frozen import Frozen, check_weight_forms
 from quantlib.modules.head import LinearCrossEntropy, uses_fp8
 from quantlib.modules.integrations import folding
 from quantlib.modules.report import LayerReport
 from quantlib.modules.roles import Roles
+from quantlib.modules.selection import Selection
 from quantlib.modules.swap import FusedTriangle, has_foreign_forward, replacements
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, contracts_in_fp8
 from quantlib.recipes.recipe import Recipe
-
-Predicate = Callable[[str, nn.Module], bool]
 
 # A layer's GEMMs cost out * in for each token, and quantizing costs out + in. Below this harmonic mean of the two
 # widths, quantizing takes about what FP8 saves, or more. docs/performance.md has the measurements.
@@ -31,11 +30,9 @@ _MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 class Survey:
     """Decides what becomes of each module."""
 
-    def __init__(
-        self, model: nn.Module, skipped: Predicate, fused_heads: dict[nn.Module, Recipe | None], recipe: Recipe | None
-    ) -> None:
-        self._fused_heads, self._recipe = fused_heads, recipe
-        self._skipped, self._roles, self._replacements = skipped, Roles(model), replacements()
+    def __init__(self, selection: Selection, fused_heads: dict[nn.Module, Recipe | None]) -> None:
+        model, self._fused_heads, self._recipes = selection.model, fused_heads, selection.recipes
+        self._skipped, self._roles, self._replacements = selection.skipped, Roles(model), replacements()
         self._bypass_notes = {
             layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
         }
@@ -60,12 +57,18 @@ class Survey:
             return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
 
         shape = _shape(module)
-        if obstacle := self._obstacle(module):
+        frozen = isinstance(module, Frozen)
+        if not frozen and (obstacle := self._obstacle(module)):
             return LayerReport(names[0], shape, False, note=obstacle), None
         spared, ours = self._reason_to_spare(module, names), isinstance(module, tuple(self._replacements.values()))
         if spared and not ours:
             return LayerReport(names[0], shape, False, note=spared), None
-        notes = ["already a quantlib layer, and unchanged" if spared else "", self._bypass_notes.get(module, "")]
+        if frozen and not spared and module in self._recipes:
+            check_weight_forms(names[0] or "The model", self._recipes[module])
+        notes = [
+            "frozen" if frozen else "already a quantlib layer, and unchanged" if spared else "",
+            self._bypass_notes.get(module, ""),
+        ]
         too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
         return entry, None if spared else self._replacements.get(type(module), type(module))
@@ -77,7 +80,7 @@ class Survey:
                 f"convert: `skip` matches {names[0]}, which is a fused head. Take it out of `skip`; to keep it out of "
                 "FP8, use BlockScaling(head=False)."
             )
-        recipe = ((None if skipped else self._recipe) or head.recipe) if own else self._fused_heads[head]
+        recipe = ((None if skipped else self._recipes.get(head)) or head.recipe) if own else self._fused_heads[head]
         fp8 = recipe is None or uses_fp8(recipe)
         note = "fused with the loss" + ("" if fp8 else f"; {_WIDE_NOTE}")
         entry = LayerReport(names[0], tuple(head.weight.shape), True, note=note, fp8=fp8)
@@ -91,7 +94,7 @@ class Survey:
             if isinstance(found, str):
                 return LayerReport(names[0], shape, False, note=f"triangle update, with its Linears: {found}"), None
             new_class = found
-        recipe = (None if skipped else self._recipe) or getattr(layer, "recipe", None)
+        recipe = (None if skipped else self._recipes.get(layer)) or getattr(layer, "recipe", None)
         fp8 = recipe is None or contracts_in_fp8(recipe)
         note = f"fused triangle update; {_TRIANGLE_NOTE if fp8 else _WIDE_NOTE}"
         return LayerReport(names[0], shape, True, note=note, fp8=fp8), new_class

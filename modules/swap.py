@@ -67,6 +67,11 @@ def replacements() -> dict[type[nn.Module], type[nn.Module]]:
     return classes
 
 
+def has_child(module: nn.Module, name: str) -> bool:
+    """A scripted module's `_modules` is no dict, and has no `get`."""
+    return name in module._modules and module._modules[name] is not None
+
+
 def _is_own_forward(layer: nn.Module, stored: object) -> bool:
     return isinstance(stored, MethodType) and stored.__self__ is layer and stored.__func__ is type(layer).forward
 

@@ -1,17 +1,23 @@
 """Blockwise FP8 training for PyTorch. These names are the whole public interface."""
 
+from quantlib.checkpoint.file import load_file, save_file
+from quantlib.checkpoint.loading import load_fp8
+from quantlib.checkpoint.saving import save_fp8
 from quantlib.errors import UnsupportedError
 from quantlib.matmul.api import explain_gemm, gemm
 from quantlib.matmul.epilogues import Accumulate, Bias, BiasGrad, DGelu, Gelu
 from quantlib.modules.convert import convert, revert
 from quantlib.modules.cross_entropy import cross_entropy
+from quantlib.modules.freezing import freeze
 from quantlib.modules.head import LinearCrossEntropy, linear_cross_entropy
 from quantlib.modules.linear import Linear, linear
 from quantlib.modules.mlp import GatedMLP
+from quantlib.modules.numerics import numerics_report
+from quantlib.modules.once import quantize_once
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
-from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
 from quantlib.recipes.context import bind_recipe, fp8_recipe
-from quantlib.recipes.presets import BlockScaling
+from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
 from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import QuantizedTensor
 
@@ -29,7 +35,11 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
+    "RowQuantizer",
+    "RowScaling",
     "SubchannelQuantizer",
+    "TensorQuantizer",
+    "TensorScaling",
     "TriangleMultiplicativeUpdate",
     "UnsupportedError",
     "bind_recipe",
@@ -37,9 +47,16 @@ __all__ = [
     "cross_entropy",
     "explain_gemm",
     "fp8_recipe",
+    "freeze",
     "gemm",
     "linear",
     "linear_cross_entropy",
+    "load_file",
+    "load_fp8",
+    "numerics_report",
+    "quantize_once",
     "revert",
+    "save_file",
+    "save_fp8",
     "triangle_multiplicative_update",
 ]

@@ -7,7 +7,10 @@ import torch
 BLOCK = 128
 SUBCHANNEL = (1, BLOCK)
 TILE = (BLOCK, BLOCK)
-BLOCKS = (SUBCHANNEL, TILE)
+# A side of -1 spans its whole axis.
+ROW, TENSOR = (1, -1), (-1, -1)
+BLOCKWISE, COARSE = (SUBCHANNEL, TILE), (ROW, TENSOR)
+BLOCKS = BLOCKWISE + COARSE
 
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
@@ -33,7 +36,7 @@ class Scheme(NamedTuple):
 
 
 def block_name(block: Block) -> str:
-    return f"{block[0]}x{block[1]}"
+    return {ROW: "row", TENSOR: "tensor"}.get(block) or f"{block[0]}x{block[1]}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -6,6 +6,8 @@ saved-tensor hooks keep no other strides, and are what cuBLASLt reads without a 
     data            (rows up to a multiple of 16, columns up to a multiple of 128), padded with zeros
     1x128 scales    (column blocks, padded rows), padded with ones
     128x128 scales  (row blocks, column blocks up to a multiple of 4), padded with ones
+    row scales      (1, padded rows), padded with ones
+    a tensor scale  (1, 1)
 """
 
 import math
@@ -15,7 +17,7 @@ import torch
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCK, BLOCKS, FP8_DTYPES, SUBCHANNEL, Block, block_name, check_wide, dtype_name
+from quantlib.formats import BLOCK, BLOCKS, COARSE, FP8_DTYPES, TENSOR, TILE, Block, block_name, check_wide, dtype_name
 
 ROW_MULTIPLE = 16
 TILE_SCALE_MULTIPLE = 4
@@ -43,19 +45,30 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 def buffer_shapes(rows: int, columns: int, block: Block) -> tuple[tuple[int, int], tuple[int, int]]:
     """Shapes of the data buffer and the scale buffer."""
     padded_rows, steps = round_up(rows, ROW_MULTIPLE), ceil_div(columns, BLOCK)
-    if block == SUBCHANNEL:
-        return (padded_rows, steps * BLOCK), (steps, padded_rows)
-    return (padded_rows, steps * BLOCK), (ceil_div(rows, BLOCK), round_up(steps, TILE_SCALE_MULTIPLE))
+    if block == TILE:
+        return (padded_rows, steps * BLOCK), (ceil_div(rows, BLOCK), round_up(steps, TILE_SCALE_MULTIPLE))
+    scale_shape = min(steps, 1) if block in COARSE else steps, min(rows, 1) if block == TENSOR else padded_rows
+    return (padded_rows, steps * BLOCK), scale_shape
+
+
+def sized(block: Block, rows: int, columns: int) -> Block:
+    """`block` with the matrix's own size, or 1 if that is 0, for a side of -1."""
+    return block[0] if block[0] > 0 else max(rows, 1), block[1] if block[1] > 0 else max(columns, 1)
 
 
 def has_layout(q: "QuantizedTensor") -> bool:
     """False for an instance that was constructed by hand from other tensors, which a kernel would misread."""
     data, scale = q._data, q._scale
     return (
-        (data.shape, scale.shape) == buffer_shapes(*matrix_shape(q.shape), q.block)
+        (data.shape, scale.shape) == buffer_shapes(*matrix_shape(q.shape), q._block)
         and (data.dtype in FP8_DTYPES and scale.dtype == torch.float32 and data.device == scale.device)
         and (data.is_contiguous() and scale.is_contiguous())
     )
+
+
+def kernel_scales(q: "QuantizedTensor") -> Tensor:
+    """The scale buffer, with a tensor's one scale repeated for each row."""
+    return q._scale.expand(-1, q._data.shape[0]).contiguous() if q._block == TENSOR else q._scale
 
 
 def pack(data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
@@ -78,11 +91,14 @@ class QuantizedTensor:
     _data: Tensor
     _scale: Tensor
     shape: tuple[int, ...]
-    block: Block
+    _block: Block
 
     @classmethod
     def from_parts(cls, data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
-        """Check and copy FP8 `data` and its multipliers, which keep their exact values."""
+        """Check and copy FP8 `data` and its multipliers, which keep their exact values.
+
+        `block` is (1, 128), (128, 128), (1, -1) for rows or (-1, -1) for the tensor. A size may stand for its -1.
+        """
         caller = "QuantizedTensor.from_parts"
         if not isinstance(data, Tensor) or data.dtype not in FP8_DTYPES:
             found = data.dtype if isinstance(data, Tensor) else type(data).__name__
@@ -91,13 +107,16 @@ class QuantizedTensor:
                 "Use a quantizer for wider values, or .view(dtype) for raw bytes."
             )
         check_wide(caller, "scale", scale)
-        if not isinstance(block, (tuple, list)) or tuple(block) not in BLOCKS:
-            raise UnsupportedError(
-                f"{caller}: block {block} is not supported. Requantize with a block of (1, 128) or (128, 128)."
-            )
-        block = (int(block[0]), int(block[1]))
         rows, columns = matrix_shape(data.shape)
-        expected = ceil_div(rows, block[0]), ceil_div(columns, block[1])
+        given = tuple(block) if isinstance(block, (tuple, list)) else None
+        known = next((kind for kind in BLOCKS if given in (kind, sized(kind, rows, columns))), None)
+        if known is None:
+            raise UnsupportedError(
+                f"{caller}: block {block} is not supported. Requantize with a block of (1, 128) or (128, 128), or with "
+                "one scale for each row, (1, -1), or for the tensor, (-1, -1)."
+            )
+        block, (height, width) = known, sized(known, rows, columns)
+        expected = ceil_div(rows, height), ceil_div(columns, width)
         if scale.shape != expected:
             raise ValueError(
                 f"{caller}: scale has shape {tuple(scale.shape)}, but {block_name(block)} blocks of data "
@@ -106,6 +125,11 @@ class QuantizedTensor:
         if scale.device != data.device:
             raise ValueError(f"{caller}: data is on {data.device} and scale on {scale.device}. Move one of them.")
         return pack(data, scale, block)
+
+    @property
+    def block(self) -> Block:
+        """The rows and columns that share a scale."""
+        return sized(self._block, *matrix_shape(self.shape))
 
     @property
     def data(self) -> Tensor:
@@ -117,9 +141,9 @@ class QuantizedTensor:
     def scale(self) -> Tensor:
         """The multipliers, `(ceil(rows / block[0]), ceil(columns / block[1]))`. A view of the stored buffer."""
         rows, columns = matrix_shape(self.shape)
-        if self.block == SUBCHANNEL:
-            return self._scale.t()[:rows]
-        return self._scale[:, : ceil_div(columns, BLOCK)]
+        if self._block == TILE:
+            return self._scale[:, : ceil_div(columns, BLOCK)]
+        return self._scale.t()[:rows]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -136,11 +160,12 @@ class QuantizedTensor:
         rows, columns = matrix_shape(self.shape)
         steps = ceil_div(columns, BLOCK)
         values = self._data[:rows].to(torch.promote_types(dtype, torch.float32)).view(rows, steps, BLOCK)
-        values *= self.scale.repeat_interleave(self.block[0], dim=0)[:rows, :, None]
+        scale = self.scale.repeat_interleave(BLOCK, dim=0) if self._block == TILE else self._scale.t()
+        values *= scale[:rows, :, None]
         return values.flatten(1)[:, :columns].to(dtype).contiguous().view(self.shape)
 
     def __repr__(self) -> str:
         return (
             f"QuantizedTensor(shape={tuple(self.shape)}, dtype={dtype_name(self.dtype)}, "
-            f"block={block_name(self.block)}, device={self.device})"
+            f"block={block_name(self._block)}, device={self.device})"
         )

@@ -5,13 +5,44 @@ from dataclasses import dataclass, field
 import torch
 
 from quantlib.errors import check_switch
-from quantlib.formats import E4M3, FP8_DTYPES
-from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
+from quantlib.formats import E4M3, E5M2, FP8_DTYPES
+from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
 from quantlib.recipes.recipe import PRODUCTS, Product, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlockScaling(Recipe):
+class _Preset(Recipe):
+    """A recipe whose products follow from a few options."""
+
+    forward: Product = field(init=False, repr=False)
+    dgrad: Product = field(init=False, repr=False)
+    wgrad: Product = field(init=False, repr=False)
+    grad_dtype: torch.dtype = E4M3
+    pow2: bool = True
+    high_precision: tuple[str, ...] = ()
+
+    def _arrange(self, streamed: type[Quantizer], weight: type[Quantizer], saved: type[Quantizer]) -> None:
+        """`streamed` is for the input and the output's gradient, and `saved` for the input that backward reads."""
+        caller = type(self).__name__
+        for switch in ("pow2", "head", "triangle"):
+            check_switch(caller, switch, getattr(self, switch))
+        if self.grad_dtype not in FP8_DTYPES:
+            raise ValueError(
+                f"{caller}: grad_dtype is {self.grad_dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
+            )
+        wide = (self.high_precision,) if isinstance(self.high_precision, str) else self.high_precision
+        if not isinstance(wide, (tuple, list, set, frozenset)) or any(name not in PRODUCTS for name in wide):
+            raise ValueError(f"{caller}: high_precision is {self.high_precision!r}. Name any of {PRODUCTS}.")
+        object.__setattr__(self, "high_precision", tuple(name for name in PRODUCTS if name in wide))
+
+        grad, weights = streamed(dtype=self.grad_dtype, pow2=self.pow2), weight(pow2=self.pow2)
+        pairs = (streamed(pow2=self.pow2), weights), (grad, weights), (grad, saved(pow2=self.pow2))
+        for name, pair in zip(PRODUCTS, pairs, strict=True):
+            object.__setattr__(self, name, None if name in wide else pair)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockScaling(_Preset):
     """The DeepSeek-V3 arrangement: 1x128 scales on inputs and gradients, 128x128 on weights.
 
     Args:
@@ -23,28 +54,26 @@ class BlockScaling(Recipe):
         triangle: If False, the triangle update does.
     """
 
-    forward: Product = field(init=False, repr=False)
-    dgrad: Product = field(init=False, repr=False)
-    wgrad: Product = field(init=False, repr=False)
     tile_wgrad: bool = False
-    grad_dtype: torch.dtype = E4M3
-    pow2: bool = True
-    high_precision: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for switch in ("tile_wgrad", "pow2", "head", "triangle"):
-            check_switch("BlockScaling", switch, getattr(self, switch))
-        if self.grad_dtype not in FP8_DTYPES:
-            raise ValueError(
-                f"BlockScaling: grad_dtype is {self.grad_dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
-            )
-        wide = (self.high_precision,) if isinstance(self.high_precision, str) else self.high_precision
-        if not isinstance(wide, (tuple, list, set, frozenset)) or any(name not in PRODUCTS for name in wide):
-            raise ValueError(f"BlockScaling: high_precision is {self.high_precision!r}. Name any of {PRODUCTS}.")
-        object.__setattr__(self, "high_precision", tuple(name for name in PRODUCTS if name in wide))
+        check_switch("BlockScaling", "tile_wgrad", self.tile_wgrad)
+        self._arrange(SubchannelQuantizer, BlockQuantizer, BlockQuantizer if self.tile_wgrad else SubchannelQuantizer)
 
-        rows, tiles = SubchannelQuantizer(pow2=self.pow2), BlockQuantizer(pow2=self.pow2)
-        grad = SubchannelQuantizer(dtype=self.grad_dtype, pow2=self.pow2)
-        pairs = {"forward": (rows, tiles), "dgrad": (grad, tiles), "wgrad": (grad, tiles if self.tile_wgrad else rows)}
-        for name, pair in pairs.items():
-            object.__setattr__(self, name, None if name in wide else pair)
+
+@dataclass(frozen=True, kw_only=True)
+class RowScaling(_Preset):
+    """Each scale spans the axis that its product contracts. Options as in `BlockScaling`, less `tile_wgrad`."""
+
+    def __post_init__(self) -> None:
+        self._arrange(RowQuantizer, RowQuantizer, RowQuantizer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorScaling(_Preset):
+    """One scale for each operand. Options as in `RowScaling`; gradients are E5M2, since one scale must span them."""
+
+    grad_dtype: torch.dtype = E5M2
+
+    def __post_init__(self) -> None:
+        self._arrange(TensorQuantizer, TensorQuantizer, TensorQuantizer)

@@ -1,6 +1,8 @@
 """`Recipe`: how each of a linear layer's three products is computed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.matmul.problem import scaling_refusal
@@ -45,6 +47,19 @@ class Recipe:
                 )
             if reason := scaling_refusal((pair[0].block, pair[1].block)):
                 raise UnsupportedError(f"Recipe: {name} {reason}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that JSON and YAML can hold, with every option spelled out."""
+        from quantlib.recipes import plain  # It needs the presets, which need this class.
+
+        return plain.to_dict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Recipe":
+        """The recipe that `to_dict` described. Options that are left out take their defaults."""
+        from quantlib.recipes import plain
+
+        return plain.from_dict(data, cls)
 
 
 def check_recipe(caller: str, recipe: object) -> None:

@@ -3,18 +3,23 @@ import torch
 
 import quantlib as ql
 from quantlib.formats import E4M3
-from tests.support.data import ROWS, TILES, assert_same_bytes, label, varied
+from tests.support.data import ROWS, TILES, WHOLE, WHOLE_ROWS, assert_same_bytes, label, varied
 
 from_parts = ql.QuantizedTensor.from_parts
 DATA = torch.ones(130, 200).to(E4M3)
 
 
-@pytest.mark.parametrize(("quantizer", "scale_shape"), [(ROWS, (130, 6)), (TILES, (2, 6))], ids=label)
+@pytest.mark.parametrize(
+    ("quantizer", "scale_shape"),
+    [(ROWS, (130, 6)), (TILES, (2, 6)), (WHOLE_ROWS, (130, 1)), (WHOLE, (1, 1))],
+    ids=label,
+)
 def test_data_and_scale_are_logically_shaped_views(quantizer, scale_shape):
     q = quantizer.quantize(varied(130, 712))
     assert (q.data.shape, q.data.dtype, q.scale.shape, q.scale.dtype) == ((130, 712), E4M3, scale_shape, torch.float32)
     assert (q.data.data_ptr(), q.scale.data_ptr()) == (q._data.data_ptr(), q._scale.data_ptr())
     assert_same_bytes(from_parts(q.data.T.contiguous().T, q.scale.contiguous(), list(q.block)), q)
+    assert_same_bytes(from_parts(q.data, q.scale, quantizer.block), q)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=label)

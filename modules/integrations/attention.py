@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from quantlib.modules.linear import Linear
 from quantlib.modules.shared_input import SharedInput, is_plain
 from quantlib.modules.stand_in import StandIn
-from quantlib.modules.swap import FusedAttention, derived_class
+from quantlib.modules.swap import FusedAttention, derived_class, has_child
 
 _NAMINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -35,12 +35,12 @@ _PACKED = ("qkv_proj", "qkv", "wqkv", "Wqkv", "to_qkv", "c_attn", "query_key_val
 
 def projections_of(module: nn.Module) -> tuple[str, ...]:
     """The names of its projections; or none, if it has fewer than two."""
-    found = (tuple(name for name in naming if module._modules.get(name) is not None) for naming in _NAMINGS)
+    found = (tuple(name for name in naming if has_child(module, name)) for naming in _NAMINGS)
     return next((names for names in found if len(names) > 1), ())
 
 
 def packed_of(module: nn.Module) -> str | None:
-    return next((name for name in _PACKED if module._modules.get(name) is not None), None)
+    return next((name for name in _PACKED if has_child(module, name)), None)
 
 
 class _SharingLinear(StandIn):

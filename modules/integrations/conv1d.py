@@ -3,6 +3,7 @@
 from torch import Tensor
 from transformers import pytorch_utils
 
+from quantlib.modules.frozen import Frozen
 from quantlib.modules.linear import linear_under
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
@@ -17,6 +18,16 @@ class Conv1D(pytorch_utils.Conv1D):
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}, fp8={self.recipe or 'inside fp8_recipe'})"
+
+
+class FrozenConv1D(Frozen, Conv1D):
+    transposed = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Frozen.forward(self, x)
+
+    def __repr__(self) -> str:
+        return f"Frozen{super().__repr__()}"
 
 
 STOCK = pytorch_utils.Conv1D

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
-from quantlib.modules.swap import FusedTriangle, derived_class, has_foreign_forward
+from quantlib.modules.swap import FusedTriangle, derived_class, has_child, has_foreign_forward
 from quantlib.modules.triangle import eps_of, part_obstacle, tensors_of, update_under
 from quantlib.ops.triangle.layout import Weights
 from quantlib.recipes.context import active_recipe
@@ -53,7 +53,7 @@ _IGNORED = (
 
 
 def form_of(layer: nn.Module) -> _Form | None:
-    return next((form for form in _FORMS if all(layer._modules.get(name) is not None for name in form.names)), None)
+    return next((form for form in _FORMS if all(has_child(layer, name) for name in form.names)), None)
 
 
 def _halves(tensors: list[Any]) -> list[Any]:

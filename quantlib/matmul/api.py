@@ -52,7 +52,7 @@ def explain_gemm(
 
 
 def _as_matrix(a: QuantizedTensor) -> QuantizedTensor:
-    return a if len(a.shape) == 2 else QuantizedTensor(a._data, a._scale, matrix_shape(a.shape), a.block)
+    return a if len(a.shape) == 2 else QuantizedTensor(a._data, a._scale, matrix_shape(a.shape), a._block)
 
 
 def _check(
@@ -84,8 +84,8 @@ def _check_operands(a: QuantizedTensor, b: QuantizedTensor) -> None:
                 f"gemm: {name} is a {type(operand).__name__}, but must be a QuantizedTensor. "
                 "Quantize it with SubchannelQuantizer or BlockQuantizer."
             )
-        if operand.block not in BLOCKS:
-            raise ValueError(f"gemm: {name} has block {operand.block}. Requantize it with one of {BLOCKS}.")
+        if operand._block not in BLOCKS:
+            raise ValueError(f"gemm: {name} has block {operand._block}. Requantize it with one of {BLOCKS}.")
         if not has_layout(operand):
             raise ValueError(f"gemm: {name} is not in the GEMM's layout. Build it with QuantizedTensor.from_parts.")
     if len(a.shape) < 1 or len(b.shape) != 2:

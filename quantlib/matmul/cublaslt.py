@@ -1,18 +1,20 @@
-"""cuBLASLt's blockwise GEMM, through `F.scaled_mm`.
+"""cuBLASLt's scaled GEMMs, through `F.scaled_mm`.
 
 `torch._scaled_mm` is not an alternative: it misreads 128x128 scales, with no error, unless K is a multiple of 512.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlib.formats import E4M3, SUBCHANNEL, TILE, dtype_name
+from quantlib.formats import E4M3, E5M2, SUBCHANNEL, TENSOR, TILE, dtype_name
 from quantlib.launch import aligned
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, switch_refusal
-from quantlib.tensor import QuantizedTensor
+from quantlib.tensor import QuantizedTensor, kernel_scales
 
 _SCALING = {SUBCHANNEL: F.ScalingType.BlockWise1x128, TILE: F.ScalingType.BlockWise128x128}
 
@@ -21,10 +23,13 @@ def refusal(problem: Problem, target: Target) -> str | None:
     if reason := common_refusal(problem) or switch_refusal("cublaslt", target):
         return reason
     if target.arch != "sm_90":
-        return f"has blockwise scales on Hopper GPUs only, not on {target.name}"
+        claim = "has been verified with row and tensor scales" if problem.coarse else "has blockwise scales"
+        return f"{claim} on Hopper GPUs only, not on {target.name}"
     if target.cuda < (12, 9):
         return "needs a PyTorch built with CUDA 12.9 or later"
-    if problem.dtypes != (E4M3, E4M3):
+    if problem.coarse and problem.dtypes == (E5M2, E5M2):
+        return "cannot multiply E5M2 by E5M2"
+    if not problem.coarse and problem.dtypes != (E4M3, E4M3):
         return "cannot take E5M2 with blockwise scales"
     if problem.batch > 1:
         return "cannot take a batch"
@@ -50,6 +55,15 @@ def _padded_bias(bias: Tensor, length: int) -> Tensor:
     return padded
 
 
+def _scales(problem: Problem, a: QuantizedTensor, b: QuantizedTensor) -> tuple[Tensor, Any, Tensor, Any]:
+    if problem.blocks == (TENSOR, TENSOR):
+        return aligned(a._scale), F.ScalingType.TensorWise, aligned(b._scale), F.ScalingType.TensorWise
+    first, second = aligned(kernel_scales(a)), aligned(kernel_scales(b))
+    if problem.coarse:
+        return first.view(-1, 1), F.ScalingType.RowWise, second, F.ScalingType.RowWise
+    return first.t(), _SCALING[a._block], second.t(), _SCALING[b._block]
+
+
 def run(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
 ) -> Tensor:
@@ -57,10 +71,7 @@ def run(
     out = F.scaled_mm(
         aligned(a._data),
         aligned(b._data).t(),
-        aligned(a._scale).t(),
-        _SCALING[a.block],
-        aligned(b._scale).t(),
-        _SCALING[b.block],
+        *_scales(problem, a, b),
         bias=None if fusion.bias is None else _padded_bias(fusion.bias, padded_n),
         output_dtype=problem.out_dtype,
     )

@@ -12,7 +12,7 @@ from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Problem
 from quantlib.target import Target
-from quantlib.tensor import QuantizedTensor, ceil_div, next_power_of_2
+from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales, next_power_of_2
 from quantlib.tuning import Config, config_for
 
 MOST_ROWS = 128
@@ -56,7 +56,7 @@ def _launches(problem: Problem, variant: Hashable, tanh: bool, target: Target) -
 
 def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, target: Target) -> Tensor:
     product, count, sum_parts = _launches(problem, fusion.variant, fusion.approximate == "tanh", target)
-    operands = a._data, a._scale, b._data, b._scale
+    operands = a._data, kernel_scales(a), b._data, kernel_scales(b)
     outputs = Outputs(problem, fusion, MOST_ROWS if sum_parts is None else _SUM.tile_m, a.device)
     if sum_parts is None:
         product(*operands, *outputs.tensors)

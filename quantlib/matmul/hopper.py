@@ -12,7 +12,7 @@ from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, gluon_refusal
-from quantlib.tensor import QuantizedTensor, ceil_div
+from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales
 from quantlib.tuning import config_for
 
 # Gluon is experimental, and a miscompiled barrier hangs. So a release is listed only once the tests have run on it.
@@ -43,6 +43,8 @@ def beats_portable(problem: Problem, target: Target) -> bool:
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
     """Its lead must cover the SMs that its tall tiles leave idle. It has none with misaligned rows or a tiled `a`."""
+    if problem.coarse:  # It would apply the same scales at every step.
+        return False
     a_tiled, b_tiled = problem.tiled
     lead, least_busy = (1.12 if problem.k <= 1024 else 1.04, 0.8) if b_tiled else (1.0, 0.9)
     waves, short_waves = (ceil_div(_tiles(problem, height), target.sms) for height in (256, 128))
@@ -74,11 +76,12 @@ def run(
 ) -> Tensor:
     outputs = Outputs(problem, fusion, _HALF, a.device)
     out, _, read, written = outputs.tensors
+    a_scales, b_scales = kernel_scales(a), kernel_scales(b)
     operands = (
         descriptor(a._data, _TILE_M, BLOCK),
         descriptor(b._data, _TILE_N, BLOCK),
-        None if a.block == TILE else descriptor(a._scale, _TILE_M),
-        None if b.block == TILE else descriptor(b._scale, _TILE_N),
+        None if a._block == TILE else descriptor(a_scales, _TILE_M),
+        None if b._block == TILE else descriptor(b_scales, _TILE_N),
     )
     boxes = (
         _boxes(out, problem.n, _TILE_N // 2),
@@ -87,5 +90,5 @@ def run(
     )
     variant = fusion.variant, extent.variant, *[box is None for box in boxes]
     launch = _launch(problem, variant, fusion.approximate == "tanh", target)
-    launch(a._data, a._scale, b._scale, *outputs.tensors, *extent, descriptors=operands + boxes)
+    launch(a._data, a_scales, b_scales, *outputs.tensors, *extent, descriptors=operands + boxes)
     return outputs.finish()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from quantlib.formats import BLOCK
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.matmul.dispatch import BACKENDS, choose
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.problem import WHOLE, Extent, describe
+from quantlib.quantize.cache import Deferred, weight_buffers
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor
 
@@ -19,7 +19,7 @@ from quantlib.tensor import QuantizedTensor
 launches: Counter[str] = Counter()
 
 _OPERANDS = (
-    "Tensor a, Tensor a_scale, int a_height, Tensor b, Tensor b_scale, int b_height, "
+    "Tensor a, Tensor a_scale, int[] a_block, Tensor b, Tensor? b_scale, int[] b_block, str? b_scheme, "
     "SymInt m, SymInt n, SymInt k, ScalarType out_dtype, str? backend"
 )
 
@@ -41,9 +41,11 @@ def dispatch_and_run(
 
 
 def _multiply(operands: tuple[Any, ...], fusion: Fusion) -> Tensor:
-    a_data, a_scale, a_height, b_data, b_scale, b_height, m, n, k, out_dtype, requested = operands
-    a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), (a_height, BLOCK))
-    b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), (b_height, BLOCK))
+    a_data, a_scale, a_block, b_data, b_scale, b_block, b_scheme, m, n, k, out_dtype, requested = operands
+    if b_scheme is not None:
+        b_data, b_scale = weight_buffers(b_data, b_scheme, None)
+    a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), tuple(a_block))
+    b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), tuple(b_block))
     return dispatch_and_run(a, b, fusion, out_dtype, requested)
 
 
@@ -85,12 +87,16 @@ def _flops(*arguments: Any, **_: Any) -> int:
 
 
 def multiply(
-    a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, backend: str | None
+    a: QuantizedTensor, b: QuantizedTensor | Deferred, fusion: Fusion, out_dtype: torch.dtype, backend: str | None
 ) -> Tensor:
     """The product of two checked matrices. With Accumulate, the result is in `fusion.written` alone."""
     plain = fusion.kind is None or fusion.kind == "Bias"
-    if plain and not needs_dispatcher(a._data, b._data, fusion.bias):
+    second: tuple[Any, ...]
+    if isinstance(b, Deferred):
+        second = b.matrix.detach(), None, b.quantizer.block, b.quantizer._scheme
+    elif plain and not needs_dispatcher(a._data, b._data, fusion.bias):
         return dispatch_and_run(a, b, fusion, out_dtype, backend)
-    m, (n, k) = a.shape[0], b.shape
-    operands = a._data, a._scale, a.block[0], b._data, b._scale, b.block[0], m, n, k, out_dtype, backend
+    else:
+        second = b._data, b._scale, b._block, None
+    operands = a._data, a._scale, a._block, *second, a.shape[0], *b.shape, out_dtype, backend
     return _gemm_op(fusion.bias, *operands) if plain else _gemm_fused_op(*fusion, *operands)

@@ -12,7 +12,7 @@ from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, triton_refusal
-from quantlib.tensor import QuantizedTensor, ceil_div, round_up
+from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales, round_up
 from quantlib.tuning import config_for
 
 LAUNCH_BOUND_K = 512
@@ -49,5 +49,5 @@ def run(
         return few_rows.run(problem, a, b, fusion, target)
     launch = _launch(problem, (fusion.variant, extent.variant), fusion.approximate == "tanh", target)
     outputs = Outputs(problem, fusion, launch.config.tile_m, a.device)
-    launch(a._data, a._scale, b._data, b._scale, *outputs.tensors, *extent)
+    launch(a._data, kernel_scales(a), b._data, kernel_scales(b), *outputs.tensors, *extent)
     return outputs.finish()

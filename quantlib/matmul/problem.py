@@ -1,15 +1,16 @@
 """A GEMM described without its tensors: all that a backend needs to accept or refuse it."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantlib.formats import BLOCK, SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
+from quantlib.formats import BLOCK, COARSE, SUBCHANNEL, TILE, WIDE_DTYPES, Block, block_name
 from quantlib.matmul.epilogues import Fusion
 from quantlib.tensor import QuantizedTensor, buffer_shapes
 
-SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL))
+SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL), *itertools.product(COARSE, COARSE))
 
 
 class Problem(NamedTuple):
@@ -31,8 +32,15 @@ class Problem(NamedTuple):
         return self.blocks[0] == TILE, self.blocks[1] == TILE
 
     @property
+    def coarse(self) -> bool:
+        """Whether the scales span whole rows."""
+        return self.blocks[0] in COARSE
+
+    @property
     def scale_strides(self) -> list[int]:
-        """The row stride of each operand's scale buffer."""
+        """The row stride of each operand's scale buffer. With 0, a kernel for 1x128 scales reads coarse ones."""
+        if self.coarse:
+            return [0, 0]
         operands = zip((self.m, self.n), self.blocks, strict=True)
         return [buffer_shapes(self.batch * rows, self.k, block)[1][1] for rows, block in operands]
 
@@ -55,16 +63,16 @@ WHOLE = Extent()
 def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, batch: int = 1) -> Problem:
     (m, k), n, bias_dtype = a.shape, b.shape[0], None if fusion.bias is None else fusion.bias.dtype
     m, n = m // batch, n // batch
-    return Problem(m, n, k, (a.block, b.block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype, batch)
+    return Problem(m, n, k, (a._block, b._block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype, batch)
 
 
 def scaling_refusal(blocks: tuple[Block, Block]) -> str | None:
     if blocks in SCALING_PAIRS:
         return None
-    return (
-        f"cannot multiply {block_name(blocks[0])} by {block_name(blocks[1])} scales: "
-        "quantize one operand with SubchannelQuantizer"
-    )
+    fix = "quantize one operand with SubchannelQuantizer"
+    if blocks != (TILE, TILE):
+        fix = "use RowQuantizer or TensorQuantizer for both operands, or for neither"
+    return f"cannot multiply {block_name(blocks[0])} by {block_name(blocks[1])} scales: {fix}"
 
 
 def common_refusal(problem: Problem) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from quantlib.formats import BLOCKS, E4M3, FP8_DTYPES, WIDE_DTYPES, block_name, dtype_name
+from quantlib.formats import BLOCKS, COARSE, E4M3, E5M2, FP8_DTYPES, WIDE_DTYPES, block_name, dtype_name
 from quantlib.matmul.dispatch import explain
 from quantlib.matmul.few_rows import MOST_ROWS
 from quantlib.matmul.hopper import TRITON_RELEASES
@@ -49,13 +49,20 @@ def _column(problem: Problem) -> str:
     return problem.epilogue or "None"
 
 
+def _scales(problem: Problem) -> str:
+    coarse = [block in COARSE for block in problem.blocks]
+    if not any(coarse):
+        return " by ".join(map(block_name, problem.blocks))
+    return "row or tensor on both" if all(coarse) else "row or tensor on one"
+
+
 def _table(target: Target) -> str:
     """The automatic choice, with rows that choose alike merged."""
     choices: dict[tuple[str, str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for problem in cells(4096, 4096, 4096):
         row = (
-            " by ".join(map(block_name, problem.blocks)),
-            "both E4M3" if problem.dtypes == (E4M3, E4M3) else "any E5M2",
+            _scales(problem),
+            {(E4M3, E4M3): "both E4M3", (E5M2, E5M2): "both E5M2"}.get(problem.dtypes, "one of each"),
             dtype_name(problem.out_dtype),
         )
         choices[row][_column(problem)].add(explain(problem, target, None).backend or "refused")
@@ -108,8 +115,11 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
   and to `triton` if its tiles would fill under half of the SMs.
 - Up to {few} rows go to `triton`, which has a kernel for them. It gives way to `cublaslt` where N is so large that
   its programs would not all run at once: on an H100, above 33,792 for 16 rows, 16,896 for 64 and 8,448 for 128.
-- `cublaslt` takes E4M3 operands, with no epilogue or with a Bias of the output's 16-bit dtype.
-  It needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper` takes a size of 0.
+- Row and tensor scales go to `cublaslt`, which is PyTorch's scaled matmul, wherever it takes them. The other backends
+  read them as 1x128 scales, and run at the speed of those.
+- `cublaslt` takes E4M3 operands, of which one may be E5M2 with row or tensor scales, and either no epilogue or a Bias
+  of the output's 16-bit dtype. It needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper`
+  takes a size of 0.
 - [`QUANTLIB_DISABLE`](tuning.md#quantlib_disable) turns either of those two off.
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).

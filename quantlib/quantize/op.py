@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCKS, FP8_DTYPES, Scheme
+from quantlib.formats import BLOCKS, COARSE, FP8_DTYPES, Scheme
 from quantlib.launch import REMEMBERED_LAUNCHES, Layout, allocate
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.quantize import reference
@@ -29,6 +29,14 @@ def layout_of(shape: torch.Size, plain: str | None, transposed: str | None) -> L
     return layout
 
 
+def check_target(target: Target) -> None:
+    if reason := triton_refusal(target):
+        raise UnsupportedError(
+            f"FP8 quantization {reason}. Run the model in high precision with fp8_recipe(enabled=False), "
+            "or move it to the CPU, where FP8 is emulated."
+        )
+
+
 def reference_buffers(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:
     results = [reference.quantize(t, SCHEMES[name]) for t, name in ((x, plain), (x.t(), transposed)) if name]
     return [buffer for result in results for buffer in (result._data, result._scale)]
@@ -44,15 +52,21 @@ def _plan(
     target: Target,
 ) -> tuple[Layout, Callable[[Tensor, list[Tensor]], None]]:
     """`dtype` is only part of the cache's key, since a `Launch` keeps the binary for one dtype."""
-    if reason := triton_refusal(target):
-        raise UnsupportedError(
-            f"FP8 quantization {reason}. Run the model in high precision with fp8_recipe(enabled=False), "
-            "or move it to the CPU, where FP8 is emulated."
-        )
-    from quantlib.quantize import kernel  # Triton may be absent.
+    check_target(target)
+    from quantlib.quantize import coarse_kernel, kernel  # Triton may be absent.
 
-    schemes = SCHEMES.get(plain or ""), SCHEMES.get(transposed or "")
-    return layout_of(shape, plain, transposed), kernel.launcher(shape, strides, schemes, target)
+    layout, schemes = layout_of(shape, plain, transposed), (SCHEMES.get(plain or ""), SCHEMES.get(transposed or ""))
+    launchers = [(coarse_kernel if scheme.block in COARSE else kernel).launcher for scheme in schemes if scheme]
+    if launchers[0] is launchers[-1]:
+        return layout, launchers[0](shape, strides, schemes, target)
+    first = launchers[0](shape, strides, (schemes[0], None), target)
+    second = launchers[1](shape, strides, (None, schemes[1]), target)
+
+    def fill(x: Tensor, buffers: list[Tensor]) -> None:
+        first(x, buffers)
+        second(x, buffers)
+
+    return layout, fill
 
 
 def _run(x: Tensor, plain: str | None, transposed: str | None) -> list[Tensor]:

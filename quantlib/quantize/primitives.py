@@ -76,6 +76,60 @@ def interleaved(WAYS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_tile(source: tl.tensor, tile: tl.tensor, sizes: tl.tuple, GROUP: tl.constexpr, WAYS: tl.constexpr) -> tl.tuple:
+    """Tile number `tile` with zeros past the edges, its row and column among the tiles, and the matrix's width.
+
+    The width and the row stride come in units of `GROUP`, which tells the compiler how wide its loads may be.
+    """
+    rows, column_groups, row_stride_groups, column_stride = sizes
+    columns, row_stride = column_groups.to(tl.int64) * GROUP, row_stride_groups.to(tl.int64) * GROUP
+    steps = tl.cdiv(columns, 128).to(tl.int32)
+    row_block, column_block = (tile // steps).to(tl.int64), (tile % steps).to(tl.int64)
+    # A thread holds every WAYS-th row of a tile. Making those neighbours lets it transpose whole words, not bytes.
+    row, column = interleaved(WAYS)[:, None], tl.arange(0, 128)[None, :]
+    corner = source + (row_block * row_stride + column_block * column_stride) * 128
+    height, width = tl.minimum(rows - row_block * 128, 128), tl.minimum(columns - column_block * 128, 128)
+    inside = (row < height.to(tl.int32)) & (column < width.to(tl.int32))
+    x = tl.load(corner + row * row_stride + column.to(tl.int64) * column_stride, mask=inside, other=0)
+    return x, row_block, column_block, columns
+
+
+@triton.jit
+def stored_rows(row_block: tl.tensor, padded_rows: tl.tensor, WAYS: tl.constexpr) -> tl.tensor:
+    """Which of a tile's rows lie in the buffers."""
+    return interleaved(WAYS) < tl.minimum(padded_rows - row_block * 128, 128).to(tl.int32)
+
+
+@triton.jit
+def store_data(
+    values: tl.tensor,
+    data: tl.tensor,
+    row_block: tl.tensor,
+    step: tl.tensor,
+    steps: tl.tensor,
+    stored: tl.tensor,
+    ROW_WAYS: tl.constexpr,
+    COLUMN_WAYS: tl.constexpr,
+) -> None:
+    corner = data + (row_block * 128 * steps + step) * 128
+    pointers = corner + tl.arange(0, 128)[None, :] + interleaved(ROW_WAYS)[:, None] * (steps * 128)
+    if COLUMN_WAYS > 1:
+        values = values.reshape(128, 128 // COLUMN_WAYS, COLUMN_WAYS).permute(0, 2, 1).reshape(128, 128)
+    tl.store(pointers, values, mask=stored[:, None])
+
+
+@triton.jit
+def store_tile_scale(
+    scale: tl.tensor, scales: tl.tensor, row_block: tl.tensor, step: tl.tensor, steps: tl.tensor
+) -> None:
+    """The last tile of a row also fills that row's padding."""
+    stride = round_up(steps, TILE_SCALE_MULTIPLE)
+    slot = step + tl.arange(0, TILE_SCALE_MULTIPLE)
+    mine = (slot == step) | ((step == steps - 1) & (slot < stride))
+    tl.store(scales + row_block * stride + slot, tl.where(slot == step, scale, 1.0), mask=mine)
+
+
+@triton.jit
 def store_quantized(
     x: tl.tensor,
     data: tl.tensor,
@@ -97,22 +151,12 @@ def store_quantized(
     """
     FP8: tl.constexpr = data.dtype.element_ty
     padded_rows, steps = round_up(rows.to(tl.int64), ROW_MULTIPLE), tl.cdiv(columns.to(tl.int64), 128)
-    row = interleaved(ROW_WAYS)
-    stored = row < tl.minimum(padded_rows - row_block * 128, 128).to(tl.int32)
+    stored = stored_rows(row_block, padded_rows, ROW_WAYS)
     if TILED:
         scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
-        # The last tile of a row also fills that row's padding.
-        stride = round_up(steps, TILE_SCALE_MULTIPLE)
-        slot = step + tl.arange(0, TILE_SCALE_MULTIPLE)
-        mine = (slot == step) | ((step == steps - 1) & (slot < stride))
-        tl.store(scales + row_block * stride + slot, tl.where(slot == step, scale, 1.0), mask=mine)
+        store_tile_scale(scale, scales, row_block, step, steps)
     else:
         scale = block_scale(amax_bits(x), FP8, POW2)
-        tl.store(scales + (step * padded_rows + row_block * 128) + row, scale, mask=stored)
+        tl.store(scales + (step * padded_rows + row_block * 128) + interleaved(ROW_WAYS), scale, mask=stored)
         scale = scale[:, None]
-    corner = data + (row_block * 128 * steps + step) * 128
-    pointers = corner + tl.arange(0, 128)[None, :] + row[:, None] * (steps * 128)
-    values = to_fp8(x, scale, FP8, POW2, VIA_FP16)
-    if COLUMN_WAYS > 1:
-        values = values.reshape(128, 128 // COLUMN_WAYS, COLUMN_WAYS).permute(0, 2, 1).reshape(128, 128)
-    tl.store(pointers, values, mask=stored[:, None])
+    store_data(to_fp8(x, scale, FP8, POW2, VIA_FP16), data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)

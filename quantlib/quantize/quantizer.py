@@ -1,5 +1,6 @@
 """The quantizers: frozen values that say how a tensor becomes FP8."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 
 from quantlib.errors import check_switch
-from quantlib.formats import E4M3, FP8_DTYPES, SUBCHANNEL, TILE, Block, Scheme, check_wide
+from quantlib.formats import E4M3, FP8_DTYPES, ROW, SUBCHANNEL, TENSOR, TILE, Block, Scheme, check_wide
 from quantlib.quantize.op import quantize_buffers
 from quantlib.tensor import QuantizedTensor, matrix_shape
+
+Fill = Callable[[Tensor, str | None, str | None], list[Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,7 @@ class Quantizer:
 
     def __post_init__(self) -> None:
         if type(self) is Quantizer:
-            raise TypeError("Quantizer is a base class. Use SubchannelQuantizer or BlockQuantizer.")
+            raise TypeError("Quantizer is a base class. Use a subclass, such as SubchannelQuantizer or BlockQuantizer.")
         if self.dtype not in FP8_DTYPES:
             raise ValueError(
                 f"{type(self).__name__}: dtype is {self.dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
@@ -42,7 +45,7 @@ class Quantizer:
         return quantize_orientations(x.detach(), self, None)[0]
 
     def quantize_with_transpose(self, x: Tensor) -> tuple[QuantizedTensor, QuantizedTensor]:
-        """`(quantize(x), quantize(x.T))` from one read of `x`. The second has shape (columns, all leading axes)."""
+        """`(quantize(x), quantize(x.T))` for the reads of one. The second has shape (columns, all leading axes)."""
         check_wide("quantize_with_transpose", "x", x)
         plain, transposed = quantize_orientations(x.detach(), self, self)
         return plain, transposed
@@ -62,11 +65,27 @@ class BlockQuantizer(Quantizer):
     block: ClassVar[Block] = TILE
 
 
-def quantize_orientations(x: Tensor, plain: Quantizer | None, transposed: Quantizer | None) -> list[QuantizedTensor]:
-    """`x` and then its transpose, each under its own quantizer and left out if it has none, from one launch."""
+@dataclass(frozen=True, kw_only=True)
+class RowQuantizer(Quantizer):
+    """One scale for each row. It reads its input twice."""
+
+    block: ClassVar[Block] = ROW
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorQuantizer(Quantizer):
+    """One scale for the whole tensor, from its current values. It reads its input twice."""
+
+    block: ClassVar[Block] = TENSOR
+
+
+def quantize_orientations(
+    x: Tensor, plain: Quantizer | None, transposed: Quantizer | None, fill: Fill = quantize_buffers
+) -> list[QuantizedTensor]:
+    """`x` and then its transpose, each under its own quantizer and left out if it has none."""
     shape = x.shape
     rows, columns = matrix_shape(shape)
-    buffers = quantize_buffers(
+    buffers = fill(
         x if len(shape) == 2 else x.reshape(rows, columns),
         None if plain is None else plain._scheme,
         None if transposed is None else transposed._scheme,

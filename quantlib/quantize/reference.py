@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlib.formats import BLOCK, MAX_EXPONENT, Scheme
-from quantlib.tensor import QuantizedTensor, ceil_div, pack
+from quantlib.formats import MAX_EXPONENT, Scheme
+from quantlib.tensor import QuantizedTensor, ceil_div, pack, sized
 
 _SMALLEST_EXPONENT = -126
 
@@ -26,9 +26,9 @@ def block_scale(amax: Tensor, dtype: torch.dtype, pow2: bool) -> Tensor:
 
 def quantize(x: Tensor, scheme: Scheme) -> QuantizedTensor:
     """Quantize a matrix along its last axis."""
-    (rows, columns), height = x.shape, scheme.block[0]
-    padded = F.pad(x.detach().float(), (0, -columns % BLOCK, 0, -rows % height))
-    blocks = padded.reshape(ceil_div(rows, height), height, ceil_div(columns, BLOCK), BLOCK)
+    (rows, columns), (height, width) = x.shape, sized(scheme.block, *x.shape)
+    padded = F.pad(x.detach().float(), (0, -columns % width, 0, -rows % height))
+    blocks = padded.reshape(ceil_div(rows, height), height, ceil_div(columns, width), width)
     scale = block_scale(blocks.abs().amax(dim=(1, 3)), scheme.dtype, scheme.pow2)
     # What PyTorch's cast makes of an overflow differs between releases and formats.
     largest = torch.finfo(scheme.dtype).max

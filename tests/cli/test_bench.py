@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 
 from quantlib.cli import bench, main
 from quantlib.cli.bench import (
+    finetuning,
     gemm_epilogues,
     gemm_shapes,
     kernels,
@@ -27,6 +28,7 @@ from quantlib.cli.bench.race import Row
 
 TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 SMALL = {
+    finetuning: {"MICRO_BATCHES": 2, "MICRO_TOKENS": 144, "DECODED": 2},
     mlp: {"TOKENS": 144, "WIDTH": 128, "HIDDEN": 256},
     llama: {"CONTEXT": 16, "SIZES": TINY_LLAMA | {"num_hidden_layers": 2, "vocab_size": 512}},
 }
@@ -74,7 +76,7 @@ def test_bad_input(monkeypatch, capsys, arguments, message):
 
 def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama"}
+    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama", "lora"}
     assert "pip install transformers" in capsys.readouterr().err
     with pytest.raises(bench.UsageError, match="needs transformers"):
         bench._runnable(["mlp", "llama"])
@@ -92,6 +94,20 @@ def test_the_fused_suites_pass_their_checks_and_compile_each_graph_once(monkeypa
     torch.compiler.reset()
     rows = list(bench.SUITES[suite](1))
     assert (rows[0].candidate, len(rows), counter.frame_count) == ("bf16, compiled", candidates, graphs)
+
+
+@pytest.mark.parametrize(("suite", "last"), [("lora", "frozen, fused FP8 head"), ("once", "frozen")])
+def test_the_finetuning_suites_pass_their_checks(monkeypatch, suite, last):
+    pytest.importorskip("peft")
+    without_a_gpu = {"race": lambda steps, _: dict.fromkeys(steps, 1.0), "memory_rows": lambda *_: []}
+    for module, settings in ((llama, {"DEVICE": "cpu"}), (finetuning, without_a_gpu)):
+        for name, value in (SMALL[module] | settings).items():
+            monkeypatch.setattr(module, name, value)
+    with torch.compiler.set_stance("force_eager"):
+        rows = list(bench.SUITES[suite](1))
+    assert rows[-1].candidate == last
+    if suite == "lora":
+        assert (rows[1].candidate, rows[1].ratio) == ("frozen", pytest.approx(0.5, abs=0.001))
 
 
 @pytest.mark.gpu

@@ -9,15 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantlib as ql
-from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
+from quantlib.formats import E4M3, ROW, SUBCHANNEL, TENSOR, TILE, block_name
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.op import dispatch_and_run, launches
 from quantlib.matmul.problem import SCALING_PAIRS, Extent
-from tests.support.data import ROWS, TILES, assert_within, exact_product, label, small_integers, varied
+from tests.support.data import KINDS, ROWS, TILES, assert_within, exact_product, label, small_integers, varied
 from tests.support.targets import skip_if_refused
 
 each_pair = pytest.mark.parametrize("pair", SCALING_PAIRS, ids=lambda pair: "-".join(map(block_name, pair)))
-QUANTIZER = {SUBCHANNEL: ROWS, TILE: TILES}
 SIZES = [
     (0, 16, 128),
     (5, 0, 128),
@@ -31,7 +30,7 @@ SIZES = [
 
 
 def quantized(pair, a, b):
-    return QUANTIZER[pair[0]].quantize(a), QUANTIZER[pair[1]].quantize(b)
+    return KINDS[pair[0]]().quantize(a), KINDS[pair[1]]().quantize(b)
 
 
 @pytest.mark.ragged
@@ -121,8 +120,9 @@ def test_tiny_blocks_meet_huge_ones(device, pair):
     for inputs in ((tiny, huge), (huge, tiny)):
         a, b = quantized(pair, *inputs)
         out, backend = ql.gemm(a, b, out_dtype=torch.float32), ql.explain_gemm(a, b, out_dtype=torch.float32).backend
-        if inputs[0] is huge and TILE not in pair and backend in ("cublaslt", "hopper") and out.isinf().all():
-            continue  # The documented limit: they apply the scale of `a` alone first.
+        first = inputs[1] if backend == "cublaslt" and ROW in pair else inputs[0]
+        if first is huge and TILE not in pair and backend in ("cublaslt", "hopper") and out.isinf().all():
+            continue  # The documented limit: they apply one operand's scale alone first.
         torch.testing.assert_close(out, torch.full_like(out, 3.0 * 128), rtol=0.07, atol=0)
 
 
@@ -142,7 +142,7 @@ def test_inf_or_nan_reaches_exactly_the_outputs_that_read_its_block(device, pair
     inputs = [varied(260, 300, device=device), varied(260, 300, device=device)]
     expected = ql.gemm(*quantized(pair, *inputs))
     inputs[side][130, 299] = bad
-    expected.narrow(side, *((128, 128) if pair[side] == TILE else (130, 1))).fill_(math.nan)
+    expected.narrow(side, *{TILE: (128, 128), TENSOR: (0, 260)}.get(pair[side], (130, 1))).fill_(math.nan)
     torch.testing.assert_close(ql.gemm(*quantized(pair, *inputs)), expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -5,16 +5,22 @@ import torch
 import torch.nn.functional as F
 
 import quantlib as ql
-from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
+from quantlib.formats import E4M3, E5M2, ROW, SUBCHANNEL, TENSOR, TILE, block_name
 from quantlib.matmul import support
 from quantlib.matmul.dispatch import BACKENDS, explain
 from quantlib.matmul.op import launches
-from tests.support.data import assert_within, exact_product, label, varied
+from quantlib.matmul.problem import SCALING_PAIRS
+from tests.support.data import KINDS, assert_within, exact_product, label, varied
 from tests.support.process import ROOT
 from tests.support.targets import A100, GPUS, MI300, pretend
 
 M, N, K = 130, 136, 200
-CELLS = list(support.cells(M, N, K))
+# A pair of scalings is refused before its epilogue is looked at.
+CELLS = [cell for cell in support.cells(M, N, K) if cell.blocks in SCALING_PAIRS or cell.epilogue is None]
+# To the Triton kernels, the coarse pairs are one.
+KERNEL_CELLS = [
+    cell for cell in CELLS if not cell.coarse or (cell.blocks, cell.dtypes) == ((ROW, TENSOR), (E5M2, E4M3))
+]
 
 
 def cell_id(cell):
@@ -22,7 +28,7 @@ def cell_id(cell):
 
 
 def operands(cell, device):
-    kinds = [ql.BlockQuantizer if block == TILE else ql.SubchannelQuantizer for block in cell.blocks]
+    kinds = [KINDS[block] for block in cell.blocks]
     return [
         kind(dtype=dtype).quantize(varied(rows, K, device=device, spread=1.5) / 4)
         for kind, dtype, rows in zip(kinds, cell.dtypes, cell[:2], strict=True)
@@ -78,7 +84,7 @@ def test_cell(cell, backend, device):
     check_cell(cell, device, backend)
 
 
-@pytest.mark.parametrize("cell", CELLS, ids=cell_id)
+@pytest.mark.parametrize("cell", KERNEL_CELLS, ids=cell_id)
 def test_cell_with_the_default_config(untuned_device, cell):
     check_cell(cell, untuned_device, "triton")
 
@@ -92,10 +98,11 @@ def test_cell_with_few_rows(cell):
 def test_the_matrix_is_the_promised_one():
     """Spelled out apart from the backends, so that one which starts refusing everything cannot pass."""
     for cell in support.cells(4096, 4096, 4096):
-        paired = cell.blocks != (TILE, TILE)
+        coarse = [block in (ROW, TENSOR) for block in cell.blocks]
+        paired = cell.blocks != (TILE, TILE) and coarse[0] == coarse[1]
         plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
-        vendor = cell.dtypes == (E4M3, E4M3) and (cell.epilogue is None or plain_bias)
-        gluon = cell.blocks[0] != TILE or not vendor
+        vendor = cell.dtypes.count(E5M2) <= coarse[0] and (cell.epilogue is None or plain_bias)
+        gluon = cell.blocks[0] == SUBCHANNEL or not vendor
         other_triton, otherwise = GPUS["sm_90"]._replace(triton=(3, 99)), "cublaslt" if vendor else "triton"
         expected = {GPUS["sm_90"]: "hopper" if gluon else otherwise, other_triton: otherwise, A100: None, MI300: None}
         expected |= {gpu: "triton" for arch, gpu in GPUS.items() if arch != "sm_90"}

@@ -8,7 +8,19 @@ from hypothesis import strategies as st
 import quantlib as ql
 from quantlib.formats import E5M2, WIDE_DTYPES
 from quantlib.quantize.quantizer import quantize_orientations
-from tests.support.data import QUANTIZERS, ROWS, TILES, assert_same_bytes, label, matrices, reference_quantize, varied
+from tests.support.data import (
+    EACH_KIND,
+    QUANTIZERS,
+    ROWS,
+    TILES,
+    WHOLE,
+    WHOLE_ROWS,
+    assert_same_bytes,
+    label,
+    matrices,
+    reference_quantize,
+    varied,
+)
 
 
 def check_both_ways(x, quantizer):
@@ -31,13 +43,13 @@ def test_every_finite_16_bit_value(kernel_device, quantizer, dtype):
 
 
 @settings(max_examples=20)
-@given(matrices(dtypes=[torch.bfloat16, torch.float32]), st.sampled_from([ROWS, TILES]))
+@given(matrices(dtypes=[torch.bfloat16, torch.float32]), st.sampled_from(EACH_KIND))
 def test_random_shapes_and_magnitudes(kernel_device, x, quantizer):
     check_both_ways(x.to(kernel_device), quantizer)
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=label)
+@pytest.mark.parametrize("quantizer", EACH_KIND, ids=label)
 @pytest.mark.parametrize("shape", [(0, 712), (7, 0), (1, 1), (1, 712), (7, 520), (5743, 136), (129, 128)], ids=str)
 def test_ragged_shapes(kernel_device, shape, quantizer):
     check_both_ways(varied(*shape, torch.bfloat16, kernel_device), quantizer)
@@ -45,7 +57,7 @@ def test_ragged_shapes(kernel_device, shape, quantizer):
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=label)
-@pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=label)
+@pytest.mark.parametrize("quantizer", EACH_KIND, ids=label)
 @pytest.mark.parametrize("shape", [(1, 1), (1, 16), (16, 1), (1, 8), (5, 1)], ids=str)
 def test_sizes_that_a_compiler_could_fold_leave_the_padding_zero(kernel_device, shape, quantizer, dtype):
     x = varied(*shape, dtype, kernel_device)
@@ -66,7 +78,7 @@ LAYOUTS = {
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=label)
+@pytest.mark.parametrize("quantizer", EACH_KIND, ids=label)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(kernel_device, layout, quantizer):
     check_both_ways(LAYOUTS[layout](varied(160, 400, torch.bfloat16, kernel_device)), quantizer)
@@ -83,8 +95,11 @@ def test_a_remembered_launch_is_not_reused_for_a_misaligned_tensor(kernel_device
 @pytest.mark.parametrize("column_major", [False, True])
 @pytest.mark.parametrize(
     "pair",
-    [(ROWS, None), (None, ROWS), (ROWS, TILES), (TILES, ql.SubchannelQuantizer(dtype=E5M2, pow2=False))],
-    ids=["plain", "transposed", "rows and tiles", "two formats"],
+    [
+        *((ROWS, None), (None, ROWS), (ROWS, TILES), (TILES, ql.SubchannelQuantizer(dtype=E5M2, pow2=False))),
+        *((WHOLE, None), (None, WHOLE_ROWS), (WHOLE_ROWS, ql.TensorQuantizer(dtype=E5M2)), (WHOLE, ROWS)),
+    ],
+    ids=lambda pair: ", ".join(map(label, pair)),
 )
 def test_each_orientation_has_its_own_quantizer(kernel_device, pair, column_major):
     x = varied(144, 272, torch.bfloat16, kernel_device)

@@ -9,15 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quantlib as ql
-from quantlib.formats import E4M3, E5M2, FP8_DTYPES
-from tests.support.data import QUANTIZERS, ROWS, assert_same_bytes, label, matrices, varied
+from quantlib.formats import COARSE, E4M3, E5M2, FP8_DTYPES
+from quantlib.tensor import sized
+from tests.support.data import QUANTIZERS, ROWS, WHOLE, WHOLE_ROWS, assert_same_bytes, label, matrices, varied
 
 quantizers = st.sampled_from(QUANTIZERS)
 
 
 def per_element(q):
     rows, columns = q.shape
-    return q.scale.double().repeat_interleave(q.block[0], 0).repeat_interleave(128, 1)[:rows, :columns]
+    return q.scale.double().repeat_interleave(q.block[0], 0).repeat_interleave(q.block[1], 1)[:rows, :columns]
 
 
 @given(st.floats(2.0**-149, torch.finfo().max, width=32), st.sampled_from(FP8_DTYPES))
@@ -31,7 +32,7 @@ def test_scale_is_the_smallest_power_of_two_that_does_not_clip(amax, dtype):
 
 @given(matrices(), quantizers)
 def test_each_block_has_the_scale_of_its_own_largest_magnitude(x, quantizer):
-    amax = F.max_pool2d(x.double().abs()[None], quantizer.block, ceil_mode=True)[0]
+    amax = F.max_pool2d(x.double().abs()[None], sized(quantizer.block, *x.shape), ceil_mode=True)[0]
     needed = amax / torch.finfo(quantizer.dtype).max
     if quantizer.pow2:
         mantissa, exponent = needed.frexp()
@@ -83,7 +84,17 @@ def test_data_rounds_once_to_nearest_even(device):
     assert ROWS.quantize(x).dequantize().tolist() == [[448, 16, 20, 18, 18, 2, 0, 2**-9]]
 
 
-@pytest.mark.parametrize("quantizer", QUANTIZERS, ids=label)
+@pytest.mark.parametrize("quantizer", [q for q in QUANTIZERS if q.block in COARSE], ids=label)
+def test_zero_tiny_and_huge_rows_and_tensors(device, quantizer):
+    inputs = [torch.full((3, 200), value) for value in (0.0, 1e-38, 3e38)]
+    zero, tiny, huge = results = [quantizer.quantize(x.to(device)) for x in inputs]
+    assert (zero.scale[-1].item(), tiny.scale[-1].item()) == (1.0, 2.0**-126)
+    assert 1e30 < huge.scale[-1].item() < math.inf
+    for q, x in zip(results, inputs, strict=True):
+        torch.testing.assert_close(q.dequantize().cpu(), x, rtol=torch.finfo(quantizer.dtype).eps / 2, atol=0)
+
+
+@pytest.mark.parametrize("quantizer", [q for q in QUANTIZERS if q.block not in COARSE], ids=label)
 def test_zero_tiny_and_huge_blocks(device, quantizer):
     x = torch.tensor([0.0, 1e-38, 3e38]).repeat_interleave(128).expand(16, -1).contiguous()
     q = quantizer.quantize(x.to(device))
@@ -94,7 +105,7 @@ def test_zero_tiny_and_huge_blocks(device, quantizer):
 
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=label)
-@pytest.mark.parametrize("quantizer", [ROWS, ql.BlockQuantizer(dtype=E5M2, pow2=False)], ids=label)
+@pytest.mark.parametrize("quantizer", [ROWS, ql.BlockQuantizer(dtype=E5M2, pow2=False), WHOLE_ROWS, WHOLE], ids=label)
 def test_only_the_block_with_inf_or_nan_gets_a_nan_scale(device, quantizer, dtype, bad):
     x = varied(160, 272, dtype, device, spread=2)
     clean = quantizer.quantize_with_transpose(x)
@@ -102,6 +113,6 @@ def test_only_the_block_with_inf_or_nan_gets_a_nan_scale(device, quantizer, dtyp
     for q, expected, (row, column) in zip(
         quantizer.quantize_with_transpose(x), clean, [(130, 5), (5, 130)], strict=True
     ):
-        expected.scale[row // quantizer.block[0], column // 128] = math.nan
+        expected.scale[row // expected.block[0], column // expected.block[1]] = math.nan
         torch.testing.assert_close(q.scale, expected.scale, rtol=0, atol=0, equal_nan=True)
         torch.testing.assert_close(q.dequantize(), expected.dequantize(), rtol=0, atol=0, equal_nan=True)

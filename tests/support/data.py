@@ -7,15 +7,11 @@ import quantlib as ql
 from quantlib.formats import E4M3, FP8_DTYPES, WIDE_DTYPES
 from quantlib.quantize import reference
 from quantlib.quantize.op import SCHEMES
-from quantlib.tensor import ceil_div
+from quantlib.tensor import ceil_div, sized
 
-ROWS, TILES = ql.SubchannelQuantizer(), ql.BlockQuantizer()
-QUANTIZERS = [
-    kind(dtype=dtype, pow2=pow2)
-    for kind in (ql.SubchannelQuantizer, ql.BlockQuantizer)
-    for dtype in FP8_DTYPES
-    for pow2 in (True, False)
-]
+KINDS = {kind.block: kind for kind in (ql.SubchannelQuantizer, ql.BlockQuantizer, ql.RowQuantizer, ql.TensorQuantizer)}
+EACH_KIND = ROWS, TILES, WHOLE_ROWS, WHOLE = tuple(kind() for kind in KINDS.values())
+QUANTIZERS = [kind(dtype=dtype, pow2=pow2) for kind in KINDS.values() for dtype in FP8_DTYPES for pow2 in (True, False)]
 
 # Hopper's tensor cores sum 128 FP8 products with about 14 bits; this bounds the error against the sum of magnitudes.
 ACCUMULATION_ERROR = 2.0**-10
@@ -40,7 +36,8 @@ def varied(rows, columns, dtype=torch.float32, device="cpu", spread=4):
 def small_integers(rows, columns, block, dtype=E4M3, device="cpu"):
     """An operand whose products are exact in float32: values in [-2, 2] and a scale of 1 to 8 for each block."""
     data = torch.randint(-2, 3, (rows, columns)).to(dtype)
-    scale = torch.exp2(torch.randint(0, 4, (ceil_div(rows, block[0]), ceil_div(columns, 128))).float())
+    height, width = sized(block, rows, columns)
+    scale = torch.exp2(torch.randint(0, 4, (ceil_div(rows, height), ceil_div(columns, width))).float())
     return ql.QuantizedTensor.from_parts(data.to(device), scale.to(device), block)
 
 

@@ -25,9 +25,10 @@ from quantlib.ops.triangle import portable
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import Plan
 from quantlib.quantize.quantizer import quantize_orientations
+from quantlib.quantize.repack import repack
 from quantlib.target import TRITON_ARCHS, WIDE_ARCHS
 from quantlib.tuning.config import shipped_table
-from tests.support.data import ROWS, TILES
+from tests.support.data import ROWS, TILES, WHOLE, WHOLE_ROWS
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
 from tests.support.targets import EVERY_GPU, pretend
 
@@ -77,6 +78,10 @@ def launches(arch):
         "quantize width 712": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 712)),
         "quantize an odd width": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 257)),
         "quantize a gradient of stride 0": lambda: ROWS.quantize_with_transpose(x[0, 0].expand(256, 512)),
+        "quantize whole rows, both ways": lambda: WHOLE_ROWS.quantize_with_transpose(x),
+        "quantize a float32 tensor, both ways": lambda: WHOLE.quantize_with_transpose(x.float()),
+        "repack, transposed": lambda: repack(tiles._data.view(torch.uint8), tiles._scale, transposed=True),
+        "repack an odd width": lambda: repack(x.new_zeros(256, 257, dtype=torch.uint8), tiles._scale),
         **epilogues("triton"),
         "gemm on triton, Accumulate": gemm(tiles, rows, ql.Accumulate(matrix.float())),
     }
@@ -268,7 +273,11 @@ def faults(arch, rows, tuned=True):
 def omissions(arch, rows):
     """What a whole run should have compiled, and did not."""
     kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward"}
-    kernels |= {"quantize", "quantize_planes", "gemm", "few_rows", "gated_backward"} if arch in FP8_ARCHS else set()
+    kernels |= (
+        {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "few_rows", "gated_backward"}
+        if arch in FP8_ARCHS
+        else set()
+    )
     kernels |= (
         {"project", "finish", "finish_backward", "project_backward", "hopper_backward"} if arch == "sm_90" else set()
     )

@@ -36,7 +36,7 @@ def step(model, x, block=None, forward=None):
     """Forward inside `block`, backward outside it."""
     x = x.detach().requires_grad_()
     with block or contextlib.nullcontext():
-        y = (forward or model)(x)
+        y = (model if forward is None else forward)(x)
     return gradients(y, x, model)
 
 

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from quantlib.cli.arguments import UsageError, positive
 from quantlib.cli.bench import (
+    finetuning,
     gemm_epilogues,
     gemm_shapes,
     kernels,
@@ -34,17 +35,21 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "epilogues": gemm_epilogues.epilogue_suite,
     "decode": gemm_shapes.decode_suite,
     "linear": layers.linear_suite,
+    "scalings": layers.scalings_suite,
     "host": layers.host_suite,
     "sizes": layers.sizes_suite,
     "step": models.step_suite,
     "mlp": mlp.mlp_suite,
     "llama": llama.llama_suite,
+    "lora": finetuning.lora_suite,
+    "once": finetuning.once_suite,
     "head": losses.head_suite,
     "cross_entropy": losses.cross_entropy_suite,
     "triangle": triangle.triangle_suite,
     "triangle_shapes": triangle.shapes_suite,
     "triangle_error": triangle_error.error_suite,
 }
+_NEEDS = {"llama": "transformers", "lora": "peft"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +59,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _runnable(named: list[str]) -> list[str]:
-    if importlib.util.find_spec("transformers") is not None:
-        return named or list(SUITES)
-    reason = "the suite 'llama' needs transformers (`pip install transformers`)"
-    if "llama" in named:
-        raise UsageError(f"{reason}.")
-    if not named:
-        print(f"Left out: {reason}.", file=sys.stderr)
-    return named or [name for name in SUITES if name != "llama"]
+    lacking = {name: package for name, package in _NEEDS.items() if importlib.util.find_spec(package) is None}
+    for name, package in lacking.items():
+        reason = f"the suite {name!r} needs {package} (`pip install {package}`)"
+        if name in named:
+            raise UsageError(f"{reason}.")
+        if not named:
+            print(f"Left out: {reason}.", file=sys.stderr)
+    return named or [name for name in SUITES if name not in lacking]
 
 
 def run(arguments: argparse.Namespace) -> None:

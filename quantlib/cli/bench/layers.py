@@ -1,8 +1,9 @@
 """Suites for one `Linear`, forward and backward, in eager mode on bf16 tensors."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,8 @@ from quantlib.cli.bench.race import Call, Row, check, geometric_means, graphed, 
 from quantlib.formats import E5M2
 from quantlib.modules.convert import convert
 from quantlib.recipes.context import fp8_recipe
-from quantlib.recipes.presets import BlockScaling
+from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
+from quantlib.recipes.recipe import Recipe
 
 TOKENS = 16384
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336))
@@ -48,29 +50,39 @@ class _Contest:
         check(name, _step(forward, weight, x, grad), expected, 0.08)
         self.steps[name] = partial(_step, forward, weight, x, grad)
 
-    def add(self, name: str, recipe: BlockScaling, missing_tokens: int = 0) -> None:
+    def add(self, name: str, recipe: Recipe, missing_tokens: int = 0) -> None:
         layer = copy.deepcopy(self._layer)
         convert(layer)
         self._enter(name, fp8_recipe(recipe)(layer.__call__), layer.weight, len(self._x) - missing_tokens)
 
-    def add_peers(self) -> None:
-        for name, make in peers_for("linear").items():
+    def add_peers(self, suite: str = "linear") -> None:
+        for name, make in peers_for(suite).items():
             with may_fail(name):
                 layer = make(copy.deepcopy(self._layer))
                 self._enter(name, layer, next(layer.parameters()), len(self._x))
 
 
-def linear_suite(rounds: int) -> Iterator[Row]:
+def _at_each_shape(suite: str, entrants: Sequence[tuple[Any, ...]], rounds: int) -> Iterator[Row]:
     rows = []
     for out_features, in_features in SHAPES:
         contest = _Contest(TOKENS, out_features, in_features)
-        for name, recipe in RECIPES.items():
-            contest.add(name, recipe)
-        contest.add("quantlib, one token fewer", BlockScaling(), missing_tokens=1)
-        contest.add("quantlib E5M2 gradients", BlockScaling(grad_dtype=E5M2))
-        contest.add_peers()
+        for entrant in entrants:
+            contest.add(*entrant)
+        contest.add_peers(suite)
         rows += speed_rows(f"{TOKENS} tokens, out {out_features}, in {in_features}", race(contest.steps, rounds))
     yield from rows + geometric_means("geometric mean", rows)
+
+
+def linear_suite(rounds: int) -> Iterator[Row]:
+    ragged = "quantlib, one token fewer", BlockScaling(), 1
+    return _at_each_shape(
+        "linear", [*RECIPES.items(), ragged, ("quantlib E5M2 gradients", BlockScaling(grad_dtype=E5M2))], rounds
+    )
+
+
+def scalings_suite(rounds: int) -> Iterator[Row]:
+    recipes = BlockScaling(), RowScaling(), TensorScaling()
+    return _at_each_shape("scalings", [(type(recipe).__name__, recipe) for recipe in recipes], rounds)
 
 
 def host_suite(rounds: int) -> Iterator[Row]:

@@ -33,20 +33,25 @@ _FP8_TOLERANCE = 0.5
 Loss = Callable[[Any, Tensor], Tensor]
 
 
-def _build() -> Any:
+def case() -> str:
+    return f"width {SIZES['hidden_size']}, {SIZES['num_hidden_layers']} layers, {BATCH} x {CONTEXT} tokens"
+
+
+def model_and_tokens() -> tuple[Any, Tensor]:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(**SIZES, max_position_embeddings=CONTEXT, tie_word_embeddings=False, use_cache=False)
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        return model, torch.randint(SIZES["vocab_size"], (BATCH, CONTEXT))
 
 
-def _twin(model: Any) -> Any:
+def twin(model: Any) -> Any:
     """A copy that shares the model's parameters and config."""
     return copy.deepcopy(model, {id(shared): shared for shared in (*model.parameters(), model.config)})
 
 
-def _compiled(model: Any) -> Any:
+def compiled(model: Any) -> Any:
     """The layers share one graph. With `fullgraph`, reaching Dynamo's limit on recompiles is an error."""
     for layer in model.model.layers:
         layer.compile(fullgraph=True, dynamic=False)
@@ -54,19 +59,30 @@ def _compiled(model: Any) -> Any:
 
 
 def _fused(model: Any, recipe: BlockScaling, head: bool = True) -> Any:
-    twin = _twin(model)
-    convert(twin, BlockScaling(tile_wgrad=recipe.tile_wgrad, head=head), fuse=("head", "mlp", "qkv"))
-    convert(twin.model, recipe)  # Whatever the head does, the layers have one recipe, and so one graph.
-    return twin
+    fused = twin(model)
+    convert(fused, BlockScaling(tile_wgrad=recipe.tile_wgrad, head=head), fuse=("head", "mlp", "qkv"))
+    convert(fused.model, recipe)  # Whatever the head does, the layers have one recipe, and so one graph.
+    return fused
 
 
-def _own_loss(model: Any, tokens: Tensor) -> Tensor:
+def own_loss(model: Any, tokens: Tensor) -> Tensor:
     return model(tokens, labels=tokens).loss
 
 
 def _loss_through(head: Callable[..., Tensor], model: Any, tokens: Tensor) -> Tensor:
     hidden, labels = model.model(tokens).last_hidden_state, F.pad(tokens[:, 1:], (0, 1), value=-100)
     return head(hidden.flatten(0, 1), model.lm_head.weight, labels.flatten())
+
+
+def compiled_loss() -> Loss:
+    return partial(_loss_through, torch.compile(stock_head, fullgraph=True, dynamic=False))
+
+
+def check_step(name: str, actual: Any, expected: Any, tolerance: float = _FP8_TOLERANCE) -> None:
+    """Each is a loss and a gradient."""
+    check(name, actual[:1], expected[:1], 0.01)
+    check(name, actual[1:], expected[1:], tolerance)
+    check(name, [actual[1].norm()], [expected[1].norm()], 0.15)  # That tolerance alone would let a wrong factor pass.
 
 
 def _step(loss_of: Loss, model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,29 +95,25 @@ def _step(loss_of: Loss, model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _steps() -> dict[str, Call]:
-    model, tokens = _build(), torch.randint(SIZES["vocab_size"], (BATCH, CONTEXT), device=DEVICE)
-    compiled_loss = partial(_loss_through, torch.compile(stock_head, fullgraph=True, dynamic=False))
-    expected_loss, expected_grad = _step(_own_loss, model, tokens)
+    model, tokens = model_and_tokens()
+    expected = _step(own_loss, model, tokens)
     steps: dict[str, Call] = {}
 
     def enter(name: str, loss_of: Loss, candidate: Any, tolerance: float = _FP8_TOLERANCE) -> None:
-        loss, grad = _step(loss_of, candidate, tokens)
-        check(name, [loss], [expected_loss], 0.01)
-        check(name, [grad], [expected_grad], tolerance)
-        check(name, [grad.norm()], [expected_grad.norm()], 0.15)  # That tolerance alone would let a wrong factor pass.
+        check_step(name, _step(loss_of, candidate, tokens), expected, tolerance)
         steps[name] = partial(_step, loss_of, candidate, tokens)
 
-    enter("bf16, compiled", compiled_loss, _compiled(_twin(model)), 0.15)
-    enter("bf16", _own_loss, model, 0.15)
+    enter("bf16, compiled", compiled_loss(), compiled(twin(model)), 0.15)
+    enter("bf16", own_loss, model, 0.15)
     for name, make in peers_for("llama").items():
         with may_fail(name):
-            twin = _twin(model)
-            make(twin.model.layers)
-            enter(name, compiled_loss, _compiled(twin))
-    enter("quantlib tile_wgrad, compiled", _own_loss, _compiled(_fused(model, _TILED)))
-    enter("quantlib, compiled", _own_loss, _compiled(_fused(model, BlockScaling())))
-    enter("quantlib tile_wgrad, 16-bit head, compiled", _own_loss, _compiled(_fused(model, _TILED, head=False)))
-    enter("quantlib tile_wgrad", _own_loss, _fused(model, _TILED))
+            theirs = twin(model)
+            make(theirs.model.layers)
+            enter(name, compiled_loss(), compiled(theirs))
+    enter("quantlib tile_wgrad, compiled", own_loss, compiled(_fused(model, _TILED)))
+    enter("quantlib, compiled", own_loss, compiled(_fused(model, BlockScaling())))
+    enter("quantlib tile_wgrad, 16-bit head, compiled", own_loss, compiled(_fused(model, _TILED, head=False)))
+    enter("quantlib tile_wgrad", own_loss, _fused(model, _TILED))
     return steps
 
 
@@ -109,6 +121,5 @@ def llama_suite(rounds: int) -> Iterator[Row]:
     """Those that are compiled have each decoder layer compiled; without quantlib, also the head with its loss."""
     torch.compiler.reset()  # Earlier graphs of the same functions would count towards the limit.
     steps = _steps()
-    case = f"width {SIZES['hidden_size']}, {SIZES['num_hidden_layers']} layers, {BATCH} x {CONTEXT} tokens"
-    yield from memory_rows(f"{case}, peak", steps)
-    yield from speed_rows(case, race(steps, rounds))
+    yield from memory_rows(f"{case()}, peak", steps)
+    yield from speed_rows(case(), race(steps, rounds))

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ def _torchao_blockwise(layer: nn.Linear) -> Any:
     return Float8BlockwiseLinear.from_float(layer)
 
 
-def _torchao_per_tensor(layer: nn.Linear) -> Any:
-    from torchao.float8 import convert_to_float8_training
+def _torchao_compiled(recipe: str, layer: nn.Linear) -> Any:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+    config = Float8LinearConfig.from_recipe_name(recipe)
     # It leaves its quantization to the compiler to fuse.
-    return torch.compile(convert_to_float8_training(layer), dynamic=False)
+    return torch.compile(convert_to_float8_training(layer, config=config), dynamic=False)
 
 
 def _torchao_layers(layers: nn.Module) -> None:
@@ -47,11 +49,14 @@ def _cuequivariance_triangle(*arguments: Any, **weights: Tensor) -> Any:
     return triangle_multiplicative_update(*arguments, **weights)
 
 
-# By package and suite. Those for "linear" turn a bf16 `nn.Linear` without bias into their layer, and those for
-# "llama" convert decoder layers in place; the others are called.
+_TORCHAO_PER_TENSOR = {"torchao per-tensor, compiled": partial(_torchao_compiled, "tensorwise")}
+
+# By package and suite. Those for "linear" and "scalings" turn a bf16 `nn.Linear` without bias into their layer, and
+# those for "llama" convert decoder layers in place; the others are called.
 _PEERS: dict[str, dict[str, dict[str, Any]]] = {
     "torchao": {
-        "linear": {"torchao blockwise": _torchao_blockwise, "torchao per-tensor, compiled": _torchao_per_tensor},
+        "linear": {"torchao blockwise": _torchao_blockwise, **_TORCHAO_PER_TENSOR},
+        "scalings": {"torchao rowwise, compiled": partial(_torchao_compiled, "rowwise"), **_TORCHAO_PER_TENSOR},
         "llama": {"torchao per-tensor, compiled": _torchao_layers},
     },
     "liger_kernel": {"cross_entropy": {"Liger": _liger_loss}, "head": {"Liger fused": _liger_head}},

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantlib.cli.workloads.workload import WITHOUT_FP8, Workload, backend_on, candidates, varied
-from quantlib.formats import BLOCK, E4M3, SUBCHANNEL, TILE, Block, Scheme
+from quantlib.formats import BLOCK, E4M3, ROW, SUBCHANNEL, TENSOR, TILE, Block, Scheme
 from quantlib.matmul.api import gemm
 from quantlib.matmul.dispatch import BACKENDS
 from quantlib.matmul.epilogues import NO_FUSION, Accumulate, Bias, BiasGrad, DGelu, Fusion, Gelu
@@ -47,6 +47,10 @@ def _training_pairs(m: int, n: int, k: int) -> list[Pair]:
     """Two of Linear's three products have tile scales."""
     tiled = _pair(m, n, k)
     return [tiled, tiled, _pair(m, n, k, SUBCHANNEL)]
+
+
+def _coarse_pairs(m: int, n: int, k: int) -> list[Pair]:
+    return [(_operand(m, k, block), _operand(n, k, block)) for block in (ROW, TENSOR)]
 
 
 def _decoding_pairs(m: int, *weights: tuple[int, int]) -> list[Pair]:
@@ -126,7 +130,8 @@ def _variants(backend: str, kinds: Sequence[str], checks: tuple[str, ...] = ()) 
     )
     swapped = workload(", tiles by rows", typical_problem(), inputs=_pair, call=partial(_swapped, backend))
     extents = workload(", extents", typical_problem(), inputs=_pair, call=partial(_extents, backend))
-    return [*fused, swapped, *([] if backend == "cublaslt" else [batch, extents])]
+    coarse = workload(", rows and tensors", typical_problem(), inputs=_coarse_pairs, call=partial(_products, backend))
+    return [*fused, swapped, coarse, *([] if backend == "cublaslt" else [batch, extents])]
 
 
 def _few_rows(rows: int) -> Workload:

@@ -1,0 +1,100 @@
+"""`freeze`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantlib.errors import UnsupportedError
+from quantlib.modules.convert import apply
+from quantlib.modules.frozen import DEFAULT_RECIPE, Frozen, check_weight_forms
+from quantlib.modules.report import ConversionReport
+from quantlib.modules.selection import RecipeChoice, Selection, Skip
+from quantlib.modules.survey import Survey
+from quantlib.modules.swap import replacements
+from quantlib.modules.thaw import freeze_obstacle, install, note_in_config
+from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
+from quantlib.recipes.recipe import Recipe
+
+__all__ = ["freezable", "freeze", "freeze_obstacle", "install", "note_in_config", "weight_quantizer"]
+
+
+def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) -> ConversionReport:
+    """Convert `model`, and keep only an FP8 copy of each converted layer's weight, in place.
+
+    Those layers run in FP8 with no `fp8_recipe` block, and give gradients to their inputs and biases but not to their
+    weights. Other parameters stay as they are. `revert` gives the dequantized weights, not the original ones.
+
+    Args:
+        recipe: As for `convert`. By default each layer's bound recipe, or else `BlockScaling()`.
+        skip: As for `convert`.
+    """
+    selection = Selection("freeze", model, recipe, skip)
+    layers = _freezable(selection)
+    if not layers:
+        raise ValueError(
+            f"freeze: {type(model).__name__} has no nn.Linear or Conv1D layer to freeze. Check the model and `skip`. "
+            "To freeze a head, router or adapter, pass that layer itself."
+        )
+    sharing: dict[int, list[Any]] = {}
+    for layer, names in layers.items():
+        check_weight_forms(f"freeze: {names[0] or 'the model'}", _recipe_of(layer, selection.recipes.get(layer)))
+        if not isinstance(layer, Frozen):
+            _check_finite(names[0], layer)
+            sharing.setdefault(id(layer.weight), []).append(layer)
+    apply(selection, ())
+    for first, *others in sharing.values():  # One at a time, so that each weight's memory is free for the next.
+        quantized = weight_quantizer(first).quantize(first.weight)
+        for layer in (first, *others):
+            install(layer, quantized.data.clone(), quantized.scale)  # A copy, which leaves the padding behind.
+            if type(layer) is type(first):
+                layer.weight_bytes, layer.weight_scale_bits = first.weight_bytes, first.weight_scale_bits
+    note_in_config(model)
+    return apply(selection, ())
+
+
+def _check_finite(name: str, layer: Any) -> None:
+    weight = layer.weight.detach()
+    if not weight.is_meta and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(
+            f"freeze: the weight of {name or 'the model'} holds inf or NaN, which would spoil its whole block. Repair "
+            "it, or add the layer to `skip`."
+        )
+
+
+def _recipe_of(layer: nn.Module, new: Recipe | None = None) -> Recipe:
+    return new or getattr(layer, "recipe", None) or DEFAULT_RECIPE
+
+
+def weight_quantizer(layer: nn.Module) -> Quantizer:
+    """What `freeze` quantizes this layer's weight with."""
+    recipe = _recipe_of(layer)
+    check_weight_forms("The layer's bound recipe", recipe)
+    pair = recipe.forward or recipe.dgrad
+    return BlockQuantizer() if pair is None else pair[1]
+
+
+def freezable(model: nn.Module, skip: Skip = ()) -> dict[nn.Module, list[str]]:
+    """The layers that are frozen or that `freeze` would freeze, each with all its names. Changes nothing."""
+    return _freezable(Selection("freeze", model, None, skip))
+
+
+def _freezable(selection: Selection) -> dict[nn.Module, list[str]]:
+    survey, linear = Survey(selection, {}), tuple(replacements())
+    layers = {
+        layer: names
+        for layer, names in selection.names.items()
+        if isinstance(layer, Frozen) or (isinstance(layer, linear) and (survey.examine(layer, names) or (0, None))[1])
+    }
+    elsewhere = {
+        id(parameter): ".".join(filter(None, (names[0], name)))
+        for module, names in selection.names.items()
+        if module not in layers
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+    for layer, names in layers.items():
+        tied = elsewhere.get(id(layer._parameters.get("weight")))
+        reason = freeze_obstacle(layer) or (tied and f"its weight is also {tied}, which stays as it is")
+        if reason and not isinstance(layer, Frozen):
+            raise UnsupportedError(f"{names[0] or 'The model'} cannot hold an FP8 weight: {reason}. Add it to `skip`.")
+    return layers

@@ -1,0 +1,102 @@
+"""Turns a layer into a frozen one and back, in place."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.formats import WIDE_DTYPES
+from quantlib.modules.frozen import DEFAULT_RECIPE, Frozen, FrozenLinear, stored_parts
+from quantlib.modules.integrations.fp8_config import quantization_config
+from quantlib.modules.swap import has_foreign_forward, replacements, swap_class
+
+
+def frozen_classes() -> dict[type[nn.Module], type[Frozen]]:
+    """For each stock class, the frozen one."""
+    classes: dict[type[nn.Module], type[Frozen]] = {nn.Linear: FrozenLinear}
+    if len(replacements()) > 1:
+        from quantlib.modules.integrations import conv1d
+
+        classes[conv1d.STOCK] = conv1d.FrozenConv1D
+    return classes
+
+
+def _frozen_class(layer: nn.Module) -> type[Frozen] | None:
+    ours = replacements()
+    return next((new for stock, new in frozen_classes().items() if type(layer) in (stock, ours[stock], new)), None)
+
+
+def freeze_obstacle(layer: Any) -> str | None:
+    """Why this module cannot hold an FP8 weight, whatever its role."""
+    if _frozen_class(layer) is None:
+        return f"it is a {type(layer).__name__}, not a plain nn.Linear or Conv1D"
+    if has_foreign_forward(layer):
+        return "its forward has been replaced"
+    if getattr(getattr(layer, "_hf_hook", None), "offload", False):
+        return "its weight is offloaded"
+    if isinstance(layer, Frozen):
+        return None
+    weight = layer._parameters.get("weight")
+    if type(weight) is not nn.Parameter:
+        return "its weight is not a plain parameter, so it may be sharded, pruned or quantized"
+    return None if weight.dtype in WIDE_DTYPES else f"its weight is {weight.dtype}"
+
+
+def _replace_parameters(layer: nn.Module, old: tuple[str, ...], new: dict[str, nn.Parameter]) -> None:
+    """The weight stays before the bias, since an optimizer's saved state goes by position."""
+    rest = {name: parameter for name, parameter in layer._parameters.items() if name not in (*old, *new)}
+    layer._parameters.clear()
+    layer._parameters.update(new | rest)
+
+
+def install(layer: Any, data: Tensor, scale: Tensor) -> None:
+    """Make a layer without a `freeze_obstacle` hold exactly these E4M3 values and scales, shaped as its own weight."""
+    kind = _frozen_class(layer)
+    assert kind is not None
+    with torch.inference_mode(False), torch.no_grad():
+        parts = stored_parts(data.t(), scale.t()) if kind.transposed else stored_parts(data, scale)
+        stored, bits = (nn.Parameter(part.clone() if part.is_inference() else part, False) for part in parts)
+    if not isinstance(layer, Frozen):
+        vars(layer).update(weight_dtype=layer.weight.dtype, weight_trained=layer.weight.requires_grad)
+    vars(layer)["recipe"] = getattr(layer, "recipe", None) or DEFAULT_RECIPE
+    _replace_parameters(layer, ("weight",), {"weight_bytes": stored, "weight_scale_bits": bits})
+    swap_class(layer, kind)
+
+
+def thaw(layers: list[Frozen]) -> None:
+    """Give each its stock class and its dequantized weight. Layers that shared a weight still do."""
+    stock = {ours: theirs for theirs, ours in frozen_classes().items()}
+    weights: dict[int, nn.Parameter] = {}
+    for layer, key in [(layer, id(layer.weight_bytes)) for layer in layers]:
+        if key not in weights:
+            with torch.inference_mode(False):
+                weights[key] = nn.Parameter(layer.dequantized(), layer.weight_trained)
+        _replace_parameters(layer, ("weight_bytes", "weight_scale_bits"), {"weight": weights[key]})
+        for name in ("weight_dtype", "weight_trained", "recipe"):
+            vars(layer).pop(name, None)
+        swap_class(layer, stock[type(layer)])
+
+
+def _pretrained_models(module: nn.Module, base: type) -> Iterator[Any]:
+    """The outermost ones, since those inside them may share their config."""
+    if isinstance(module, base):
+        yield module
+    else:
+        for child in module.children():
+            yield from _pretrained_models(child, base)
+
+
+def note_in_config(model: nn.Module) -> None:
+    """Keep each Hugging Face config true, or what `save_pretrained` writes would load without its scales."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    linear = tuple(replacements())
+    for owner in _pretrained_models(model, base) if base else ():
+        layers = {name: layer for name, layer in owner.named_modules() if isinstance(layer, linear)}
+        left = [name for name, layer in layers.items() if not isinstance(layer, Frozen)]
+        if len(left) < len(layers):
+            names = [name.removesuffix(".base_layer") for name in left if ".lora_" not in name]
+            owner.config.quantization_config = quantization_config(names)
+        elif getattr(owner, "hf_quantizer", None) is None:
+            vars(owner.config).pop("quantization_config", None)

@@ -1,0 +1,55 @@
+"""A matrix as the quantizing kernels read it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import BLOCK, Scheme
+from quantlib.target import Target
+from quantlib.tensor import ceil_div
+from quantlib.tuning import Config, config_for
+
+Schemes = tuple[Scheme | None, Scheme | None]
+
+
+def group_of(columns: int, row_stride: int) -> int:
+    """The unit in which `load_tile` takes the width and the row stride."""
+    return next(size for size in (16, 8, 1) if math.gcd(columns, row_stride) % size == 0)
+
+
+class Source(NamedTuple):
+    """The kernels are tuned for row-major matrices, so a column-major one is `flipped` into its transpose."""
+
+    rows: int
+    columns: int
+    strides: tuple[int, ...]
+    schemes: Schemes
+    flipped: bool
+
+    @classmethod
+    def of(cls, shape: torch.Size, strides: tuple[int, ...], schemes: Schemes) -> "Source":
+        if strides[0] == 1 and strides[1] != 1:
+            return cls(shape[1], shape[0], strides[::-1], schemes[::-1], True)
+        return cls(shape[0], shape[1], strides, schemes, False)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.rows, BLOCK) * ceil_div(self.columns, BLOCK)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """`load_tile`'s sizes, and then its group."""
+        group = group_of(self.columns, self.strides[0])
+        return self.rows, self.columns // group, self.strides[0] // group, self.strides[1], group
+
+    def config(self, target: Target) -> Config:
+        # Narrow loads need a pointer for each element, and exact division its temporaries: both take more registers.
+        light = self.sizes[-2:] == (1, 16) and all(scheme.pow2 for scheme in self.schemes if scheme)
+        return config_for("quantize" if light else "quantize_heavy", target)
+
+    def outputs(self, buffers: list[Tensor]) -> tuple[Tensor | None, ...]:
+        """The data and scales of what the kernel reads, and then of its transpose. `buffers` has the caller's order."""
+        first, second = (buffers[-2:], buffers[:2]) if self.flipped else (buffers[:2], buffers[-2:])
+        return *(first if self.schemes[0] else (None, None)), *(second if self.schemes[1] else (None, None))

@@ -1,0 +1,66 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from quantlib.cli import convergence, main
+from quantlib.cli.arguments import UsageError
+from quantlib.cli.convergence import corpus, pretraining, verdict
+
+pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """Thirty files, each made of a character of its own, and each installed twice."""
+    for copy in ("first", "second"):
+        (tmp_path / copy).mkdir()
+        for number in range(30):
+            (tmp_path / copy / f"{number}.py").write_text(chr(48 + number) * 200)
+    (tmp_path / "first" / "latin.py").write_bytes(b"\xe9")
+    monkeypatch.setattr(corpus, "_folders", lambda: {tmp_path})
+
+
+@pytest.mark.usefixtures("packages")
+def test_no_text_repeats_and_no_held_out_file_is_trained_on():
+    text = corpus.build(25 * 200, 800, 20, vocabulary=257)
+    assert (text.training.shape, text.held_out.shape, text.files) == ((250, 20), (40, 20), 25)
+    assert text.training.flatten().bincount().max() == 200
+    assert set(text.training.flatten().tolist()) & set(text.held_out.flatten().tolist()) == {0}  # the end of a file
+    with pytest.raises(UsageError, match=r"hold 5,230 tokens to train on, not 6,000.*Lower --tokens"):
+        corpus.build(30 * 200, 800, 20, vocabulary=257)
+
+
+@pytest.mark.usefixtures("packages")
+def test_the_command_trains_four_models_and_writes_their_curves(monkeypatch, capsys, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 4, "vocab_size": 257}
+    for name, value in {"DEVICE": "cpu", "BATCH": 4, "CONTEXT": 20, "SIZES": pretraining.SIZES | sizes}.items():
+        monkeypatch.setattr(pretraining, name, value)
+    text = corpus.build(800, 80, 20, 257)
+    monkeypatch.setattr(corpus, "build", lambda *_: text)
+    monkeypatch.setattr(convergence, "_check_machine", lambda: "CPU")
+    with torch.compiler.set_stance("force_eager"):
+        assert main(["convergence", "--output", str(tmp_path / "out")]) == 0
+    runs = json.loads((tmp_path / "out/convergence.json").read_text())["runs"]
+    # Ten steps of seven layers, and ten evaluations; the head adds two products to a step.
+    assert [run["fp8_gemms"] for run in runs] == [0, 0, 10 * 21 + 10 * 7, 10 * 23 + 10 * 7]
+    assert all(run["losses"][-1] < run["losses"][0] and run["held_out"][-1][0] == 800 for run in runs)
+    assert runs[1]["losses"][0] != runs[0]["losses"][0] == pytest.approx(runs[2]["losses"][0], rel=1e-3)
+    assert f"{runs[3]['held_out'][-1][1]:.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("other_seed", "fp8", "passes"),
+    [(2.0, 2.004, True), (2.0, 2.006, False), (1.99, 2.009, True), (1.99, 2.011, False), (2.0, float("nan"), False)],
+)
+def test_fp8_must_be_within_a_quarter_percent_or_the_gap_between_seeds(other_seed, fp8, passes):
+    run = pretraining.Run("run", 1, 0, [], [], 0.0)
+    runs = [dataclasses.replace(run, held_out=[(1, loss)]) for loss in (2.0, other_seed, 2.0, fp8)]
+    assert verdict.outside(runs) == ([] if passes else runs[3:])
+
+
+def test_without_a_gpu_it_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["convergence"]) == 1
+    assert "needs a GPU" in capsys.readouterr().err
