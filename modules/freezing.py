@@ -7,7 +7,7 @@ from torch import nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.modules.convert import apply
-from quantlib.modules.frozen import DEFAULT_RECIPE, Frozen, check_weight_forms
+from quantlib.modules.frozen import DEFAULT_RECIPE, POST_TRAINING_RECIPE, Frozen, check_weight_forms
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip
 from quantlib.modules.survey import Survey
@@ -15,8 +15,6 @@ from quantlib.modules.swap import replacements
 from quantlib.modules.thaw import freeze_obstacle, install, note_in_config
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
 from quantlib.recipes.recipe import Recipe
-
-__all__ = ["freezable", "freeze", "freeze_obstacle", "install", "note_in_config", "weight_quantizer"]
 
 
 def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) -> ConversionReport:
@@ -26,7 +24,8 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
     weights. Other parameters stay as they are. `revert` gives the dequantized weights, not the original ones.
 
     Args:
-        recipe: As for `convert`. By default each layer's bound recipe, or else `BlockScaling()`.
+        recipe: As for `convert`. By default a converted layer keeps the recipe that it runs inside `fp8_recipe()`, and
+            a stock one gets `BlockScaling(pow2=False)`, which harms a model that was not trained in FP8 least.
         skip: As for `convert`.
     """
     selection = Selection("freeze", model, recipe, skip)
@@ -37,16 +36,19 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
             "To freeze a head, router or adapter, pass that layer itself."
         )
     sharing: dict[int, list[Any]] = {}
+    recipes = {layer: selection.recipes.get(layer) or _recipe_of(layer) for layer in layers}
     for layer, names in layers.items():
-        check_weight_forms(f"freeze: {names[0] or 'the model'}", _recipe_of(layer, selection.recipes.get(layer)))
+        check_weight_forms(f"freeze: {names[0] or 'the model'}", recipes[layer])
         if not isinstance(layer, Frozen):
             _check_finite(names[0], layer)
             sharing.setdefault(id(layer.weight), []).append(layer)
     apply(selection, ())
     for first, *others in sharing.values():  # One at a time, so that each weight's memory is free for the next.
-        quantized = weight_quantizer(first).quantize(first.weight)
+        quantized = _weight_quantizer(recipes[first]).quantize(first.weight)
         for layer in (first, *others):
-            install(layer, quantized.data.clone(), quantized.scale)  # A copy, which leaves the padding behind.
+            install(
+                layer, quantized.data.clone(), quantized.scale, recipes[layer]
+            )  # A copy, which leaves the padding behind.
             if type(layer) is type(first):
                 layer.weight_bytes, layer.weight_scale_bits = first.weight_bytes, first.weight_scale_bits
     note_in_config(model)
@@ -62,16 +64,20 @@ def _check_finite(name: str, layer: Any) -> None:
         )
 
 
-def _recipe_of(layer: nn.Module, new: Recipe | None = None) -> Recipe:
-    return new or getattr(layer, "recipe", None) or DEFAULT_RECIPE
+def _recipe_of(layer: Any) -> Recipe:
+    return POST_TRAINING_RECIPE if type(layer) in replacements() else layer.recipe or DEFAULT_RECIPE
+
+
+def _weight_quantizer(recipe: Recipe) -> Quantizer:
+    pair = recipe.forward or recipe.dgrad
+    return BlockQuantizer() if pair is None else pair[1]
 
 
 def weight_quantizer(layer: nn.Module) -> Quantizer:
     """What `freeze` quantizes this layer's weight with."""
     recipe = _recipe_of(layer)
     check_weight_forms("The layer's bound recipe", recipe)
-    pair = recipe.forward or recipe.dgrad
-    return BlockQuantizer() if pair is None else pair[1]
+    return _weight_quantizer(recipe)
 
 
 def freezable(model: nn.Module, skip: Skip = ()) -> dict[nn.Module, list[str]]:

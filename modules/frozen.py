@@ -20,6 +20,8 @@ from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import buffer_shapes, ceil_div, matrix_shape
 
 DEFAULT_RECIPE = BlockScaling()
+# A model that was not trained in FP8 depends on its largest values, which an fp32 scale keeps exact.
+POST_TRAINING_RECIPE = BlockScaling(pow2=False)
 _HIGH_PRECISION = Recipe(forward=None, dgrad=None, wgrad=None)
 _STORED = "weight_bytes", "weight_scale_bits"
 
@@ -46,6 +48,12 @@ def _weight_as(form: Form, stored: Tensor, bits: Tensor, grad: Tensor | None = N
     return repack.repack(stored, bits.view(torch.float32), grad is not None, grad)
 
 
+def _output(x: Tensor, stored: Tensor, bits: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype) -> Tensor:
+    x_form, weight_form = forms(recipe.forward, dtype)
+    weight = _weight_as(weight_form, stored, bits)
+    return product(operands(x, x_form, None)[0], weight, dtype, None if bias is None else bias.to(dtype))
+
+
 class _FrozenProduct(torch.autograd.Function):
     """Backward transposes the weight anew, since a second copy would take back the memory that FP8 saved."""
 
@@ -53,12 +61,10 @@ class _FrozenProduct(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, stored: Tensor, bits: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
     ) -> Tensor:
-        x_form, weight_form = forms(recipe.forward, dtype)
         ctx.save_for_backward(stored, bits)
         ctx.forms, ctx.x_dtype = forms(recipe.dgrad, dtype, x.requires_grad), x.dtype
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-        weight = _weight_as(weight_form, stored, bits)
-        return product(operands(x, x_form, None)[0], weight, dtype, None if bias is None else bias.to(dtype))
+        return _output(x, stored, bits, bias, recipe, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -102,9 +108,10 @@ class Frozen(nn.Module):
             recipe,
             checked_dtype("linear", input, stored, self.bias, True),
         )
+        run = _FrozenProduct.apply if torch.is_grad_enabled() else _output  # Decoding is bound by the host's time.
         if input.ndim == 2:
-            return _FrozenProduct.apply(input, *settings)
-        y = _FrozenProduct.apply(input.reshape(matrix_shape(input.shape)), *settings)
+            return run(input, *settings)
+        y = run(input.reshape(matrix_shape(input.shape)), *settings)
         return y.view((*input.shape[:-1], stored.shape[0]))
 
     def _oriented(self, matrix: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
-from quantlib.modules.frozen import DEFAULT_RECIPE, Frozen, FrozenLinear, stored_parts
+from quantlib.modules.frozen import Frozen, FrozenLinear, stored_parts
 from quantlib.modules.integrations.fp8_config import quantization_config
 from quantlib.modules.swap import has_foreign_forward, replacements, swap_class
+from quantlib.recipes.recipe import Recipe
 
 
 def frozen_classes() -> dict[type[nn.Module], type[Frozen]]:
@@ -51,8 +52,11 @@ def _replace_parameters(layer: nn.Module, old: tuple[str, ...], new: dict[str, n
     layer._parameters.update(new | rest)
 
 
-def install(layer: Any, data: Tensor, scale: Tensor) -> None:
-    """Make a layer without a `freeze_obstacle` hold exactly these E4M3 values and scales, shaped as its own weight."""
+def install(layer: Any, data: Tensor, scale: Tensor, recipe: Recipe) -> None:
+    """Make a layer without a `freeze_obstacle` hold exactly these E4M3 values and scales, shaped as its own weight.
+
+    `recipe` is bound unless it has one.
+    """
     kind = _frozen_class(layer)
     assert kind is not None
     with torch.inference_mode(False), torch.no_grad():
@@ -60,7 +64,7 @@ def install(layer: Any, data: Tensor, scale: Tensor) -> None:
         stored, bits = (nn.Parameter(part.clone() if part.is_inference() else part, False) for part in parts)
     if not isinstance(layer, Frozen):
         vars(layer).update(weight_dtype=layer.weight.dtype, weight_trained=layer.weight.requires_grad)
-    vars(layer)["recipe"] = getattr(layer, "recipe", None) or DEFAULT_RECIPE
+    vars(layer)["recipe"] = getattr(layer, "recipe", None) or recipe
     _replace_parameters(layer, ("weight",), {"weight_bytes": stored, "weight_scale_bits": bits})
     swap_class(layer, kind)
 

@@ -1,7 +1,9 @@
 import re
+import runpy
 
 import pytest
 
+from quantlib.matmul.op import launches
 from tests.support.process import ROOT
 from tests.support.training import expect_gemms
 
@@ -12,6 +14,8 @@ from tests.support.training import expect_gemms
         ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
         ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
         ("fusion", 9 + 3 * 7 + 2),  # an MLP, and a model of one block
+        ("finetuning", 3 * 7 + (7 + 4) + 2 * 21 + 7),  # generating, LoRA, two micro-batches and a token
+        ("report", 0),  # It measures in high precision.
         ("triangle", 0),  # On a CPU the reference emulates its FP8.
     ],
 )
@@ -19,3 +23,18 @@ def test_the_examples_in_a_page_run_in_order(page, gemms):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     with expect_gemms(gemms):
         exec("\n".join(examples), {})
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "docs/examples").glob("*.py")), ids=lambda path: path.stem)
+def test_each_worked_example_runs_in_fp8_and_does_what_it_says(script, capsys):
+    pytest.importorskip("peft")
+    before = launches.total()
+    runpy.run_path(str(script))["main"]()
+    assert launches.total() > before
+    output = capsys.readouterr().out
+    if script.stem == "export":
+        (wide, loss), (size, fp8_loss) = (map(float, row) for row in re.findall(r"([\d.]+) MB  loss ([\d.]+)", output))
+        assert (size < 0.6 * wide, fp8_loss) == (True, pytest.approx(loss, rel=0.01))
+    else:
+        first, last = map(float, re.search(r"The loss went from ([\d.]+) to ([\d.]+)\.", output).groups())
+        assert last < 0.9 * first

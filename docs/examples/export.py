@@ -7,6 +7,7 @@ python docs/examples/export.py HuggingFaceTB/SmolLM2-135M    any causal language
 import argparse
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from accelerate import init_empty_weights
@@ -14,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaC
 
 import quantlib as ql
 
-TEXT = "A lighthouse keeper wrote down the wind and the tide each morning, and after forty years he could tell neither."
+TEXT = "\n".join(topics[name] for name in sorted(topics))[:40_000]  # the start of Python's manual
 
 
 def main(name: str | None = None, output: str | None = None) -> None:
@@ -40,11 +41,12 @@ def main(name: str | None = None, output: str | None = None) -> None:
         ql.load_fp8(loaded, folder, device=device)
         loaded.eval()
 
-    tokens = torch.tensor([list(TEXT.encode()) if tokenizer is None else tokenizer(TEXT).input_ids], device=device)
+    ids = list(TEXT.encode())[:384] if tokenizer is None else tokenizer(TEXT, verbose=False).input_ids[:6144]
+    batches = torch.tensor(ids, device=device).view(6, 1, -1)
     with torch.no_grad():
-        before, after = (each(tokens, labels=tokens).loss.item() for each in (model, loaded))
+        before, after = (sum(each(row, labels=row).loss.item() for row in batches) / 6 for each in (model, loaded))
     print(f"original  {sum(p.nbytes for p in model.parameters()) / 1e6:9,.1f} MB  loss {before:.4f}")
-    print(f"FP8       {size / 1e6:9,.1f} MB  loss {after:.4f}")
+    print(f"FP8       {size / 1e6:9,.1f} MB  loss {after:.4f}  {after / before - 1:+.2%}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ from quantlib.checkpoint.slots import Slot, find_slots, has_adapters, unwrapped
 from quantlib.checkpoint.storage import Device, TensorFile
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.convert import revert
-from quantlib.modules.freezing import freeze_obstacle, install, note_in_config, weight_quantizer
+from quantlib.modules.freezing import weight_quantizer
+from quantlib.modules.thaw import freeze_obstacle, install, note_in_config
+from quantlib.recipes.presets import BlockScaling
 
 
 def load_fp8(
@@ -124,10 +126,12 @@ class _Load:
             )
 
     def run(self) -> None:
+        # The activations get the kind of scales that the weights have, as in training and in servers.
+        recipe = BlockScaling(pow2=all(bool((scale.frexp().mantissa == 0.5).all()) for scale in self._scales.values()))
         for (source,), (target,), _ in self._kept:
             slot = self._slots[target]
             data = self._files[source].read(source, self._place(slot))
-            install(slot.module, data, self._scales[source].to(data.device))
+            install(slot.module, data, self._scales[source].to(data.device), recipe)
         for sources, targets, convert in self._wide:
             tensors = {key: self._read(key, self._dtype(targets[0])) for key in sources}
             tensors = {targets[0]: tensors[sources[0]]} if convert is None else convert(tensors)

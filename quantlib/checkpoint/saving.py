@@ -99,6 +99,7 @@ def _config(model: nn.Module, folder: Path) -> dict[str, Any]:
 def _groups(
     model: nn.Module, slots: Mapping[str, Slot], routes: list[Route], plan: Plan
 ) -> Iterator[dict[str, Tensor]]:
+    for_experts = BlockQuantizer(pow2=False)  # They have not run in FP8.
     for sources, targets, convert in routes:
         if isinstance(layer := plan.layers.get(sources[0]), Frozen):
             state = layer.state_dict()
@@ -108,6 +109,6 @@ def _groups(
         tensors = {sources[0]: own[targets[0]]} if convert is None else hugging_face.as_published(model, own)
         for key in sources:
             if key in plan.layers:
-                yield quantized(key, tensors[key], BlockQuantizer() if layer is None else weight_quantizer(layer))
+                yield quantized(key, tensors[key], for_experts if layer is None else weight_quantizer(layer))
             else:
                 yield {key: tensors[key]}

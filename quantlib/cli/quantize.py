@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--skip", metavar="GLOB", action="append", default=[], help="leave these layers unquantized; can be repeated"
     )
     parser.add_argument(
-        "--scales", choices=("pow2", "fp32"), default="pow2", help="fp32 is as BlockScaling(pow2=False); default: pow2"
+        "--scales",
+        choices=("fp32", "pow2"),
+        default="fp32",
+        help="pow2 is as BlockScaling(); default: fp32, which loses less",
     )
     parser.add_argument(
         "--shard-size", metavar="MB", type=positive, default=SHARD_BYTES // 10**6, help="default: %(default)s"

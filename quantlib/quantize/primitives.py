@@ -51,20 +51,35 @@ def block_scale(amax: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _over_power_of_2(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.bfloat16:
+        # As exact as in float32, two values to an instruction, and the tile stays packed for the other orientation.
+        return (x * (0x7F00 - (bits >> 16)).to(tl.int16).to(tl.bfloat16, bitcast=True)).to(tl.float32)
+    else:
+        return x.to(tl.float32) * _from_bits(0x7F000000 - bits)
+
+
+@triton.jit
+def _over_mantissa(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Correctly rounded, for a third of a division's cost: a product with the reciprocal, mended by its remainder.
+
+    With a divisor in [1, 2), the remainder is exact wherever FP8 does not flush the result. The signs keep -0.
+    """
+    mantissa = _from_bits((bits & 0x7FFFFF) | 0x3F800000)
+    reciprocal = tl.div_rn(1.0, mantissa)
+    guess = x * reciprocal
+    return tl.fma(tl.fma(guess, mantissa, -x), -reciprocal, guess)
+
+
+@triton.jit
 def to_fp8(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
     """`x / scale`, rounded once to nearest even. `VIA_FP16` says that the GPU's cast rounds to fp16 on its way."""
-    if not POW2:
-        scaled = tl.div_rn(x.to(tl.float32), scale)
-    elif x.dtype == tl.bfloat16:
-        # As exact as in float32, two values to an instruction, and the tile stays packed for the other orientation.
-        reciprocal = (0x7F00 - (scale.to(tl.int32, bitcast=True) >> 16)).to(tl.int16)
-        scaled = (x * reciprocal.to(tl.bfloat16, bitcast=True)).to(tl.float32)
-    else:
-        scaled = x.to(tl.float32) * _from_bits(0x7F000000 - scale.to(tl.int32, bitcast=True))
+    bits = scale.to(tl.int32, bitcast=True)
+    scaled = _over_power_of_2(x, bits) if POW2 else _over_mantissa(_over_power_of_2(x, bits & 0x7F800000), bits)
     if VIA_FP16:
         # Rounding to odd at six mantissa bits makes that first rounding exact and leaves the second unchanged.
-        bits = scaled.to(tl.int32, bitcast=True)
-        scaled = _from_bits((bits | ((bits & 0x1FFFF) + 0x1FFFF)) & ~0x1FFFF)
+        odd = scaled.to(tl.int32, bitcast=True)
+        scaled = _from_bits((odd | ((odd & 0x1FFFF) + 0x1FFFF)) & ~0x1FFFF)
     return scaled.to(FP8)
 
 

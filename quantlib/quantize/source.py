@@ -45,8 +45,8 @@ class Source(NamedTuple):
         return self.rows, self.columns // group, self.strides[0] // group, self.strides[1], group
 
     def config(self, target: Target) -> Config:
-        # Narrow loads need a pointer for each element, and exact division its temporaries: both take more registers.
-        light = self.sizes[-2:] == (1, 16) and all(scheme.pow2 for scheme in self.schemes if scheme)
+        # Narrow loads need a pointer for each element, and two exact divisions their temporaries: more registers.
+        light = self.sizes[-2:] == (1, 16) and (None in self.schemes or all(s and s.pow2 for s in self.schemes))
         return config_for("quantize" if light else "quantize_heavy", target)
 
     def outputs(self, buffers: list[Tensor]) -> tuple[Tensor | None, ...]:

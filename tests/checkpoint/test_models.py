@@ -56,7 +56,7 @@ def test_an_empty_model_loads_and_gives_the_logits_of_converting_in_memory(kind,
     load_fp8(loaded := empty_model(tmp_path), tmp_path, device=plain_device)
     assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
     assert loaded.config.quantization_config["modules_to_not_convert"] == ["lm_head"]
-    ql.convert(model, ql.BlockScaling())
+    ql.convert(model, ql.BlockScaling(pow2=False))
     tokens = TOKENS.to(plain_device)
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
@@ -101,7 +101,7 @@ def test_experts_are_stored_one_by_one_under_their_published_names(kind, tmp_pat
     assert len(fp8_keys(stored)) == 4 + 3 * 11
     routers = {f"model.layers.0.{name}.gate" for name in (block, "mlp")}
     assert set(config_in(tmp_path)["quantization_config"]["ignored_layers"]) == {"lm_head", *routers}
-    expected = ql.BlockQuantizer().quantize(model.model.layers[0].mlp.experts.gate_up_proj[10].chunk(2)[0])
+    expected = ql.BlockQuantizer(pow2=False).quantize(model.model.layers[0].mlp.experts.gate_up_proj[10].chunk(2)[0])
     assert torch.equal(expanded(stored[key], stored[f"{key}_scale_inv"]), expected.dequantize())
 
     with pytest.warns(UserWarning, match="experts.* load dequantized"):

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -26,7 +27,7 @@ def packages(tmp_path, monkeypatch):
 def test_no_text_repeats_and_no_held_out_file_is_trained_on():
     text = corpus.build(25 * 200, 800, 20, vocabulary=257)
     assert (text.training.shape, text.held_out.shape, text.files) == ((250, 20), (40, 20), 25)
-    assert text.training.flatten().bincount().max() == 200
+    assert np.bincount(text.training.flatten()).max() == 200
     assert set(text.training.flatten().tolist()) & set(text.held_out.flatten().tolist()) == {0}  # the end of a file
     with pytest.raises(UsageError, match=r"hold 5,230 tokens to train on, not 6,000.*Lower --tokens"):
         corpus.build(30 * 200, 800, 20, vocabulary=257)
@@ -41,7 +42,7 @@ def test_the_command_trains_four_models_and_writes_their_curves(monkeypatch, cap
     monkeypatch.setattr(corpus, "build", lambda *_: text)
     monkeypatch.setattr(convergence, "_check_machine", lambda: "CPU")
     with torch.compiler.set_stance("force_eager"):
-        assert main(["convergence", "--output", str(tmp_path / "out")]) == 0
+        assert main(["convergence", "--jobs", "1", "--output", str(tmp_path / "out")]) == 0
     runs = json.loads((tmp_path / "out/convergence.json").read_text())["runs"]
     # Ten steps of seven layers, and ten evaluations; the head adds two products to a step.
     assert [run["fp8_gemms"] for run in runs] == [0, 0, 10 * 21 + 10 * 7, 10 * 23 + 10 * 7]

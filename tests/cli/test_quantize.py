@@ -71,10 +71,12 @@ def test_it_writes_what_save_fp8_does_and_transformers_loads_it(kind, options, q
     assert_same_tensors(theirs, ours)
 
 
-def test_fp32_scales_are_those_of_the_recipe_that_has_them(quantize, source, tmp_path):
-    assert quantize(source, tmp_path / "result", "--scales", "fp32")[0] == 0
-    ql.freeze(model := transformers.AutoModelForCausalLM.from_pretrained(source), ql.BlockScaling(pow2=False))
+def test_power_of_two_scales_are_those_of_block_scaling_and_load_with_it(quantize, source, tmp_path):
+    assert quantize(source, tmp_path / "result", "--scales", "pow2")[0] == 0
+    ql.freeze(model := transformers.AutoModelForCausalLM.from_pretrained(source), ql.BlockScaling())
     assert_same_tensors(stored_in(tmp_path / "result"), model.state_dict())
+    load_fp8(loaded := empty_model(tmp_path / "result"), tmp_path / "result")
+    assert {layer.recipe for layer in loaded.modules() if isinstance(layer, ql.Linear)} == {ql.BlockScaling()}
 
 
 def test_it_copies_the_tokenizer_and_keeps_the_users_files(quantize, source, tmp_path):
@@ -181,6 +183,6 @@ def test_gpt2_stays_near_its_loss_and_gives_the_logits_of_converting_in_memory(q
     tokens = tokenizer(topics["objects"][:4000], return_tensors="pt").input_ids[:, :384].to(plain_device)
     with torch.no_grad():
         original, result = model(tokens, labels=tokens).loss, loaded(tokens, labels=tokens)
-        ql.convert(model, ql.BlockScaling())
+        ql.convert(model, ql.BlockScaling(pow2=False))
         assert torch.equal(result.logits, model(tokens).logits)
-    assert 0 < abs(result.loss / original - 1) < 0.04
+    assert 0 < abs(result.loss / original - 1) < 0.02

@@ -243,3 +243,9 @@ def test_something_without_linear_layers_is_an_error():
         ql.convert(nn.Conv2d(1, 1, 1))
     with pytest.raises(TypeError, match="model is a dict"):
         ql.convert({})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_submodule_is_passed_over():
+    model = nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Sequential(nn.ReLU())))
+    assert [layer.name for layer in ql.convert(model).layers] == ["0"]

@@ -12,9 +12,11 @@ from torch.utils.checkpoint import checkpoint
 import quantlib as ql
 from quantlib.formats import E4M3
 from quantlib.modules.thaw import install
-from tests.support.data import TILES, assert_all_equal, assert_within, exact_product, varied
+from tests.support.data import assert_all_equal, assert_within, exact_product, varied
 from tests.support.targets import A100, pretend
 from tests.support.training import expect_gemms, mlp, step, stock_mlp
+
+EXACT_TILES = ql.BlockQuantizer(pow2=False)
 
 
 def twins(device="cpu", recipe=None, dtype=torch.float32):
@@ -50,12 +52,21 @@ def test_it_computes_what_a_converted_layer_does(device, recipe, shape):
     assert_all_equal(actual, results(converted, x))
 
 
+def test_by_default_only_a_layer_that_has_not_run_in_fp8_gets_fp32_scales():
+    model, tiled = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))), ql.BlockScaling(tile_wgrad=True)
+    ql.convert(model[1])
+    ql.convert(model[2], tiled)
+    ql.freeze(model)
+    assert [layer.recipe for layer in model] == [ql.BlockScaling(pow2=False), ql.BlockScaling(), tiled]
+    assert [layer.weight_scale_inv.frexp().mantissa.item() == 0.5 for layer in model] == [False, True, True]
+
+
 def test_any_scales_are_used_as_they_are(device):
     layer = nn.Linear(384, 192, bias=False, device=device)
     weight = ql.QuantizedTensor.from_parts(
         varied(192, 384, E4M3, device, 1), torch.rand(2, 3, device=device), (128, 128)
     )
-    install(layer, weight.data, weight.scale)
+    install(layer, weight.data, weight.scale, ql.BlockScaling())
     x, grad = varied(140, 384, device=device).requires_grad_(), varied(140, 192, device=device)
     y = layer(x)
     y.backward(grad)
@@ -97,7 +108,10 @@ def test_with_fp8_off_it_is_the_reverted_layer_on_any_gpu(plain_device):
 def test_revert_gives_the_dequantized_weights_in_their_places():
     model = stock_mlp().bfloat16()
     model[2].weight.requires_grad_(False)
-    names, weight = list(dict(model.named_parameters())), TILES.quantize(model[0].weight).dequantize(torch.bfloat16)
+    names, weight = (
+        list(dict(model.named_parameters())),
+        EXACT_TILES.quantize(model[0].weight).dequantize(torch.bfloat16),
+    )
     ql.freeze(model)
     ql.revert(model)
     assert (type(model[0]), list(dict(model.named_parameters()))) == (nn.Linear, names)
@@ -148,7 +162,7 @@ def test_the_fp8_data_stays_intact(plain_device, how):
 
 def test_the_state_dict_has_the_published_layout():
     model = stock_mlp()
-    tiles = TILES.quantize(model[0].weight)
+    tiles = EXACT_TILES.quantize(model[0].weight)
     ql.freeze(model)
     state = model[0].state_dict()
     assert list(state) == ["weight", "weight_scale_inv", "bias"]
@@ -177,7 +191,7 @@ def test_a_state_dict_that_does_not_fit_is_refused_even_if_not_strict(changes, m
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_reading_the_weight_dequantizes_it(plain_device, mode):
     layer, x = nn.Linear(160, 200, device=plain_device), torch.randn(3, 160, device=plain_device, requires_grad=True)
-    expected = TILES.quantize(layer.weight).dequantize()
+    expected = EXACT_TILES.quantize(layer.weight).dequantize()
     ql.freeze(layer)
     with mode():
         weight = layer.weight

@@ -42,6 +42,20 @@ def test_every_finite_16_bit_value(kernel_device, quantizer, dtype):
     check_both_ways(torch.where(values.isfinite(), values, 0).to(kernel_device), quantizer)
 
 
+@pytest.mark.parametrize("quantizer", [QUANTIZERS[1], QUANTIZERS[3]], ids=label)
+def test_fp32_scales_divide_exactly_next_to_every_tie(kernel_device, quantizer):
+    rows = 2**16 if kernel_device.type == "cuda" else 2**9
+    values = torch.arange(128, dtype=torch.uint8).view(quantizer.dtype).float()
+    values = values[values.isfinite()]
+    scale = (1 + torch.rand(rows, 1)) * torch.exp2(torch.randint(-126, 110, (rows, 1)))
+    x = torch.zeros(rows, 128)
+    x[:, 1 : len(values)] = (values[1:] + values[:-1]) / 2 * scale
+    x.view(torch.int32)[:, 1 : len(values)] += torch.randint(-1, 2, (rows, len(values) - 1), dtype=torch.int32)
+    x[:, :1] = values[-1] * scale
+    x *= torch.randn_like(x).sign()
+    assert_same_bytes(quantizer.quantize(x.to(kernel_device)), reference_quantize(x, quantizer))
+
+
 @settings(max_examples=20)
 @given(matrices(dtypes=[torch.bfloat16, torch.float32]), st.sampled_from(EACH_KIND))
 def test_random_shapes_and_magnitudes(kernel_device, x, quantizer):

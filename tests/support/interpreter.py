@@ -88,6 +88,11 @@ def repair():
             array = self.combine_fn.fn(*halves).handle.data
         return [self.to_tensor(array.squeeze(self.axis), tensor.dtype)]
 
+    def fma(self, x, y, z):
+        """The stock one rounds the product."""
+        return interpreter.TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype)
+
+    builder.create_fma = fma
     interpreter._convert_float = _cast
     interpreter._patch_lang_tensor = patch_tensor_with_index
     interpreter.ReduceOps.apply_impl = reduce_in_halves

@@ -75,6 +75,7 @@ def launches(arch):
         "quantize float32 rows and tiles": lambda: quantize_orientations(x.float(), ROWS, TILES),
         "quantize E5M2, both ways": lambda: ql.SubchannelQuantizer(dtype=e5m2.dtype).quantize_with_transpose(x),
         "quantize fp32 scales, both ways": lambda: ql.SubchannelQuantizer(pow2=False).quantize_with_transpose(x),
+        "quantize fp32 scales": lambda: ql.SubchannelQuantizer(pow2=False).quantize(x),
         "quantize width 712": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 712)),
         "quantize an odd width": lambda: ROWS.quantize_with_transpose(x.new_zeros(256, 257)),
         "quantize a gradient of stride 0": lambda: ROWS.quantize_with_transpose(x[0, 0].expand(256, 512)),

@@ -47,17 +47,17 @@ def lora_suite(rounds: int) -> Iterator[Row]:
     """The `llama` suite's model and batch, with adapters on all projections and each decoder layer compiled."""
     torch.compiler.reset()
     (model, tokens), stock_loss = llama.model_and_tokens(), llama.compiled_loss()
-    frozen, converted = llama.twin(model), llama.twin(model)
+    frozen, pow2 = llama.twin(model), llama.twin(model)
     freeze(frozen)
-    convert(converted, BlockScaling())
+    freeze(pow2, BlockScaling())
     for name, size in (("bf16", wide := _layer_bytes(model)), ("frozen", _layer_bytes(frozen))):
         yield Row("weights of the converted layers", name, size / 2**20, "MiB", size / wide, "memory")
     with_head = llama.twin(frozen)
-    convert(with_head, BlockScaling(), fuse="head")
+    convert(with_head, {"lm_head": BlockScaling()}, fuse="head")
     entrants = {
         "bf16": (stock_loss, model),
-        "converted": (stock_loss, converted),
         "frozen": (stock_loss, frozen),
+        "frozen, power-of-two scales": (stock_loss, pow2),
         "frozen, fused FP8 head": (llama.own_loss, with_head),
     }
     steps: dict[str, Call] = {

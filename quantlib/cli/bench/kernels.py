@@ -9,7 +9,7 @@ from torch import Tensor
 from quantlib.cli.bench.race import Call, Row, check, geometric_means, race
 from quantlib.formats import block_name
 from quantlib.matmul.api import explain_gemm, gemm
-from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
 
 QUANTIZE_SHAPE = (16384, 14336)
 GEMM_SHAPES = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 4096, 14336))
@@ -32,6 +32,9 @@ def quantize_suite(rounds: int) -> Iterator[Row]:
         ("1x128 alone", x, lambda tensor: (_ROWS.quantize(tensor),)),
         ("1x128 with transpose, from float32", x.float(), _ROWS.quantize_with_transpose),
         ("1x128 with transpose, pow2=False", x, SubchannelQuantizer(pow2=False).quantize_with_transpose),
+        ("1x128 alone, pow2=False", x, lambda tensor: (SubchannelQuantizer(pow2=False).quantize(tensor),)),
+        ("row with transpose", x, RowQuantizer().quantize_with_transpose),
+        ("tensor with transpose", x, TensorQuantizer().quantize_with_transpose),
     ):
         results = quantize(source)
         check(name, [q.dequantize(torch.bfloat16) for q in results], [x, x.T][: len(results)], 0.03)

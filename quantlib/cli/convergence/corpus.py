@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from quantlib.cli.arguments import UsageError
 
@@ -22,8 +22,8 @@ _END = "<end>"
 class Corpus(NamedTuple):
     """Windows of tokens, (count, context). No file is in both, and no token in two windows."""
 
-    training: Tensor
-    held_out: Tensor
+    training: np.ndarray
+    held_out: np.ndarray
     files: int
 
 
@@ -54,12 +54,12 @@ def _tokenizer(texts: list[str], vocabulary: int) -> Any:
     return tokenizer
 
 
-def _encoded(tokenizer: Any, texts: Iterator[str]) -> Iterator[Tensor]:
+def _encoded(tokenizer: Any, texts: Iterator[str]) -> Iterator[np.ndarray]:
     while batch := [text + _END for text in itertools.islice(texts, _FILES_AT_A_TIME)]:
-        yield from (torch.tensor(encoding.ids, dtype=torch.int32) for encoding in tokenizer.encode_batch(batch))
+        yield from (np.array(encoding.ids, np.int32) for encoding in tokenizer.encode_batch(batch))
 
 
-def _take(files: Iterator[Tensor], tokens: int) -> list[Tensor]:
+def _take(files: Iterator[np.ndarray], tokens: int) -> list[np.ndarray]:
     taken = []
     while tokens > 0 and (file := next(files, None)) is not None:
         taken.append(file)
@@ -80,7 +80,7 @@ def build(tokens: int, held_out_tokens: int, context: int, vocabulary: int) -> C
             "--tokens, or install more packages, such as scipy and pandas."
         )
 
-    def windows(parts: list[Tensor], count: int) -> Tensor:
-        return torch.cat(parts)[: count // context * context].view(-1, context)
+    def windows(parts: list[np.ndarray], count: int) -> np.ndarray:
+        return np.concatenate(parts)[: count // context * context].reshape(-1, context)
 
     return Corpus(windows(training, tokens), windows(held_out, held_out_tokens), len(training))

@@ -109,15 +109,17 @@ def _optimizer(model: Any, steps: int) -> tuple[torch.optim.Optimizer, Any]:
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
 
-def train(plan: Plan, corpus: Corpus) -> Run:
-    model, steps, held_out = _model(plan), len(corpus.training) // BATCH, corpus.held_out.to(DEVICE, torch.long)
+def train(corpus: Corpus, plan: Plan, line: int) -> Run:
+    """`line` is that of its progress bar."""
+    model, steps = _model(plan), len(corpus.training) // BATCH
+    training, held_out = (torch.tensor(windows, dtype=torch.long, device=DEVICE) for windows in corpus[:2])
     order = torch.randperm(steps * BATCH, generator=torch.Generator().manual_seed(plan.seed))
-    batches = corpus.training[order].to(DEVICE, torch.long).view(steps, BATCH, -1)
+    batches = training[order].view(steps, BATCH, -1)
     head = None if "head" in plan.fuse else torch.compile(_stock_head, fullgraph=True, dynamic=False)
     (optimizer, schedule), earlier_gemms = _optimizer(model, steps), launches.total()
     evaluations = {steps * count // _EVALUATIONS for count in range(1, _EVALUATIONS + 1)}
     losses, curve = [], []
-    for step, tokens in enumerate(tqdm(batches, desc=plan.name, unit="step", mininterval=2), 1):
+    for step, tokens in enumerate(tqdm(batches, desc=plan.name, unit="step", mininterval=2, position=line), 1):
         loss = _loss(model, tokens, head)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
