@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?=
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test compile lint docs sanitize
+.PHONY: demo test accuracy compile lint docs sanitize
 
 demo: $(VENV)/installed-base
 	$(RUN) -m quantlib demo $(ARGS)
@@ -13,7 +13,12 @@ demo: $(VENV)/installed-base
 test: export MALLOC_MMAP_MAX_ = 0
 test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 test: $(VENV)/installed-test
-	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal --ignore tests/test_offline_compile.py $(ARGS)
+	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal --ignore tests/test_offline_compile.py \
+		-m "not slow" $(ARGS)
+
+# Downloads two small published models, and checks their loss in FP8.
+accuracy: $(VENV)/installed-test
+	$(RUN) -m pytest -q -rs -m slow
 
 # Compiles every kernel for each GPU, with none present. For less: make compile ARGS="sm_90 -k gemm"
 compile: $(VENV)/installed-test

@@ -14,7 +14,7 @@ from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip, check_model, listed
 from quantlib.modules.survey import Survey
 from quantlib.modules.swap import FusedAttention, FusedHead, FusedMLP, FusedTriangle, replacements, swap_class
-from quantlib.modules.thaw import frozen_classes, note_in_config, thaw
+from quantlib.modules.thaw import frozen_classes, note_in_config, thaw, warn_if_part
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 
 # Each kind of swapped class that `revert` undoes, and the attributes that go with it.
@@ -117,6 +117,7 @@ def revert(model: nn.Module) -> None:
     if frozen := [module for module in model.modules() if isinstance(module, Frozen)]:
         thaw(frozen)
         note_in_config(model)
+        warn_if_part("revert", model)
     for module in model.modules():
         if type(module) in stock:
             for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):

@@ -12,7 +12,7 @@ from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip
 from quantlib.modules.survey import Survey
 from quantlib.modules.swap import replacements
-from quantlib.modules.thaw import freeze_obstacle, install, note_in_config
+from quantlib.modules.thaw import freeze_obstacle, install, note_in_config, warn_if_part
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
 from quantlib.recipes.recipe import Recipe
 
@@ -52,6 +52,7 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
             if type(layer) is type(first):
                 layer.weight_bytes, layer.weight_scale_bits = first.weight_bytes, first.weight_scale_bits
     note_in_config(model)
+    warn_if_part("freeze", model)
     return apply(selection, ())
 
 

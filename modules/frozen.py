@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCK, E4M3, TILE, WIDE_DTYPES
+from quantlib.formats import E4M3, TILE, WIDE_DTYPES
 from quantlib.library import refuse_double_backward
 from quantlib.modules.linear import Linear, checked_dtype
 from quantlib.modules.products import Form, Operand, forms, operands, product
@@ -17,7 +17,7 @@ from quantlib.quantize.quantizer import Quantizer
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.presets import BlockScaling
 from quantlib.recipes.recipe import Recipe
-from quantlib.tensor import buffer_shapes, ceil_div, matrix_shape
+from quantlib.tensor import matrix_shape
 
 DEFAULT_RECIPE = BlockScaling()
 # A model that was not trained in FP8 depends on its largest values, which an fp32 scale keeps exact.
@@ -80,9 +80,8 @@ class _FrozenProduct(torch.autograd.Function):
 
 def stored_parts(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """An (out, in) weight and its scales as integers, which casts and mixed-precision policies pass over."""
-    padded = scale.new_ones(buffer_shapes(data.shape[0], data.shape[1], TILE)[1], dtype=torch.float32)
-    padded[:, : scale.shape[1]] = scale
-    return data.detach().view(torch.uint8).contiguous(), padded.to(data.device).view(torch.int32)
+    scale = scale.detach().to(data.device, torch.float32, copy=True).contiguous()
+    return data.detach().view(torch.uint8).contiguous(), scale.view(torch.int32)
 
 
 class Frozen(nn.Module):
@@ -134,8 +133,7 @@ class Frozen(nn.Module):
 
     @property
     def weight_scale_inv(self) -> Tensor:
-        steps = ceil_div(self.weight_bytes.shape[1], BLOCK)
-        return self._oriented(self.weight_scale_bits.view(torch.float32)[:, :steps])
+        return self._oriented(self.weight_scale_bits.detach().view(torch.float32))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "weight_scale_inv"):
@@ -153,8 +151,9 @@ class Frozen(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._oriented(self.weight_bytes.detach()).contiguous().view(E4M3)
-        destination[prefix + "weight_scale_inv"] = self.weight_scale_inv.clone(memory_format=torch.contiguous_format)
+        """Both are views, since a distributed checkpoint loads into them."""
+        destination[prefix + "weight"] = self._oriented(self.weight_bytes.detach().view(E4M3))
+        destination[prefix + "weight_scale_inv"] = self.weight_scale_inv
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in _STORED:
             del destination[prefix + name]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantlib.formats import check_wide
+from quantlib.formats import FP8_DTYPES, check_wide
 from quantlib.library import refuse_double_backward
 from quantlib.modules.products import forms, operands, to_saved
 from quantlib.modules.projection import gradients, output, projection_of
@@ -78,6 +78,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear_under(active_recipe(None, linear), x, weight, bias)
 
 
+def refuse_fp8_weight(state_dict: Any, prefix: str) -> None:
+    """PyTorch would cast it, and with `strict=False` pass over its scales."""
+    if getattr(state_dict.get(prefix + "weight"), "dtype", None) in FP8_DTYPES:
+        raise TypeError(
+            f"load_state_dict: {prefix}weight is FP8, and means nothing without its scales. Call quantlib.freeze on "
+            "the model first, or load a folder with quantlib.load_fp8."
+        )
+
+
 class Linear(nn.Linear):
     """An `nn.Linear` that runs in FP8 inside `fp8_recipe`, or wherever it is called if it has a bound `recipe`.
 
@@ -102,6 +111,10 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear_under(active_recipe(self.recipe, self), input, self.weight, self.bias)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        refuse_fp8_weight(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, fp8={self.recipe or 'inside fp8_recipe'}"

@@ -29,6 +29,12 @@ def backward_without_trace(loss: Tensor) -> None:
         loss.backward()
 
 
+def _in_larger_memory(grad: Tensor) -> bool:
+    """As in a bucket of DistributedDataParallel, which writes there even after `.grad` is taken away."""
+    plain = type(grad) is Tensor and grad.layout == torch.strided
+    return plain and (grad._is_view() or grad.untyped_storage().nbytes() > grad.nbytes)
+
+
 def _leaves(loss: Tensor) -> list[Tensor]:
     seen: set[Any] = {None}
     nodes: list[Any] = [loss.grad_fn]
@@ -49,6 +55,8 @@ def _gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
             if leaf.grad is not None:  # Keeping the new one beside it would double the gradients' memory.
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None)))
             stack.callback(setattr, leaf, "grad", leaf.grad)
+            if leaf.grad is not None and _in_larger_memory(leaf.grad):
+                stack.callback(leaf.grad.detach().copy_, leaf.grad.detach().clone())
             leaf.grad = None
         yield
 

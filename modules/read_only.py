@@ -17,7 +17,8 @@ from quantlib.errors import UnsupportedError
 def refuse_write(*_: object) -> NoReturn:
     raise UnsupportedError(
         "A frozen FP8 weight cannot be changed, as by merging an adapter into it: the error of quantizing it again can "
-        "exceed the update. Keep the adapter separate, or call quantlib.revert(model) first to get 16-bit weights."
+        "exceed the update. Call quantlib.revert(model) first, to get 16-bit weights; or serve the adapter unmerged. "
+        "PEFT may already have merged layers that are not frozen, so use an adapter that was saved before this call."
     )
 
 

@@ -1,6 +1,7 @@
 """Turns a layer into a frozen one and back, in place."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -83,20 +84,19 @@ def thaw(layers: list[Frozen]) -> None:
         swap_class(layer, stock[type(layer)])
 
 
-def _pretrained_models(module: nn.Module, base: type) -> Iterator[Any]:
+def _pretrained_models(module: nn.Module) -> Iterator[Any]:
     """The outermost ones, since those inside them may share their config."""
-    if isinstance(module, base):
+    if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
         yield module
     else:
         for child in module.children():
-            yield from _pretrained_models(child, base)
+            yield from _pretrained_models(child)
 
 
 def note_in_config(model: nn.Module) -> None:
     """Keep each Hugging Face config true, or what `save_pretrained` writes would load without its scales."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     linear = tuple(replacements())
-    for owner in _pretrained_models(model, base) if base else ():
+    for owner in _pretrained_models(model):
         layers = {name: layer for name, layer in owner.named_modules() if isinstance(layer, linear)}
         left = [name for name, layer in layers.items() if not isinstance(layer, Frozen)]
         if len(left) < len(layers):
@@ -104,3 +104,14 @@ def note_in_config(model: nn.Module) -> None:
             owner.config.quantization_config = quantization_config(names)
         elif getattr(owner, "hf_quantizer", None) is None:
             vars(owner.config).pop("quantization_config", None)
+
+
+def warn_if_part(caller: str, model: nn.Module) -> None:
+    """Nothing leads from a part of a Hugging Face model to the whole, whose config is then out of date."""
+    theirs = any(type(module).__module__.startswith("transformers.models.") for module in model.modules())
+    if theirs and not any(_pretrained_models(model)):
+        warnings.warn(
+            f"{caller}: this is only a part of a Hugging Face model, whose config must say which weights are FP8. "
+            "What its save_pretrained writes would load without the scales, so export it with quantlib.save_fp8.",
+            stacklevel=3,
+        )

@@ -97,7 +97,8 @@ class QuantizedTensor:
     def from_parts(cls, data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
         """Check and copy FP8 `data` and its multipliers, which keep their exact values.
 
-        `block` is (1, 128), (128, 128), (1, -1) for rows or (-1, -1) for the tensor. A size may stand for its -1.
+        `block` is (1, 128), (128, 128), (1, -1) for rows or (-1, -1) for the tensor. A size may stand for its -1,
+        but one that gives either of the first two is read as that.
         """
         caller = "QuantizedTensor.from_parts"
         if not isinstance(data, Tensor) or data.dtype not in FP8_DTYPES:

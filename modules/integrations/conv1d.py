@@ -1,10 +1,12 @@
 """GPT-2's `Conv1D`: a linear layer whose weight is stored as (in, out)."""
 
+from typing import Any
+
 from torch import Tensor
 from transformers import pytorch_utils
 
 from quantlib.modules.frozen import Frozen
-from quantlib.modules.linear import linear_under
+from quantlib.modules.linear import linear_under, refuse_fp8_weight
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
 
@@ -15,6 +17,10 @@ class Conv1D(pytorch_utils.Conv1D):
     def forward(self, x: Tensor) -> Tensor:
         recipe = active_recipe(self.recipe, self)
         return super().forward(x) if recipe is None else linear_under(recipe, x, self.weight.t(), self.bias)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        refuse_fp8_weight(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}, fp8={self.recipe or 'inside fp8_recipe'})"

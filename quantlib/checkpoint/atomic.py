@@ -66,6 +66,11 @@ def folder_draft(folder: Path, superseded: Callable[[str], object], last: str) -
             _sync(folder)
 
 
+def awaits(folder: Path, last: str) -> bool:
+    """Whether a first write to `folder` was killed while it moved its files in."""
+    return (folder / _WORK / "new" / last).exists() and not (folder / last).exists()
+
+
 @contextlib.contextmanager
 def _workplace(work: Path, destination: Path) -> Iterator[Path]:
     """An empty folder that only this process uses, and that is gone after the block."""

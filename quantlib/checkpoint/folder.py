@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from quantlib.checkpoint.atomic import folder_draft
+from quantlib.checkpoint.atomic import awaits, folder_draft
 from quantlib.checkpoint.storage import TensorFile, write_tensors
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -99,12 +99,40 @@ def _read_index(folder: Path) -> dict[str, str]:
     return index
 
 
+def holds_model(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / INDEX).exists()
+
+
+def _check_replaceable(folder: Path, config: dict[str, Any], shards: set[str]) -> None:
+    """An FP8 model can be made again, but the weights that it is made from cannot."""
+    old = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    files = [path for path in folder.glob("*.safetensors") if path.name in shards or _WEIGHT_FILES.fullmatch(path.name)]
+    # A first write that was killed leaves weights without a config.
+    if files and not old.get("quantization_config") and not awaits(folder, CONFIG):
+        raise FileExistsError(
+            f"{folder} holds a model that is not quantized, which would be lost. Name another folder."
+        )
+    if not files and "model_type" not in old and not old.keys() <= config.keys():
+        raise FileExistsError(
+            f"{folder / CONFIG} is not a model's, and would be lost. Move it, or name another folder."
+        )
+
+
+def _indexed_shards(folder: Path) -> set[str]:
+    try:
+        return {name for name in _read_index(folder).values() if name.endswith(".safetensors")}
+    except (OSError, ValueError):  # No model, or a damaged one.
+        return set()
+
+
 @contextlib.contextmanager
 def write_model(
     folder: Path, config: dict[str, Any], groups: Iterable[dict[str, Tensor]], shard_bytes: int
 ) -> Iterator[Path]:
     """Replace the model in `folder`, all at once. Yields the draft, after the weights, for any more files."""
-    with folder_draft(folder, _WEIGHT_FILES.fullmatch, last=CONFIG) as draft:
+    shards = _indexed_shards(folder)
+    _check_replaceable(folder, config, shards)
+    with folder_draft(folder, lambda name: name in shards or _WEIGHT_FILES.fullmatch(name), last=CONFIG) as draft:
         write_json(config, draft / CONFIG)
         _write_shards(groups, draft, shard_bytes)
         yield draft

@@ -24,10 +24,25 @@ from quantlib.errors import UnsupportedError
 
 Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
+_OLDEST = (5, 17)
+
+
+def _check_release() -> None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+        raise UnsupportedError(
+            "FP8 folders need transformers {}.{} or later, not {}. Run `pip install -U transformers`.".format(
+                *_OLDEST, version
+            )
+        )
+
 
 def is_pretrained(model: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(model, library.PreTrainedModel)
+    if library is None or not isinstance(model, library.PreTrainedModel):
+        return False
+    _check_release()
+    return True
 
 
 def group_keys(model: Any, stored: Collection[str], own: Collection[str]) -> list[tuple[list[str], str | Conversion]]:

@@ -41,6 +41,8 @@ def load_fp8(
         raise UnsupportedError("load_fp8: the model has PEFT adapters. Load the base model first, and then add them.")
     if device is not None and torch.empty(0, device=device).is_meta:
         raise ValueError("load_fp8: device is meta, which holds no values. Name a real device, or leave it unset.")
+    if any(tensor.is_inference() for tensor in model.parameters()) and not torch.is_inference_mode_enabled():
+        raise ValueError("load_fp8: the model was built under inference_mode. Load it there too, or build it outside.")
     layout.check_config(read_config(folder), folder / CONFIG)
     with open_weights(folder) as files, torch.no_grad():
         _Load(model, files, device, strict).run()

@@ -1,5 +1,6 @@
 """`save_fp8`."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.checkpoint import hugging_face
-from quantlib.checkpoint.export import Plan, entries, make_plan, quantized
+from quantlib.checkpoint.export import Plan, check_finite, entries, make_plan, quantized
 from quantlib.checkpoint.folder import CONFIG, SHARD_BYTES, read_json, write_model
 from quantlib.checkpoint.layout import SCALE, listing
 from quantlib.checkpoint.routes import Route, match, mismatch
@@ -21,7 +22,7 @@ from quantlib.modules.frozen import Frozen
 from quantlib.modules.integrations.fp8_config import quantization_config
 from quantlib.modules.selection import Predicate, Selection, Skip
 from quantlib.modules.swap import replacements
-from quantlib.quantize.quantizer import BlockQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
 
 
 def save_fp8(
@@ -96,10 +97,17 @@ def _config(model: nn.Module, folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
 
 
+def _quantizer_for(layer: nn.Module | None) -> Quantizer:
+    """Experts, and layers with row or tensor scales, have never run with the layout's blocks."""
+    if layer is not None:
+        with contextlib.suppress(UnsupportedError):
+            return weight_quantizer(layer)
+    return BlockQuantizer(pow2=False)
+
+
 def _groups(
     model: nn.Module, slots: Mapping[str, Slot], routes: list[Route], plan: Plan
 ) -> Iterator[dict[str, Tensor]]:
-    for_experts = BlockQuantizer(pow2=False)  # They have not run in FP8.
     for sources, targets, convert in routes:
         if isinstance(layer := plan.layers.get(sources[0]), Frozen):
             state = layer.state_dict()
@@ -109,6 +117,8 @@ def _groups(
         tensors = {sources[0]: own[targets[0]]} if convert is None else hugging_face.as_published(model, own)
         for key in sources:
             if key in plan.layers:
-                yield quantized(key, tensors[key], for_experts if layer is None else weight_quantizer(layer))
+                yield quantized(key, tensors[key], _quantizer_for(layer))
             else:
+                if key.endswith("weight") and tensors[key].is_floating_point():
+                    check_finite(key, tensors[key])
                 yield {key: tensors[key]}

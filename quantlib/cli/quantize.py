@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from quantlib.checkpoint import hugging_face, layout
 from quantlib.checkpoint.export import Plan, check_finite, make_plan, quantized
-from quantlib.checkpoint.folder import CONFIG, SHARD_BYTES, open_weights, read_config, write_model
+from quantlib.checkpoint.folder import CONFIG, INDEX, SHARD_BYTES, holds_model, open_weights, read_config, write_model
 from quantlib.checkpoint.routes import match, mismatch
 from quantlib.checkpoint.slots import find_slots
 from quantlib.checkpoint.storage import TensorFile
@@ -26,9 +26,10 @@ from quantlib.quantize.quantizer import BlockQuantizer
 from quantlib.target import target_of, triton_refusal
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".tflite")
-_NOT_COPIED = (*_WEIGHTS, ".gguf", ".index.json")
+_NOT_COPIED = (*_WEIGHTS, ".gguf", ".index.json", "adapter_config.json")
 # These belong to the model and replace the destination's. Any other file there, such as a README, is the user's.
 _MODEL_FILES = (".json", ".jinja", ".model", ".spm", ".tiktoken", ".codes", "merges.txt", "vocab.txt")
+_TOKENIZER_FILES = ("*token*.json", "chat_template.*", "*.model", "merges.txt", "vocab.*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +62,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     config = read_config(source)
     if destination.exists() and destination.samefile(source):
         raise UsageError(f"{destination} is the source, whose weights would be lost. Name another DESTINATION.")
+    _check_old_tokenizer(source, destination)
     with open_weights(source) as files:
         stored = {key: file.describe(key) for key, file in files.items()}
         if layout.declared_quantization(config) or any(map(layout.is_fp8, stored.values())):
@@ -72,7 +74,7 @@ def _convert(arguments: argparse.Namespace) -> None:
             groups = _groups(files, plan, BlockQuantizer(pow2=arguments.scales == "pow2"), device, progress)
             with write_model(destination, config, groups, arguments.shard_size * 10**6) as draft:
                 after = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
-                passed_over = _copy_other_files(source, draft, destination)
+                passed_over = _copy_other_files(source, draft, destination, {file.path for file in files.values()})
     print(
         f"Wrote {destination}: {len(plan.layers):,} of {len(stored):,} tensors in FP8, "
         f"{after / 1e6:,.1f} MB from {before / 1e6:,.1f} MB."
@@ -82,6 +84,17 @@ def _convert(arguments: argparse.Namespace) -> None:
         print(f"Not copied: {', '.join(passed_over)}.")
     for caution in plan.cautions:
         print(f"Note: {caution}", file=sys.stderr)
+
+
+def _check_old_tokenizer(source: Path, destination: Path) -> None:
+    old = (
+        {path.name for glob in _TOKENIZER_FILES for path in destination.glob(glob)} if holds_model(destination) else ()
+    )
+    if stale := sorted(name for name in old if not (source / name).exists()):
+        raise UsageError(
+            f"{destination} has {', '.join(stale)} from its old model, which would change the new one's tokenizer. "
+            "Move them away, or name another DESTINATION."
+        )
 
 
 def _choose_device(requested: str | None) -> str:
@@ -126,14 +139,16 @@ def _groups(
         progress.update(tensor.nbytes)
 
 
-def _copy_other_files(source: Path, draft: Path, destination: Path) -> list[str]:
+def _copy_other_files(source: Path, draft: Path, destination: Path, converted: set[Path]) -> list[str]:
     """Returns what a user might miss."""
     passed_over = []
     for path in sorted(source.iterdir()):
         name = path.name
-        if name.startswith(".") or name.endswith(_NOT_COPIED) or name == CONFIG:
+        if name.startswith(".") or name in (CONFIG, INDEX) or path in converted:
             continue
-        if path.is_file() and (name.endswith(_MODEL_FILES) or not (destination / name).exists()):
+        if name.endswith(_NOT_COPIED):
+            passed_over.append(name)
+        elif path.is_file() and (name.endswith(_MODEL_FILES) or not (destination / name).exists()):
             shutil.copyfile(path, draft / name)
         elif path.resolve() != destination.resolve():
             passed_over.append(f"{name} (already there)" if path.is_file() else f"{name}/")

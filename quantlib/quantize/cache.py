@@ -4,17 +4,18 @@ They are found by address, since that is all that a compiled graph's op knows of
 of an op's result, so a graph never sees what is kept here: it hands the GEMM's op a `Deferred` weight instead.
 """
 
-import weakref
+import threading
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantlib.quantize.op import quantize_buffers
 from quantlib.quantize.quantizer import Quantizer
 
 _C: Any = torch._C
+_DATA: Any = Tensor.data
 
 
 class Deferred(NamedTuple):
@@ -40,26 +41,11 @@ class _Entry:
         # The alias holds the memory, so that no other tensor can come to have this address.
         self.weight, self.alias, self.stream = weight, weight.detach(), _stream(weight)
         self.buffers: dict[Hashable, list[Tensor]] = {}
-        self.version = self._version()
-        self.gradient: tuple[weakref.ref[Tensor], int] | None = None
-
-    def _version(self) -> int:
-        return 0 if self.weight.is_inference() else self.weight._version
-
-    def note_gradient(self) -> None:
-        grad = self.weight.grad
-        self.gradient = None if grad is None else (weakref.ref(grad), grad._version)
-
-    def _gradient_was_used(self) -> bool:
-        """A step written by hand may change `.data`, which no version counts, but it also clears the gradient."""
-        if self.gradient is None:
-            return False
-        grad = self.weight.grad
-        return grad is None or grad is not self.gradient[0]() or grad._version != self.gradient[1]
+        self.version = weight._version
 
     def current_buffers(self) -> dict[Hashable, list[Tensor]]:
-        if self.version != self._version() or self._gradient_was_used():
-            self.buffers, self.version, self.gradient = {}, self._version(), None
+        if self.version != self.weight._version:
+            self.buffers, self.version = {}, self.weight._version
         return self.buffers
 
 
@@ -74,22 +60,49 @@ class Cache:
         """Forget what is kept, and from now on keep these."""
         self.entries = {weight.data_ptr(): _Entry(weight) for weight in weights}
 
-    def note_gradient(self, weight: Tensor) -> None:
+    def forget(self, weight: Tensor) -> None:
         if entry := self.entries.get(weight.data_ptr()):
-            entry.note_gradient()
+            entry.buffers = {}
+
+
+def _forget(parameter: nn.Parameter) -> None:
+    if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
+        for cache in scopes.caches:
+            cache.forget(parameter)
+
+
+def _get_data(parameter: nn.Parameter) -> Tensor:
+    _forget(parameter)
+    return _DATA.__get__(parameter)
+
+
+def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
+    _forget(parameter)
+    _DATA.__set__(parameter, value)
 
 
 class _Scopes:
+    """While any is open, taking a parameter's `.data` counts as writing to it.
+
+    No version counts such a write, and it is how PEFT merges and how optimizers are written by hand.
+    """
+
     def __init__(self) -> None:
         self.caches: list[Cache] = []
         self.any_open = False  # All that a compiled graph depends on.
+        self._lock = threading.Lock()
 
     def open(self, cache: Cache) -> None:
-        self.caches, self.any_open = [*self.caches, cache], True
+        with self._lock:
+            self.caches, self.any_open = [*self.caches, cache], True
+            nn.Parameter.data = property(_get_data, _set_data)  # type: ignore[assignment]
 
     def close(self, cache: Cache) -> None:
-        self.caches = [other for other in self.caches if other is not cache]
-        self.any_open = bool(self.caches)
+        with self._lock:
+            self.caches = [other for other in self.caches if other is not cache]
+            self.any_open = bool(self.caches)
+            if not self.any_open:
+                del nn.Parameter.data
 
 
 scopes = _Scopes()

@@ -1,13 +1,13 @@
 """`torch.ops.quantlib.repack`: stored FP8 tiles, or their transpose, in the GEMM's layout. No value changes.
 
-The stored form is unpadded bytes, since padding 576 columns to 640 would cost a ninth of the memory, and the scale
-buffer of a `QuantizedTensor`.
+The stored bytes and scales are unpadded: padding 576 columns to 640 would cost a ninth more memory.
 """
 
 import functools
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.formats import E4M3, TILE, Scheme
@@ -15,7 +15,7 @@ from quantlib.launch import REMEMBERED_LAUNCHES, Layout, allocate
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.quantize.op import check_target, layout_of
 from quantlib.target import Target, target_of
-from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div, pack
+from quantlib.tensor import QuantizedTensor, buffer_shapes, pack
 
 _TILES = Scheme(TILE, E4M3, True).name
 
@@ -25,7 +25,7 @@ def _layout(shape: torch.Size, transposed: bool) -> Layout:
 
 
 def reference(stored: Tensor, scale: Tensor, transposed: bool) -> QuantizedTensor:
-    data, scale = stored.view(E4M3), scale[:, : ceil_div(stored.shape[1], TILE[1])]
+    data = stored.view(E4M3)
     return pack(data.t(), scale.t(), TILE) if transposed else pack(data, scale, TILE)
 
 
@@ -58,7 +58,10 @@ _op = define_op("repack(Tensor stored, Tensor scale, bool transposed, Tensor? af
 def repack(stored: Tensor, scale: Tensor, transposed: bool = False, after: Tensor | None = None) -> QuantizedTensor:
     """It copies only if it must. `after` is not read: it keeps a compiler from making the copy early and saving it."""
     rows, columns = stored.shape
-    if not transposed and buffer_shapes(rows, columns, TILE)[0] == (rows, columns):
+    data_shape, (_, stride) = buffer_shapes(rows, columns, TILE)
+    if not transposed and data_shape == (rows, columns):
+        if stride != scale.shape[1]:
+            scale = F.pad(scale, (0, stride - scale.shape[1]), value=1.0)
         return QuantizedTensor(stored.view(E4M3).contiguous(), scale.contiguous(), (rows, columns), TILE)
     data, scale = (_op if needs_dispatcher(stored, scale) else _run)(stored, scale, transposed, after)
     return QuantizedTensor(data, scale, (columns, rows) if transposed else (rows, columns), TILE)

@@ -7,7 +7,6 @@ import triton.language as tl
 from quantlib.launch import Launch
 from quantlib.quantize.primitives import (
     ROW_MULTIPLE,
-    TILE_SCALE_MULTIPLE,
     load_tile,
     round_up,
     store_data,
@@ -33,7 +32,7 @@ def repack_kernel(
     sizes = rows, column_groups, column_groups, 1
     x, row_block, step, columns = load_tile(source, tl.program_id(0), sizes, GROUP, WAYS)
     rows = rows.to(tl.int64)
-    scale = tl.load(source_scales + row_block * round_up(tl.cdiv(columns, 128), TILE_SCALE_MULTIPLE) + step)
+    scale = tl.load(source_scales + row_block * tl.cdiv(columns, 128) + step)
     if TRANSPOSED:
         x, row_block, step, rows, columns = tl.trans(x), step, row_block, columns, rows
     ROW_WAYS: tl.constexpr = 1 if TRANSPOSED else WAYS

@@ -31,7 +31,9 @@ def assert_tidy(folder):
 
 def write(folder, version, shards):
     groups = ({f"w{index}": torch.full((2,), version)} for index in range(shards))
-    with write_model(folder, {"version": version}, groups, shard_bytes=1):
+    with write_model(
+        folder, {"version": version, "quantization_config": {"quant_method": "fp8"}}, groups, shard_bytes=1
+    ):
         pass
 
 

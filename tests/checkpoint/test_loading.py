@@ -217,3 +217,13 @@ def test_an_fp8_tensor_outside_a_linear_layer_is_dequantized_with_a_warning(tmp_
     with pytest.warns(UserWarning, match="weight load dequantized"):
         load_fp8(table := nn.Embedding(192, 130), write_folder(tmp_path, tensors))
     assert torch.equal(table.weight, expanded(*tensors.values()))
+
+
+def test_a_model_from_inference_mode_loads_only_there(tmp_path):
+    with torch.inference_mode():
+        model = network()
+    with pytest.raises(ValueError, match="built under inference_mode"):
+        load_fp8(model, write_folder(tmp_path, tensors := network_tensors()))
+    with torch.inference_mode():
+        load_fp8(model, tmp_path)
+    assert_same_tensors(model.state_dict(), tensors)

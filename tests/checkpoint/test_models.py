@@ -77,7 +77,8 @@ def test_it_warns_of_layers_that_transformers_keeps_out_of_fp8(tmp_path):
 
 def test_keys_as_in_gpt2s_own_file(tmp_path):
     ql.freeze(model := language_model("gpt2"))
-    tensors = model.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}
+    tensors = {key: tensor.contiguous() for key, tensor in model.transformer.state_dict().items()}
+    tensors["h.0.attn.bias"] = torch.ones(1, 1, 4, 4)
     load_fp8(loaded := language_model("gpt2"), write_folder(tmp_path, tensors))
     assert_same_tensors(loaded.state_dict(), model.state_dict())
 

@@ -90,3 +90,26 @@ def test_what_cannot_be_saved_is_named_and_nothing_is_written(tmp_path):
         with pytest.raises(error, match=message):
             save_fp8(model, tmp_path, **options)
         assert not list(tmp_path.iterdir())
+
+
+def test_a_model_with_row_scales_is_stored_as_a_stock_one_is(tmp_path):
+    save_fp8(model := network(), tmp_path / "stock")
+    ql.convert(model, ql.RowScaling())
+    save_fp8(model, tmp_path / "rows")
+    assert_same_tensors(stored_in(tmp_path / "rows"), stored_in(tmp_path / "stock"))
+
+
+def test_a_weight_that_stays_wide_must_be_finite_too(tmp_path):
+    (model := network())[3].weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"3\.weight holds inf or NaN"):
+        save_fp8(model, tmp_path, skip="3")
+
+
+def test_old_shards_go_whatever_their_names(tmp_path):
+    save_fp8(network(), tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "layers-0.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"0.bias": "layers-0.safetensors"}})
+    )
+    save_fp8(network(), tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}

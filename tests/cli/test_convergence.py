@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -41,11 +42,18 @@ def test_the_command_trains_four_models_and_writes_their_curves(monkeypatch, cap
     text = corpus.build(800, 80, 20, 257)
     monkeypatch.setattr(corpus, "build", lambda *_: text)
     monkeypatch.setattr(convergence, "_check_machine", lambda: "CPU")
+    command, file = ["convergence", "--output", str(tmp_path / "out")], tmp_path / "out/convergence.json"
     with torch.compiler.set_stance("force_eager"):
-        assert main(["convergence", "--jobs", "1", "--output", str(tmp_path / "out")]) == 0
-    runs = json.loads((tmp_path / "out/convergence.json").read_text())["runs"]
-    # Ten steps of seven layers, and ten evaluations; the head adds two products to a step.
-    assert [run["fp8_gemms"] for run in runs] == [0, 0, 10 * 21 + 10 * 7, 10 * 23 + 10 * 7]
+        assert main([*command, "--resume"]) == 1
+        assert main(command) == 0
+        whole = json.loads(file.read_text())
+        file.write_text(json.dumps(whole | {"runs": whole["runs"][:3]}))
+        with mock.patch.object(pretraining, "train", wraps=pretraining.train) as train:
+            assert (main([*command, "--resume"]), train.call_count, json.loads(file.read_text())) == (0, 1, whole)
+        file.write_text(json.dumps(whole | {"files": 1}))
+        assert main([*command, "--resume"]) == 1
+    runs = whole["runs"]
+    assert [run["fp8_gemms"] for run in runs] == [0, 0, 3 * 7, 3 * 7 + 2]
     assert all(run["losses"][-1] < run["losses"][0] and run["held_out"][-1][0] == 800 for run in runs)
     assert runs[1]["losses"][0] != runs[0]["losses"][0] == pytest.approx(runs[2]["losses"][0], rel=1e-3)
     assert f"{runs[3]['held_out'][-1][1]:.4f}" in capsys.readouterr().out

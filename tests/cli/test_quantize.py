@@ -1,6 +1,7 @@
 """`python -m quantlib quantize`."""
 
 import json
+import sys
 import weakref
 from pydoc_data.topics import topics
 from unittest import mock
@@ -88,7 +89,7 @@ def test_it_copies_the_tokenizer_and_keeps_the_users_files(quantize, source, tmp
         (result / name).write_text("the user's")
     status, output, _ = quantize(source, result)
     assert status == 0
-    assert "Not copied: README.md (already there), onnx/." in output
+    assert "Not copied: README.md (already there), onnx/, other.safetensors, pytorch_model.bin." in output
     contents = {path.name: path.read_bytes() for path in result.iterdir()}
     assert contents.pop("generation_config.json") == (source / "generation_config.json").read_bytes()
     del contents["config.json"], contents["model.safetensors"]
@@ -168,21 +169,51 @@ def test_bad_places_are_refused(quantize, source, tmp_path):
         assert "Use --device cpu" in quantize(source, tmp_path / "result", "--device", "cuda")[2]
 
 
-def test_gpt2_stays_near_its_loss_and_gives_the_logits_of_converting_in_memory(quantize, tmp_path, plain_device):
-    """So few tokens cannot resolve 1%; docs/checkpoints.md has the figures from more."""
-    hub, name = pytest.importorskip("huggingface_hub"), "openai-community/gpt2"
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
+def test_it_keeps_what_an_old_destination_could_not_get_back(quantize, source, tmp_path):
+    language_model().save_pretrained(wide := tmp_path / "wide")
+    (project := tmp_path / "project").mkdir()
+    (project / "config.json").write_text('{"lr": 1}')
+    fp8 = tmp_path / "fp8"
+    assert quantize(source, fp8)[0] == 0
+    (fp8 / "special_tokens_map.json").write_text("{}")
+    for folder, message in ((wide, "not quantized"), (project, "not a model's"), (fp8, "special_tokens_map.json from")):
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        status, _, error = quantize(source, folder)
+        assert (status, message in error) == (1, True)
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_it_names_the_weights_that_it_leaves_behind(quantize, source, tmp_path):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (source / name).write_text("{}")
+    assert "Not copied: adapter_config.json, adapter_model.safetensors." in quantize(source, tmp_path / "result")[1]
+    assert not list((tmp_path / "result").glob("adapter*"))
+
+
+def test_an_old_transformers_is_named(quantize, source, tmp_path):
+    with mock.patch.object(sys.modules["transformers"], "__version__", "5.0.0"):
+        assert "5.17 or later, not 5.0.0" in quantize(source, tmp_path / "result")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_a_published_model_keeps_its_loss_and_gives_the_logits_of_converting_in_memory(name, quantize, tmp_path):
+    hub, files = pytest.importorskip("huggingface_hub"), ["config.json", "model.safetensors", "tokenizer.json"]
     try:
         source = hub.snapshot_download(name, allow_patterns=files, etag_timeout=10)
-        model = transformers.AutoModelForCausalLM.from_pretrained(source).to(plain_device)
+        model = transformers.AutoModelForCausalLM.from_pretrained(source)
     except OSError:
         pytest.skip(f"{name} is neither cached nor reachable")
-    assert quantize(source, tmp_path, "--device", plain_device)[0] == 0
-    load_fp8(loaded := empty_model(tmp_path), tmp_path, device=plain_device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    tokens = tokenizer(topics["objects"][:4000], return_tensors="pt").input_ids[:, :384].to(plain_device)
+    assert quantize(source, tmp_path, "--device", "cpu")[0] == 0
+    load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    manual = "\n".join(topics[name] for name in sorted(topics))[:40_000]
+    rows = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path)(manual, return_tensors="pt")
+        .input_ids[0, :6144]
+        .view(6, 1, -1)
+    )
     with torch.no_grad():
-        original, result = model(tokens, labels=tokens).loss, loaded(tokens, labels=tokens)
+        original, result = (sum(each(row, labels=row).loss for row in rows) for each in (model, loaded))
         ql.convert(model, ql.BlockScaling(pow2=False))
-        assert torch.equal(result.logits, model(tokens).logits)
-    assert 0 < abs(result.loss / original - 1) < 0.02
+        assert torch.equal(loaded(rows[0]).logits, model(rows[0]).logits)
+    assert 0 < abs(result / original - 1) < 0.01

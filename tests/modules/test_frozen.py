@@ -188,6 +188,22 @@ def test_a_state_dict_that_does_not_fit_is_refused_even_if_not_strict(changes, m
     assert_all_equal(fp8_state(frozen)[:2], before)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_in_place(tmp_path):
+    import torch.distributed.checkpoint as distributed
+
+    (_, saved), (_, model) = twins(recipe=ql.BlockScaling(pow2=False)), twins()
+    distributed.save(saved.state_dict(), checkpoint_id=tmp_path)
+    distributed.load(model.state_dict(), checkpoint_id=tmp_path)
+    assert_all_equal(fp8_state(model), fp8_state(saved))
+
+
+def test_a_layer_that_is_only_converted_refuses_fp8_values():
+    converted, frozen = twins()
+    with pytest.raises(TypeError, match=r"0\.weight is FP8.*freeze"):
+        converted.load_state_dict(frozen.state_dict(), strict=False)
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_reading_the_weight_dequantizes_it(plain_device, mode):
     layer, x = nn.Linear(160, 200, device=plain_device), torch.randn(3, 160, device=plain_device, requires_grad=True)

@@ -391,3 +391,15 @@ def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
 def test_misuse_names_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(*small_model())
+
+
+def test_gradients_in_the_buckets_of_ddp_stay(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8), gradient_as_bucket_view=True)
+        model(torch.randn(4, 8)).sum().backward()
+        before = [parameter.grad.clone() for parameter in model.parameters()]
+        numerics_report(model, lambda: model(torch.randn(4, 8)).square().sum())
+        torch.testing.assert_close([parameter.grad for parameter in model.parameters()], before, rtol=0, atol=0)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,5 +1,4 @@
 import contextlib
-import copy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -52,17 +51,19 @@ def test_generation_on_a_thread_and_then_training(plain_device, quantized, kind,
         assert quantized.call_count == 2 * weights
 
 
-def by_hand(model, set_to_none):
+def by_hand(model, scope):
     for parameter in model.parameters():
         parameter.data -= 0.1 * parameter.grad
-    model.zero_grad(set_to_none)
+
+
+def unversioned(weight):
+    """Another tensor in the same memory."""
+    return weight.detach().data
 
 
 def from_master_copies(model, scope):
-    master = copy.deepcopy(model)
-    torch.optim.SGD(master.parameters()).step()
-    for parameter in model.parameters():
-        parameter.data.mul_(1.3)
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    unversioned(model[0].weight).mul_(1.3)
 
 
 def new_data(model, scope):
@@ -73,13 +74,13 @@ def new_data(model, scope):
 CHANGES = {
     "fused AdamW": lambda model, _: torch.optim.AdamW(model.parameters(), 0.1, fused=True).step(),
     "SGD": lambda model, _: torch.optim.SGD(model.parameters(), 0.1).step(),
-    "a step by hand": lambda model, _: by_hand(model, True),
-    "a step by hand, then zeros": lambda model, _: by_hand(model, False),
+    "a step by hand": by_hand,
+    "a write to .data": lambda model, _: model[2].weight.data.mul_(1.3),
     "master copies": from_master_copies,
     "load_state_dict": lambda model, _: model.load_state_dict(mlp().state_dict()),
     "new data": new_data,
     "a cast": lambda model, _: model.half().float(),
-    "refresh": lambda model, scope: (model[2].weight.data.mul_(1.3), scope.refresh()),
+    "refresh": lambda model, scope: (unversioned(model[2].weight).mul_(1.3), scope.refresh()),
 }
 
 
@@ -95,6 +96,19 @@ def test_no_weight_goes_stale(plain_device, change, compiled):
             after = forward(x)
     assert torch.equal(after, model(x))
     assert not torch.equal(after, before)
+
+
+def test_merging_an_adapter_inside_the_block_takes_effect():
+    peft, model = pytest.importorskip("peft"), mlp(recipe=ql.BlockScaling())
+    model, x = (
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], init_lora_weights=False)),
+        torch.ones(2, 160),
+    )
+    with ql.quantize_once(model):
+        model(x)
+        model.merge_adapter()
+        merged = model(x)
+    assert torch.equal(merged, model(x))
 
 
 def test_a_compiled_model_keeps_its_weights_too(plain_device, quantized):
@@ -141,13 +155,17 @@ def test_nothing_is_left_after_nested_blocks_and_an_error(quantized):
             pass
         raise KeyError
     model(x)
-    assert (quantized.call_count, kept(), bool(model[0].weight._post_accumulate_grad_hooks)) == (2, None, False)
+    assert (quantized.call_count, kept(), "data" in vars(torch.nn.Parameter)) == (2, None, False)
 
 
 def test_a_block_without_effect_warns():
     model = mlp()
     with pytest.warns(UserWarning, match="had no effect"), ql.quantize_once(model):
         model(torch.ones(1, 160))
+    with torch.inference_mode():
+        model = mlp(recipe=ql.BlockScaling())
+        with pytest.warns(UserWarning, match="made under inference_mode"), ql.quantize_once(model):
+            model(torch.ones(1, 160))
     with pytest.raises(TypeError, match="quantize_once: model is a generator"):
         ql.quantize_once(model.parameters())
 

@@ -10,14 +10,14 @@ from tests.support.data import TILES, assert_same_bytes, reference_quantize, var
 def test_it_equals_quantizing_in_that_orientation(kernel_device, shape):
     weight = varied(*shape)
     tiles = reference_quantize(weight, TILES)
-    stored = tiles.data.view(torch.uint8).contiguous().to(kernel_device), tiles._scale.to(kernel_device)
+    stored = tiles.data.view(torch.uint8).contiguous().to(kernel_device), tiles.scale.contiguous().to(kernel_device)
     assert_same_bytes(repack(*stored), tiles)
     assert_same_bytes(repack(*stored, transposed=True), reference_quantize(weight.T, TILES))
 
 
 def test_a_weight_that_needs_no_padding_is_not_copied():
     tiles = TILES.quantize(varied(48, 256))
-    assert repack(tiles._data.view(torch.uint8), tiles._scale)._data.data_ptr() == tiles._data.data_ptr()
+    assert repack(tiles._data.view(torch.uint8), tiles.scale)._data.data_ptr() == tiles._data.data_ptr()
 
 
 @pytest.mark.gpu

@@ -82,7 +82,7 @@ def launches(arch):
         "quantize whole rows, both ways": lambda: WHOLE_ROWS.quantize_with_transpose(x),
         "quantize a float32 tensor, both ways": lambda: WHOLE.quantize_with_transpose(x.float()),
         "repack, transposed": lambda: repack(tiles._data.view(torch.uint8), tiles._scale, transposed=True),
-        "repack an odd width": lambda: repack(x.new_zeros(256, 257, dtype=torch.uint8), tiles._scale),
+        "repack an odd width": lambda: repack(x.new_zeros(256, 257, dtype=torch.uint8), torch.ones(2, 3)),
         **epilogues("triton"),
         "gemm on triton, Accumulate": gemm(tiles, rows, ql.Accumulate(matrix.float())),
     }

@@ -18,7 +18,7 @@ from quantlib.modules.once import quantize_once
 from quantlib.recipes.presets import BlockScaling
 
 RANK = 16
-MICRO_BATCHES, MICRO_TOKENS, DECODED = 8, 2048, 32
+MICRO_BATCHES, MICRO_TOKENS, DECODED = 8, 4096, 32
 
 
 def _with_lora(model: Any) -> Any:

@@ -4,26 +4,21 @@ import argparse
 import dataclasses
 import importlib.util
 import json
-import multiprocessing
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import torch
 
+from quantlib.checkpoint.atomic import file_draft
 from quantlib.cli.arguments import Failed, UsageError, positive
 from quantlib.cli.convergence import corpus, pretraining, verdict
 from quantlib.target import target_of, triton_refusal
 
 HELD_OUT_TOKENS = 2**20
-_BYTES_FOR_A_RUN = 17 * 2**30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=positive, default=30, metavar="MILLIONS", help="for each run (default: 30)")
-    parser.add_argument("--seed", type=positive, default=1, help="of all runs but the second, which takes the next")
-    parser.add_argument("--jobs", type=positive, help="runs at a time (default: as many as have 17 GiB of GPU memory)")
+    parser.add_argument("--resume", action="store_true", help="keep the runs that the output has finished")
     parser.add_argument(
         "--output", type=Path, default=Path("."), metavar="FOLDER", help="for convergence.json and convergence.png"
     )
@@ -40,15 +35,15 @@ def _check_machine() -> str:
     return target.name
 
 
-def _runs(text: corpus.Corpus, seed: int, jobs: int | None) -> Iterator[pretraining.Run]:
-    """So small a model leaves the GPU waiting for the host, unless several processes share it."""
-    plans, train = pretraining.plans(seed), partial(pretraining.train, text)
-    jobs = min(jobs or torch.cuda.mem_get_info()[0] // _BYTES_FOR_A_RUN, len(plans))
-    if jobs < 2:
-        yield from (train(plan, 0) for plan in plans)
-    else:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-            yield from pool.map(train, plans, range(len(plans)))
+def _finished(file: Path, setting: dict[str, object]) -> list[pretraining.Run]:
+    try:
+        stored = json.loads(file.read_bytes())
+        runs, same = [pretraining.Run(**run) for run in stored.pop("runs")], stored == setting
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise UsageError(f"{file} holds no runs to resume. Leave --resume out.") from None
+    if not same:
+        raise UsageError(f"the runs in {file} are for {stored}, not {setting}. Leave --resume out.")
+    return runs
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -60,11 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError(f"cannot write {file}: {error.strerror}. Give another --output.") from None
     text = corpus.build(arguments.tokens * 10**6, HELD_OUT_TOKENS, pretraining.CONTEXT, pretraining.SIZES["vocab_size"])
     print(f"{text.training.size:,} tokens from {text.files:,} files, and {text.held_out.size:,} held out")
-    runs = []
-    for finished in _runs(text, arguments.seed, arguments.jobs):
-        runs.append(finished)
-        system = {"gpu": gpu, "torch": str(torch.__version__), "files": text.files}
-        file.write_text(json.dumps(system | {"runs": [dataclasses.asdict(done) for done in runs]}), encoding="utf-8")
+    setting: dict[str, object] = {"gpu": gpu, "torch": str(torch.__version__), "files": text.files}
+    runs = _finished(file, setting) if arguments.resume else []
+    for plan in pretraining.PLANS[len(runs) :]:
+        runs.append(pretraining.train(plan, text))
+        with file_draft(file) as draft:
+            draft.write_text(json.dumps(setting | {"runs": list(map(dataclasses.asdict, runs))}), encoding="utf-8")
     print(verdict.table(runs))
     if importlib.util.find_spec("matplotlib") is None:
         print(f"The curves are in {file}. With matplotlib installed they are drawn too.")

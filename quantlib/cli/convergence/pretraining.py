@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from quantlib.cli.bench.race import Call, graphed
 from quantlib.cli.convergence.corpus import Corpus
 from quantlib.matmul.op import launches
 from quantlib.modules.convert import convert
@@ -38,18 +39,17 @@ class Plan(NamedTuple):
     fuse: tuple[str, ...] = ()
 
 
-def plans(seed: int) -> list[Plan]:
-    return [
-        Plan("bf16", seed),
-        Plan("bf16, another seed", seed + 1),
-        Plan("BlockScaling", seed, BlockScaling()),
-        Plan("tile_wgrad, FP8 head", seed, BlockScaling(tile_wgrad=True), ("head", "mlp", "qkv")),
-    ]
+PLANS = (
+    Plan("bf16", 1),
+    Plan("bf16, another seed", 2),
+    Plan("BlockScaling", 1, BlockScaling()),
+    Plan("tile_wgrad, FP8 head", 1, BlockScaling(tile_wgrad=True), ("head", "mlp", "qkv")),
+)
 
 
 @dataclass(frozen=True)
 class Run:
-    """`held_out` has (tokens so far, loss), in the run's own precision; `in_bf16` is the last one with FP8 off."""
+    """`held_out` has (tokens so far, loss) with the layers as trained; `in_bf16` is the last one with FP8 off."""
 
     name: str
     parameters: int
@@ -84,16 +84,19 @@ def _stock_head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
 
 def _loss(model: Any, tokens: Tensor, head: Callable[..., Tensor] | None) -> Tensor:
     """Without a `head`, the model's own fused one."""
+    inputs = {"input_ids": tokens, "attention_mask": {"full_attention": None}}  # Plainly causal, with no host sync.
     with torch.autocast(DEVICE, torch.bfloat16):
         if head is None:
-            return model(tokens, labels=tokens).loss
-        return head(model.model(tokens).last_hidden_state, model.lm_head.weight, tokens)
+            return model(**inputs, labels=tokens).loss
+        return head(model.model(**inputs).last_hidden_state, model.lm_head.weight, tokens)
 
 
 def _held_out_loss(model: Any, windows: Tensor) -> float:
     """Every run's is computed by the same stock head."""
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        return float(sum(_loss(model, part, _stock_head) * len(part) for part in windows.split(BATCH)) / len(windows))
+        return float(
+            sum(_loss(model, part, _stock_head) * len(part) for part in windows.split(2 * BATCH)) / len(windows)
+        )
 
 
 def _optimizer(model: Any, steps: int) -> tuple[torch.optim.Optimizer, Any]:
@@ -109,27 +112,41 @@ def _optimizer(model: Any, steps: int) -> tuple[torch.optim.Optimizer, Any]:
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
 
-def train(corpus: Corpus, plan: Plan, line: int) -> Run:
-    """`line` is that of its progress bar."""
+def _gradient_step(model: Any, plan: Plan, tokens: Tensor, loss: Tensor) -> tuple[Call, int]:
+    """A call that reads `tokens` and leaves the loss and the gradients, and the number of FP8 GEMMs in it."""
+    head, gemms = None if "head" in plan.fuse else torch.compile(_stock_head, fullgraph=True, dynamic=False), []
+
+    def step() -> None:
+        before = launches.total()
+        model.zero_grad()
+        result = _loss(model, tokens, head)
+        result.backward()
+        loss.copy_(result.detach())
+        gemms.append(launches.total() - before)
+
+    step()
+    # So small a model would leave the GPU waiting for the host.
+    return graphed(step) if DEVICE == "cuda" else step, gemms[0]
+
+
+def train(plan: Plan, corpus: Corpus) -> Run:
     model, steps = _model(plan), len(corpus.training) // BATCH
     training, held_out = (torch.tensor(windows, dtype=torch.long, device=DEVICE) for windows in corpus[:2])
     order = torch.randperm(steps * BATCH, generator=torch.Generator().manual_seed(plan.seed))
     batches = training[order].view(steps, BATCH, -1)
-    head = None if "head" in plan.fuse else torch.compile(_stock_head, fullgraph=True, dynamic=False)
-    (optimizer, schedule), earlier_gemms = _optimizer(model, steps), launches.total()
+    tokens, loss, (optimizer, schedule) = batches[0].clone(), torch.zeros((), device=DEVICE), _optimizer(model, steps)
+    compute_gradients, gemms = _gradient_step(model, plan, tokens, loss)
     evaluations = {steps * count // _EVALUATIONS for count in range(1, _EVALUATIONS + 1)}
     losses, curve = [], []
-    for step, tokens in enumerate(tqdm(batches, desc=plan.name, unit="step", mininterval=2, position=line), 1):
-        loss = _loss(model, tokens, head)
-        loss.backward()
+    for step, batch in enumerate(tqdm(batches, desc=plan.name, unit="step", mininterval=2), 1):
+        tokens.copy_(batch)
+        compute_gradients()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
+        losses.append(loss.clone())
         if step in evaluations:
             curve.append((step * tokens.numel(), _held_out_loss(model, held_out)))
     with fp8_recipe(enabled=False):
         in_bf16 = _held_out_loss(model, held_out)
-    gemms = launches.total() - earlier_gemms
     return Run(plan.name, model.num_parameters(), gemms, torch.stack(losses).tolist(), curve, in_bf16)

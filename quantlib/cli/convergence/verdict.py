@@ -20,13 +20,13 @@ def outside(runs: list[Run]) -> list[Run]:
 
 
 def table(runs: list[Run]) -> str:
-    line = "{:<24}{:>14}{:>12}{:>14}{:>12}".format
+    line = "{:<24}{:>14}{:>12}{:>14}{:>20}".format
     rows = [
         line(run.name, f"{run.final:.4f}", f"{_excess(run, runs):+.2%}", f"{run.in_bf16:.4f}", f"{run.fp8_gemms:,}")
         for run in runs
     ]
     title = f"{runs[0].parameters:,} parameters, {runs[0].held_out[-1][0]:,} tokens"
-    return "\n".join([title, line("", "held-out loss", "over bf16", "with FP8 off", "FP8 GEMMs"), *rows])
+    return "\n".join([title, line("", "held-out loss", "over bf16", "with FP8 off", "FP8 GEMMs a step"), *rows])
 
 
 def plot(runs: list[Run], path: Path) -> None:

@@ -30,7 +30,7 @@ def _quantize(quantizers: tuple[Quantizer, ...], target: Target, x: Tensor) -> l
 
 def _tiles(rows: int, columns: int) -> list[Tensor]:
     tiles = reference.quantize(varied(rows, columns), Scheme(TILE, E4M3, pow2=True))
-    return [tiles.data.view(torch.uint8).contiguous(), tiles._scale]
+    return [tiles.data.view(torch.uint8).contiguous(), tiles.scale.contiguous()]
 
 
 def _repack(target: Target, stored: Tensor, scale: Tensor) -> list[Tensor]:
