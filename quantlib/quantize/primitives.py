@@ -116,6 +116,21 @@ def stored_rows(row_block: tl.tensor, padded_rows: tl.tensor, WAYS: tl.constexpr
 
 
 @triton.jit
+def _data_pointers(
+    data: tl.tensor, row_block: tl.tensor, step: tl.tensor, steps: tl.tensor, row: tl.tensor
+) -> tl.tensor:
+    corner = data + (row_block * 128 * steps + step) * 128
+    return corner + tl.arange(0, 128)[None, :] + row[:, None] * (steps * 128)
+
+
+@triton.jit
+def _in_order(values: tl.tensor, COLUMN_WAYS: tl.constexpr) -> tl.tensor:
+    if COLUMN_WAYS > 1:
+        values = values.reshape(128, 128 // COLUMN_WAYS, COLUMN_WAYS).permute(0, 2, 1).reshape(128, 128)
+    return values
+
+
+@triton.jit
 def store_data(
     values: tl.tensor,
     data: tl.tensor,
@@ -126,11 +141,8 @@ def store_data(
     ROW_WAYS: tl.constexpr,
     COLUMN_WAYS: tl.constexpr,
 ) -> None:
-    corner = data + (row_block * 128 * steps + step) * 128
-    pointers = corner + tl.arange(0, 128)[None, :] + interleaved(ROW_WAYS)[:, None] * (steps * 128)
-    if COLUMN_WAYS > 1:
-        values = values.reshape(128, 128 // COLUMN_WAYS, COLUMN_WAYS).permute(0, 2, 1).reshape(128, 128)
-    tl.store(pointers, values, mask=stored[:, None])
+    pointers = _data_pointers(data, row_block, step, steps, interleaved(ROW_WAYS))
+    tl.store(pointers, _in_order(values, COLUMN_WAYS), mask=stored[:, None])
 
 
 @triton.jit
@@ -174,4 +186,8 @@ def store_quantized(
         scale = block_scale(amax_bits(x), FP8, POW2)
         tl.store(scales + (step * padded_rows + row_block * 128) + interleaved(ROW_WAYS), scale, mask=stored)
         scale = scale[:, None]
-    store_data(to_fp8(x, scale, FP8, POW2, VIA_FP16), data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
+    if POW2:  # The head's gradient kernel spills unless the pointers come before the cast.
+        pointers = _data_pointers(data, row_block, step, steps, interleaved(ROW_WAYS))
+        tl.store(pointers, _in_order(to_fp8(x, scale, FP8, POW2, VIA_FP16), COLUMN_WAYS), mask=stored[:, None])
+    else:
+        store_data(to_fp8(x, scale, FP8, POW2, VIA_FP16), data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
