@@ -10,11 +10,12 @@ from quantlib.errors import UnsupportedError
 from quantlib.modules.frozen import Frozen
 from quantlib.modules.groups import find_groups, noted
 from quantlib.modules.head import LinearCrossEntropy
+from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_part
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip, check_model, listed
 from quantlib.modules.survey import Survey
 from quantlib.modules.swap import FusedAttention, FusedHead, FusedMLP, FusedTriangle, replacements, swap_class
-from quantlib.modules.thaw import frozen_classes, note_in_config, thaw, warn_if_part
+from quantlib.modules.thaw import frozen_classes, thaw
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 
 # Each kind of swapped class that `revert` undoes, and the attributes that go with it.

@@ -2,18 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from quantlib.errors import UnsupportedError
+from quantlib.formats import is_finite
 from quantlib.modules.convert import apply
-from quantlib.modules.frozen import DEFAULT_RECIPE, POST_TRAINING_RECIPE, Frozen, check_weight_forms
+from quantlib.modules.frozen import POST_TRAINING_RECIPE, Frozen, check_weight_forms
+from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_part
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip
 from quantlib.modules.survey import Survey
 from quantlib.modules.swap import replacements
-from quantlib.modules.thaw import freeze_obstacle, install, note_in_config, warn_if_part
+from quantlib.modules.thaw import freeze_obstacle, install
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
+from quantlib.recipes.context import DEFAULT_RECIPE
 from quantlib.recipes.recipe import Recipe
 
 
@@ -46,9 +48,8 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
     for first, *others in sharing.values():  # One at a time, so that each weight's memory is free for the next.
         quantized = _weight_quantizer(recipes[first]).quantize(first.weight)
         for layer in (first, *others):
-            install(
-                layer, quantized.data.clone(), quantized.scale, recipes[layer]
-            )  # A copy, which leaves the padding behind.
+            data = quantized.data.clone()  # The copy leaves the padding behind.
+            install(layer, data, quantized.scale, recipes[layer])
             if type(layer) is type(first):
                 layer.weight_bytes, layer.weight_scale_bits = first.weight_bytes, first.weight_scale_bits
     note_in_config(model)
@@ -57,8 +58,7 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
 
 
 def _check_finite(name: str, layer: Any) -> None:
-    weight = layer.weight.detach()
-    if not weight.is_meta and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+    if not layer.weight.is_meta and not is_finite(layer.weight.detach()):
         raise ValueError(
             f"freeze: the weight of {name or 'the model'} holds inf or NaN, which would spoil its whole block. Repair "
             "it, or add the layer to `skip`."

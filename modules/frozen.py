@@ -14,12 +14,11 @@ from quantlib.modules.products import Form, Operand, forms, operands, product
 from quantlib.modules.read_only import ReadOnly, refuse_write
 from quantlib.quantize import repack
 from quantlib.quantize.quantizer import Quantizer
-from quantlib.recipes.context import active_recipe
+from quantlib.recipes.context import DEFAULT_RECIPE, active_recipe
 from quantlib.recipes.presets import BlockScaling
 from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import matrix_shape
 
-DEFAULT_RECIPE = BlockScaling()
 # A model that was not trained in FP8 depends on its largest values, which an fp32 scale keeps exact.
 POST_TRAINING_RECIPE = BlockScaling(pow2=False)
 _HIGH_PRECISION = Recipe(forward=None, dgrad=None, wgrad=None)

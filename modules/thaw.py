@@ -1,8 +1,5 @@
 """Turns a layer into a frozen one and back, in place."""
 
-import sys
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +7,6 @@ from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.frozen import Frozen, FrozenLinear, stored_parts
-from quantlib.modules.integrations.fp8_config import quantization_config
 from quantlib.modules.swap import has_foreign_forward, replacements, swap_class
 from quantlib.recipes.recipe import Recipe
 
@@ -82,36 +78,3 @@ def thaw(layers: list[Frozen]) -> None:
         for name in ("weight_dtype", "weight_trained", "recipe"):
             vars(layer).pop(name, None)
         swap_class(layer, stock[type(layer)])
-
-
-def _pretrained_models(module: nn.Module) -> Iterator[Any]:
-    """The outermost ones, since those inside them may share their config."""
-    if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
-        yield module
-    else:
-        for child in module.children():
-            yield from _pretrained_models(child)
-
-
-def note_in_config(model: nn.Module) -> None:
-    """Keep each Hugging Face config true, or what `save_pretrained` writes would load without its scales."""
-    linear = tuple(replacements())
-    for owner in _pretrained_models(model):
-        layers = {name: layer for name, layer in owner.named_modules() if isinstance(layer, linear)}
-        left = [name for name, layer in layers.items() if not isinstance(layer, Frozen)]
-        if len(left) < len(layers):
-            names = [name.removesuffix(".base_layer") for name in left if ".lora_" not in name]
-            owner.config.quantization_config = quantization_config(names)
-        elif getattr(owner, "hf_quantizer", None) is None:
-            vars(owner.config).pop("quantization_config", None)
-
-
-def warn_if_part(caller: str, model: nn.Module) -> None:
-    """Nothing leads from a part of a Hugging Face model to the whole, whose config is then out of date."""
-    theirs = any(type(module).__module__.startswith("transformers.models.") for module in model.modules())
-    if theirs and not any(_pretrained_models(model)):
-        warnings.warn(
-            f"{caller}: this is only a part of a Hugging Face model, whose config must say which weights are FP8. "
-            "What its save_pretrained writes would load without the scales, so export it with quantlib.save_fp8.",
-            stacklevel=3,
-        )

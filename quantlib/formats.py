@@ -43,6 +43,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return {E4M3: "E4M3", E5M2: "E5M2"}.get(dtype) or str(dtype).removeprefix("torch.")
 
 
+def is_finite(values: torch.Tensor) -> bool:
+    """From the extremes, since a mask would take memory of the tensor's size."""
+    return values.numel() == 0 or bool(torch.stack(values.aminmax()).isfinite().all())
+
+
 def check_wide(caller: str, name: str, value: object) -> None:
     """Raise unless `value` is a dense tensor in one of the three formats that FP8 is made from and returned to."""
     if not isinstance(value, torch.Tensor):

@@ -17,7 +17,7 @@ from quantlib.recipes.recipe import Recipe, check_recipe
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_DEFAULT = BlockScaling()
+DEFAULT_RECIPE = BlockScaling()
 
 
 class _State(threading.local):  # Dynamo cannot trace a ContextVar.
@@ -102,7 +102,7 @@ def active_recipe(bound: Recipe | None, owner: object) -> Recipe | None:
     elif _state.recipe is not None:
         recipe = _state.recipe
     else:
-        recipe = _DEFAULT if bound is None else bound
+        recipe = DEFAULT_RECIPE if bound is None else bound
 
     if torch.compiler.is_compiling():
         _note_compiled_layer()

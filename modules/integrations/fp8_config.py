@@ -1,8 +1,15 @@
 """What a Hugging Face config says of FP8 weights, in the form of DeepSeek-V3 and Qwen3."""
 
+import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 from quantlib.formats import TILE
+from quantlib.modules.frozen import Frozen
+from quantlib.modules.swap import replacements
 
 
 def quantization_config(left: list[str]) -> dict[str, Any]:
@@ -15,3 +22,41 @@ def quantization_config(left: list[str]) -> dict[str, Any]:
         "ignored_layers": list(left),
         "modules_to_not_convert": list(left),
     }
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Without importing transformers."""
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def _pretrained_models(module: nn.Module) -> Iterator[Any]:
+    """The outermost ones, since those inside them may share their config."""
+    if is_pretrained(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _pretrained_models(child)
+
+
+def note_in_config(model: nn.Module) -> None:
+    """Keep each Hugging Face config true, or what `save_pretrained` writes would load without its scales."""
+    linear = tuple(replacements())
+    for owner in _pretrained_models(model):
+        layers = {name: layer for name, layer in owner.named_modules() if isinstance(layer, linear)}
+        left = [name for name, layer in layers.items() if not isinstance(layer, Frozen)]
+        if len(left) < len(layers):
+            names = [name.removesuffix(".base_layer") for name in left if ".lora_" not in name]
+            owner.config.quantization_config = quantization_config(names)
+        elif getattr(owner, "hf_quantizer", None) is None:
+            vars(owner.config).pop("quantization_config", None)
+
+
+def warn_if_part(caller: str, model: nn.Module) -> None:
+    """Nothing leads from a part of a Hugging Face model to the whole, whose config is then out of date."""
+    theirs = any(type(module).__module__.startswith("transformers.models.") for module in model.modules())
+    if theirs and not any(_pretrained_models(model)):
+        warnings.warn(
+            f"{caller}: this is only a part of a Hugging Face model, whose config must say which weights are FP8. "
+            "What its save_pretrained writes would load without the scales, so export it with quantlib.save_fp8.",
+            stacklevel=3,
+        )

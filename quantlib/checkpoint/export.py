@@ -3,14 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from quantlib.checkpoint import hugging_face
 from quantlib.checkpoint.layout import SCALE, listing
 from quantlib.checkpoint.routes import Route
 from quantlib.checkpoint.slots import Slot
-from quantlib.formats import BLOCK, WIDE_DTYPES, dtype_name
+from quantlib.formats import BLOCK, WIDE_DTYPES, dtype_name, is_finite
 from quantlib.modules.selection import Predicate
 from quantlib.quantize.quantizer import Quantizer
 
@@ -112,12 +111,19 @@ def quantized(key: str, weight: Tensor, quantizer: Quantizer) -> dict[str, Tenso
     return entries(key, result.data, result.scale)
 
 
+def unquantized(key: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Only weights must be finite: a buffer may be a mask of -inf."""
+    if key.endswith("weight") and tensor.is_floating_point():
+        _check_finite(key, tensor)
+    return {key: tensor}
+
+
 def entries(key: str, data: Tensor, scale: Tensor) -> dict[str, Tensor]:
     """What the folder stores for one FP8 weight."""
-    check_finite(key, scale)
+    _check_finite(key, scale)
     return {key: data.cpu(), key + SCALE: scale.cpu()}
 
 
-def check_finite(key: str, values: Tensor) -> None:
-    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+def _check_finite(key: str, values: Tensor) -> None:
+    if not is_finite(values):
         raise ValueError(f"{key} holds inf or NaN, so nothing was written. Use a checkpoint from before it diverged.")

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from quantlib.checkpoint.folder import CONFIG, write_json
 from quantlib.errors import UnsupportedError
+from quantlib.modules.integrations import fp8_config
 
 Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
@@ -38,8 +39,7 @@ def _check_release() -> None:
 
 
 def is_pretrained(model: nn.Module) -> bool:
-    library = sys.modules.get("transformers.modeling_utils")
-    if library is None or not isinstance(model, library.PreTrainedModel):
+    if not fp8_config.is_pretrained(model):
         return False
     _check_release()
     return True

@@ -16,7 +16,8 @@ from quantlib.checkpoint.storage import Device, TensorFile
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.convert import revert
 from quantlib.modules.freezing import weight_quantizer
-from quantlib.modules.thaw import freeze_obstacle, install, note_in_config
+from quantlib.modules.integrations.fp8_config import note_in_config
+from quantlib.modules.thaw import freeze_obstacle, install
 from quantlib.recipes.presets import BlockScaling
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.checkpoint import hugging_face
-from quantlib.checkpoint.export import Plan, check_finite, entries, make_plan, quantized
+from quantlib.checkpoint.export import Plan, entries, make_plan, quantized, unquantized
 from quantlib.checkpoint.folder import CONFIG, SHARD_BYTES, read_json, write_model
 from quantlib.checkpoint.layout import SCALE, listing
 from quantlib.checkpoint.routes import Route, match, mismatch
@@ -119,6 +119,4 @@ def _groups(
             if key in plan.layers:
                 yield quantized(key, tensors[key], _quantizer_for(layer))
             else:
-                if key.endswith("weight") and tensors[key].is_floating_point():
-                    check_finite(key, tensors[key])
-                yield {key: tensors[key]}
+                yield unquantized(key, tensors[key])

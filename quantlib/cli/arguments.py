@@ -4,6 +4,8 @@ import argparse
 
 import torch
 
+from quantlib.target import Target, target_of, triton_refusal
+
 
 class UsageError(Exception):
     """A mistake that the user can fix. It is printed without a traceback."""
@@ -22,6 +24,16 @@ def positive(text: str) -> int:
 def add_timeout(parser: argparse.ArgumentParser) -> None:
     description = "the limit for each check, its compiling included (default: 180)"
     parser.add_argument("--timeout", type=positive, default=180, metavar="SECONDS", help=description)
+
+
+def fp8_gpu(subject: str) -> Target:
+    """The GPU, for a command that cannot run without one."""
+    if not torch.cuda.is_available():
+        raise UsageError(f"{subject} needs a GPU, and PyTorch sees none. `demo` runs without one.")
+    target = target_of(torch.device("cuda"))
+    if reason := triton_refusal(target):
+        raise UsageError(f"{subject} {reason}.")
+    return target
 
 
 def first_device() -> torch.device:

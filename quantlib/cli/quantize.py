@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quantlib.checkpoint import hugging_face, layout
-from quantlib.checkpoint.export import Plan, check_finite, make_plan, quantized
+from quantlib.checkpoint.export import Plan, make_plan, quantized, unquantized
 from quantlib.checkpoint.folder import CONFIG, INDEX, SHARD_BYTES, holds_model, open_weights, read_config, write_model
 from quantlib.checkpoint.routes import match, mismatch
 from quantlib.checkpoint.slots import find_slots
@@ -130,12 +130,7 @@ def _groups(
 ) -> Iterator[dict[str, Tensor]]:
     for key, file in files.items():
         tensor = file.read(key, device if key in plan.layers else "cpu")
-        if key in plan.layers:
-            yield quantized(key, tensor, quantizer)
-        else:
-            if key.endswith("weight") and tensor.is_floating_point():
-                check_finite(key, tensor)
-            yield {key: tensor}
+        yield quantized(key, tensor, quantizer) if key in plan.layers else unquantized(key, tensor)
         progress.update(tensor.nbytes)
 
 

@@ -10,7 +10,7 @@ from importlib import metadata
 import torch
 from tqdm import tqdm
 
-from quantlib.cli.arguments import UsageError, positive
+from quantlib.cli.arguments import UsageError, fp8_gpu, positive
 from quantlib.cli.bench import (
     finetuning,
     gemm_epilogues,
@@ -26,7 +26,6 @@ from quantlib.cli.bench import (
     triangle_error,
 )
 from quantlib.cli.bench.race import Row
-from quantlib.target import target_of, triton_refusal
 
 SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "quantize": kernels.quantize_suite,
@@ -72,11 +71,7 @@ def _runnable(named: list[str]) -> list[str]:
 def run(arguments: argparse.Namespace) -> None:
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         raise UsageError(f"there is no suite {unknown[0]!r}. Choose from {', '.join(SUITES)}.")
-    if not torch.cuda.is_available():
-        raise UsageError("the benchmark needs a GPU, and PyTorch sees none. `demo` runs without one.")
-    target = target_of(torch.device("cuda"))
-    if reason := triton_refusal(target):
-        raise UsageError(f"the benchmark {reason}.")
+    target = fp8_gpu("the benchmark")
 
     suites = _runnable(arguments.suites)
     system = {"gpu": target.name, "torch": str(torch.__version__)}

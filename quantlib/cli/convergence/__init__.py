@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 
 from quantlib.checkpoint.atomic import file_draft
-from quantlib.cli.arguments import Failed, UsageError, positive
+from quantlib.cli.arguments import Failed, UsageError, fp8_gpu, positive
 from quantlib.cli.convergence import corpus, pretraining, verdict
-from quantlib.target import target_of, triton_refusal
 
 HELD_OUT_TOKENS = 2**20
 
@@ -27,12 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_machine() -> str:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("the run needs transformers (`pip install transformers`).")
-    if not torch.cuda.is_available():
-        raise UsageError("the run needs a GPU, and PyTorch sees none. `demo` runs without one.")
-    target = target_of(torch.device("cuda"))
-    if reason := triton_refusal(target):
-        raise UsageError(f"the run {reason}.")
-    return target.name
+    return fp8_gpu("the run").name
 
 
 def _finished(file: Path, setting: dict[str, object]) -> list[pretraining.Run]:
