@@ -11,7 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from quantlib.checkpoint.atomic import awaits, folder_draft
+from quantlib.checkpoint.layout import check_config
 from quantlib.checkpoint.storage import TensorFile, write_tensors
+from quantlib.errors import UnsupportedError
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
@@ -103,14 +105,22 @@ def holds_model(folder: Path) -> bool:
     return (folder / WEIGHTS).exists() or (folder / INDEX).exists()
 
 
+def _declares_fp8(config: dict[str, Any], path: Path) -> bool:
+    try:
+        check_config(config, path)
+    except (ValueError, UnsupportedError):
+        return False
+    return True
+
+
 def _check_replaceable(folder: Path, config: dict[str, Any], shards: set[str]) -> None:
     """An FP8 model can be made again, but the weights that it is made from cannot."""
     old = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     files = [path for path in folder.glob("*.safetensors") if path.name in shards or _WEIGHT_FILES.fullmatch(path.name)]
     # A first write that was killed leaves weights without a config.
-    if files and not old.get("quantization_config") and not awaits(folder, CONFIG):
+    if files and not _declares_fp8(old, folder / CONFIG) and not awaits(folder, CONFIG):
         raise FileExistsError(
-            f"{folder} holds a model that is not quantized, which would be lost. Name another folder."
+            f"{folder} holds a model that is not quantized to blockwise FP8, which would be lost. Name another folder."
         )
     if not files and "model_type" not in old and not old.keys() <= config.keys():
         raise FileExistsError(

@@ -32,7 +32,10 @@ def assert_tidy(folder):
 def write(folder, version, shards):
     groups = ({f"w{index}": torch.full((2,), version)} for index in range(shards))
     with write_model(
-        folder, {"version": version, "quantization_config": {"quant_method": "fp8"}}, groups, shard_bytes=1
+        folder,
+        {"version": version, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+        groups,
+        shard_bytes=1,
     ):
         pass
 
