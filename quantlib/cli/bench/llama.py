@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from quantlib.cli.bench.losses import stock_head
+from quantlib.cli.bench.losses import next_token_loss
 from quantlib.cli.bench.peers import may_fail, peers_for
 from quantlib.cli.bench.race import Call, Row, check, memory_rows, race, speed_rows
 from quantlib.modules.convert import convert
@@ -70,12 +69,11 @@ def own_loss(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _loss_through(head: Callable[..., Tensor], model: Any, tokens: Tensor) -> Tensor:
-    hidden, labels = model.model(tokens).last_hidden_state, F.pad(tokens[:, 1:], (0, 1), value=-100)
-    return head(hidden.flatten(0, 1), model.lm_head.weight, labels.flatten())
+    return head(model.model(tokens).last_hidden_state, model.lm_head.weight, tokens)
 
 
 def compiled_loss() -> Loss:
-    return partial(_loss_through, torch.compile(stock_head, fullgraph=True, dynamic=False))
+    return partial(_loss_through, torch.compile(next_token_loss, fullgraph=True, dynamic=False))
 
 
 def check_step(name: str, actual: Any, expected: Any, tolerance: float = _FP8_TOLERANCE) -> None:

@@ -36,6 +36,11 @@ def stock_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return _stock_loss(hidden @ weight.T, labels)
 
 
+def next_token_loss(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+    """The stock head of a causal language model, on (batch, context) tokens."""
+    return stock_head(hidden.flatten(0, 1), weight, F.pad(tokens[:, 1:], (0, 1), value=-100).flatten())
+
+
 def _head_inputs(tokens: int, width: int, classes: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """Logits with a spread of 2, as a model's are wider than a fresh layer's."""
     hidden, weight = random(tokens, width), random(classes, width).mul_(2 / width**0.5)

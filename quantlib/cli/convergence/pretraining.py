@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from quantlib.cli.bench.losses import next_token_loss
 from quantlib.cli.bench.race import Call, graphed
 from quantlib.cli.convergence.corpus import Corpus
 from quantlib.matmul.op import launches
@@ -77,11 +77,6 @@ def _model(plan: Plan) -> Any:
     return model
 
 
-def _stock_head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
-    labels = F.pad(tokens[:, 1:], (0, 1), value=-100)
-    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), labels.flatten())
-
-
 def _loss(model: Any, tokens: Tensor, head: Callable[..., Tensor] | None) -> Tensor:
     """Without a `head`, the model's own fused one."""
     inputs = {"input_ids": tokens, "attention_mask": {"full_attention": None}}  # Plainly causal, with no host sync.
@@ -95,7 +90,7 @@ def _held_out_loss(model: Any, windows: Tensor) -> float:
     """Every run's is computed by the same stock head."""
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         return float(
-            sum(_loss(model, part, _stock_head) * len(part) for part in windows.split(2 * BATCH)) / len(windows)
+            sum(_loss(model, part, next_token_loss) * len(part) for part in windows.split(2 * BATCH)) / len(windows)
         )
 
 
@@ -114,7 +109,8 @@ def _optimizer(model: Any, steps: int) -> tuple[torch.optim.Optimizer, Any]:
 
 def _gradient_step(model: Any, plan: Plan, tokens: Tensor, loss: Tensor) -> tuple[Call, int]:
     """A call that reads `tokens` and leaves the loss and the gradients, and the number of FP8 GEMMs in it."""
-    head, gemms = None if "head" in plan.fuse else torch.compile(_stock_head, fullgraph=True, dynamic=False), []
+    head = None if "head" in plan.fuse else torch.compile(next_token_loss, fullgraph=True, dynamic=False)
+    gemms = []
 
     def step() -> None:
         before = launches.total()
