@@ -14,7 +14,15 @@ from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_par
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip, check_model, listed
 from quantlib.modules.survey import Survey
-from quantlib.modules.swap import FusedAttention, FusedHead, FusedMLP, FusedTriangle, replacements, swap_class
+from quantlib.modules.swap import (
+    FusedAttention,
+    FusedHead,
+    FusedLoRA,
+    FusedMLP,
+    FusedTriangle,
+    replacements,
+    swap_class,
+)
 from quantlib.modules.thaw import frozen_classes, thaw
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 
@@ -24,6 +32,7 @@ _FUSED: dict[type[nn.Module], tuple[str, ...]] = {
     FusedTriangle: ("recipe", "backend"),
     FusedMLP: ("gated_form",),
     FusedAttention: (),
+    FusedLoRA: (),
 }
 
 
@@ -43,16 +52,19 @@ def convert(
         recipe: Bind this recipe to the layers, which then need no `fp8_recipe` block. None keeps what is bound.
             A dict from name globs to recipes gives each layer that of the last glob that matches it.
         skip: More layers to leave: globs that match whole parts of a name, or a predicate of (name, module).
-        fuse: Any of "head", "mlp" and "qkv". With "head", a Hugging Face causal language model that is given labels
-            in training computes its loss with `linear_cross_entropy`, and returns no logits. With "mlp", gated MLPs
-            run as `GatedMLP` does. With "qkv", an attention's projections quantize and save their input once.
+        fuse: Any of "head", "mlp", "qkv" and "lora". With "head", a Hugging Face causal language model that is given
+            labels in training computes its loss with `linear_cross_entropy`, and returns no logits. With "mlp", gated
+            MLPs run as `GatedMLP` does. With "qkv", an attention's projections quantize and save their input once.
+            With "lora", PEFT's adapters on frozen layers are added inside those layers' GEMMs.
 
     Returns:
         A report of every layer, which prints as a table.
     """
     selection, wanted = Selection("convert", model, recipe, skip), listed(fuse)
-    if any(name not in ("head", "mlp", "qkv") for name in wanted):
-        raise ValueError(f'convert: fuse is {fuse!r}. Name any of "head", "mlp" and "qkv", as in fuse=("mlp", "qkv").')
+    if any(name not in ("head", "mlp", "qkv", "lora") for name in wanted):
+        raise ValueError(
+            f'convert: fuse is {fuse!r}. Name any of "head", "mlp", "qkv" and "lora", as in fuse=("mlp", "qkv").'
+        )
     return apply(selection, wanted)
 
 

@@ -95,10 +95,13 @@ class Frozen(nn.Module):
     weight_dtype: torch.dtype
     weight_trained: bool
 
-    def forward(self, input: Tensor) -> Tensor:
+    def current_recipe(self) -> Recipe:
         recipe = active_recipe(self.recipe or DEFAULT_RECIPE, self) or _HIGH_PRECISION
         check_weight_forms("linear", recipe)
-        stored = self.weight_bytes
+        return recipe
+
+    def forward(self, input: Tensor) -> Tensor:
+        recipe, stored = self.current_recipe(), self.weight_bytes
         settings = (
             stored,
             self.weight_scale_bits,

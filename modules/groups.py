@@ -1,4 +1,4 @@
-"""Decides which groups of Linears `convert` fuses: an MLP's three, and an attention's query, key and value."""
+"""Decides which groups of Linears `convert` fuses: an MLP's three, an attention's three, and an adapter's."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -8,13 +8,13 @@ from torch import nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.modules.frozen import Frozen
-from quantlib.modules.integrations import attention, gated_mlp
+from quantlib.modules.integrations import attention, gated_mlp, lora
 from quantlib.modules.linear import Linear
 from quantlib.modules.mlp import GatedMLP, fuses_activation
 from quantlib.modules.report import LayerReport
 from quantlib.modules.selection import Recipes
 from quantlib.modules.shared_input import call_obstacle
-from quantlib.modules.swap import FusedAttention, FusedMLP, has_foreign_forward, swap_class
+from quantlib.modules.swap import FusedAttention, FusedLoRA, FusedMLP, has_foreign_forward, swap_class
 from quantlib.recipes.recipe import Recipe
 
 # Each linear layer's line in the report, and its class to be, unless it is left as it is.
@@ -23,6 +23,7 @@ Plan = Mapping[nn.Module, tuple[LayerReport, type[nn.Module] | None]]
 _LOOKED_FOR = {
     "mlp": "no module has a gated MLP's three Linears",
     "qkv": "no module has projections with names such as q_proj, k_proj and v_proj",
+    "lora": "no layer has a LoRA adapter yet, so call get_peft_model first",
 }
 
 
@@ -98,8 +99,19 @@ def _mlp(parent: Any, names: tuple[str, ...], plan: Plan, recipes: Recipes) -> G
     return Group("mlp", parent, names, f"fused gated MLP ({form.activation}){limit}", None, new_class, form)
 
 
+def _adapter(parent: Any, plan: Plan) -> Group:
+    new, names = not isinstance(parent, FusedLoRA), ("base_layer",)
+    left = new and plan.get(parent.base_layer, (None, None))[1] is None
+    if obstacle := lora.obstacle(parent) or (left and "base_layer is left as it is"):
+        return _unfused("lora", parent, names, obstacle)
+    return Group("lora", parent, names, "fused with its adapter", None, lora.fused_class(type(parent)) if new else None)
+
+
 def _groups_of(parent: nn.Module, wanted: Collection[object], plan: Plan, recipes: Recipes) -> Iterator[Group]:
-    if names := attention.projections_of(parent):
+    if lora.is_adapted(parent):
+        if "lora" in wanted or isinstance(parent, FusedLoRA):
+            yield _adapter(parent, plan)
+    elif names := attention.projections_of(parent):
         if "qkv" in wanted or isinstance(parent, FusedAttention):
             yield _attention(parent, names, plan, recipes)
     elif names := gated_mlp.projections_of(parent):

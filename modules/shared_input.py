@@ -30,11 +30,15 @@ def call_obstacle(layer: nn.Module) -> str | None:
     return "is sharded" if hasattr(layer._parameters.get("weight"), "device_mesh") else None
 
 
-def is_plain(layer: object) -> TypeGuard[Linear]:
-    """Whether a call of this layer is `linear` on its parameters, and nothing more."""
+def is_unwatched(layer: nn.Module) -> bool:
     hooks = nn.modules.module
     watched = hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks
-    return type(layer) is Linear and not (watched or hooks._global_backward_pre_hooks) and call_obstacle(layer) is None
+    return not (watched or hooks._global_backward_pre_hooks) and call_obstacle(layer) is None
+
+
+def is_plain(layer: object) -> TypeGuard[Linear]:
+    """Whether a call of this layer is `linear` on its parameters, and nothing more."""
+    return type(layer) is Linear and is_unwatched(layer)
 
 
 class _LinkedLinear(torch.autograd.Function):

@@ -42,6 +42,12 @@ class FusedAttention(nn.Module):
     stock_class: type[nn.Module]
 
 
+class FusedLoRA(nn.Module):
+    """Marks a PEFT layer whose class has been swapped for one that adds its adapter inside the frozen layer's GEMMs."""
+
+    stock_class: type[nn.Module]
+
+
 def derived_class(stock: Any, marker: type, forward: Callable[..., Any], maker: Callable[..., Any], *key: Any) -> Any:
     """A subclass of `stock` with another `forward`. Unpickling gets it from `maker(stock, *key)`."""
 

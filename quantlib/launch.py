@@ -53,7 +53,8 @@ def _description(
         *(stride if size > 1 else 16 for size, stride in zip(shape[:-1], strides[:-1], strict=True)),
         strides[-1],
     )
-    layout = gl.NVMMASharedLayout(128 if len(box) > 1 else 0, element_bitwidth=8 * dtype.itemsize, rank=len(box))
+    swizzle = min(box[-1] * dtype.itemsize, 128) if len(box) > 1 else 0
+    layout = gl.NVMMASharedLayout(swizzle, element_bitwidth=8 * dtype.itemsize, rank=len(box))
     return TensorDescriptor(torch.empty(0, dtype=dtype, device="cpu"), shape, strides, list(box), layout)
 
 

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.formats import check_wide
@@ -59,7 +60,7 @@ class Fusion(NamedTuple):
     kind: str | None = None  # the epilogue's class name
     approximate: str = "none"
     bias: Tensor | None = None
-    read: Tensor | None = None  # DGelu's pre-activation
+    read: Tensor | None = None  # DGelu's pre-activation, or the factors of `low_rank`
     written: Tensor | None = None  # the caller's tensor that takes a result
 
     @property
@@ -70,6 +71,15 @@ class Fusion(NamedTuple):
 
 
 NO_FUSION = Fusion()
+RANK_MULTIPLE = 16
+
+
+def low_rank(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Fusion:
+    """Adds `left @ right.T` and `bias`, for 16-bit factors (M, rank) and (N, rank). It is not public."""
+    factors = torch.cat([left, right])
+    if padding := -factors.shape[1] % RANK_MULTIPLE:
+        factors = F.pad(factors, (0, padding))
+    return Fusion("LowRank", bias=bias, read=factors)
 
 
 def flatten(epilogue: Epilogue | None, shape: tuple[int, ...], device: torch.device) -> Fusion:

@@ -23,9 +23,9 @@ _SUM = Config(warps=4, tile_m=4, tile_n=128)
 
 
 def takes(problem: Problem) -> bool:
-    """BiasGrad belongs to a weight's gradient, whose rows are not few."""
+    """BiasGrad belongs to a weight's gradient, whose rows are not few, and LowRank pays only with many."""
     small = problem.m <= MOST_ROWS and problem.batch == 1
-    return small and 0 not in problem[:3] and problem.epilogue != "BiasGrad"
+    return small and 0 not in problem[:3] and problem.epilogue not in ("BiasGrad", "LowRank")
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:

@@ -12,7 +12,7 @@ from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target, gluon_refusal
-from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales
+from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales, next_power_of_2
 from quantlib.tuning import config_for
 
 # Gluon is experimental, and a miscompiled barrier hangs. So a release is listed only once the tests have run on it.
@@ -28,7 +28,10 @@ def refusal(problem: Problem, target: Target) -> str | None:
         return reason
     if 0 in problem[:3]:
         return "cannot take an empty operand"
-    if max(problem.batch * problem.m, problem.batch * problem.n, problem.k) > _LARGEST_SIDE:
+    if (
+        max(problem.batch * problem.m + (problem.n if problem.rank else 0), problem.batch * problem.n, problem.k)
+        > _LARGEST_SIDE
+    ):
         return f"cannot take a side longer than {_LARGEST_SIDE}"
     return None
 
@@ -71,6 +74,12 @@ def _boxes(matrix: Tensor | None, n: int, width: int) -> Any:
     return descriptor(matrix if matrix.ndim == 2 else matrix.view(-1, n), _HALF, width)
 
 
+def _read_boxes(problem: Problem, out: Tensor | None, read: Tensor | None) -> Any:
+    if read is not None and problem.rank:
+        return descriptor(read, _TILE_N, min(next_power_of_2(problem.rank), BLOCK // read.itemsize))
+    return _boxes(out if problem.epilogue == "Accumulate" else read, problem.n, _TILE_N)
+
+
 def run(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
 ) -> Tensor:
@@ -86,7 +95,7 @@ def run(
     boxes = (
         _boxes(out, problem.n, _TILE_N // 2),
         _boxes(written if fusion.kind == "Gelu" else None, problem.n, _TILE_N // 2),
-        _boxes(out if fusion.kind == "Accumulate" else read, problem.n, _TILE_N),
+        _read_boxes(problem, out, read),
     )
     variant = fusion.variant, extent.variant, *[box is None for box in boxes]
     launch = _launch(problem, variant, fusion.approximate == "tanh", target)

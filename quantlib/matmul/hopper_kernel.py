@@ -22,6 +22,8 @@ from quantlib.matmul.hopper_epilogue import PRODUCT, finish, load_bias, sum_rows
 from quantlib.matmul.hopper_primitives import async_load, barrier, barriers, buffers, reinterpret
 
 STAGES = gl.constexpr(4)
+# The same registers as `PRODUCT`, for 16-bit operands.
+_WIDE_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
 
 
 @gluon.jit
@@ -80,7 +82,38 @@ def _room(
 
 
 @gluon.jit
-def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor) -> None:
+def _factor_room(
+    tiles: gl.shared_memory_descriptor, factors: tma.tensor_descriptor, stage: gl.tensor, PART: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A box of LowRank's factors, in a stage of either operand."""
+    WIDTH: gl.constexpr = factors.block_shape[1]
+    BOXES: gl.constexpr = tiles.shape[1] // (2 * WIDTH)
+    return reinterpret(tiles, factors.dtype, [STAGES * BOXES, 128, WIDTH], factors.layout).index(stage * BOXES + PART)
+
+
+@gluon.jit
+def _add_low_rank(
+    totals: gl.tuple, factors: tma.tensor_descriptor, ring: gl.tuple, count: gl.tensor, GROUP: gl.constexpr
+) -> gl.tuple:
+    """The totals with the factors' product, and the new count of steps."""
+    a_tiles, b_tiles, _, _, full, empty = ring
+    top, bottom = gl.convert_layout(totals[0], _WIDE_PRODUCT), gl.convert_layout(totals[1], _WIDE_PRODUCT)
+    for _first in range(0, factors.shape[1], factors.block_shape[1]):
+        stage, phase = _slot(count)
+        mbarrier.wait(full.index(stage), phase)
+        left = _factor_room(a_tiles, factors, stage, GROUP)
+        right = _factor_room(b_tiles, factors, stage, 0).permute((1, 0))
+        first = warpgroup_mma(left.slice(0, 64), right, top, is_async=True)
+        second = warpgroup_mma(left.slice(64, 64), right, bottom, is_async=True)
+        top, bottom = warpgroup_mma_wait(0, deps=[first, second])
+        barrier()
+        mbarrier.arrive(empty.index(stage))
+        count += 1
+    return gl.convert_layout(top, PRODUCT), gl.convert_layout(bottom, PRODUCT), count
+
+
+@gluon.jit
+def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor, EPILOGUE: gl.constexpr) -> None:
     a, b, a_scales, b_scales, read = sources
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
     m, n, steps, a_stride, b_stride, _ = sizes
@@ -99,7 +132,14 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor) 
             if b_scales is not None:
                 async_load(b_scales, [step * b_stride + column], arrived, column_scales.index(stage))
             count += 1
-        if read is not None:
+        if EPILOGUE == "LowRank":
+            for first in range(0, read.shape[1], read.block_shape[1]):
+                stage, arrived = _claim(full, empty, count, (256 + 128) * 2 * read.block_shape[1])
+                for group in gl.static_range(2):
+                    async_load(read, [row + 128 * group, first], arrived, _factor_room(a_tiles, read, stage, group))
+                async_load(read, [m + column, first], arrived, _factor_room(b_tiles, read, stage, 0))
+                count += 1
+        elif read is not None:
             # What the epilogue reads follows as two more steps, so that it arrives during the last products.
             for half in range(2):
                 stage, arrived = _claim(full, empty, count, 256 * 128)
@@ -148,7 +188,7 @@ def _multiply(
     # A loop halves a long epilogue's code, which runs too seldom to stay in the instruction cache. With pointers to
     # keep as well, it would spill.
     BY_TMA: gl.constexpr = own[0] is not None and (tensors[3] is None or own[1] is not None)
-    LOOPED: gl.constexpr = read is not None or (EPILOGUE == "Gelu" and BY_TMA)
+    LOOPED: gl.constexpr = (read is not None and EPILOGUE != "LowRank") or (EPILOGUE == "Gelu" and BY_TMA)
     if EPILOGUE == "BiasGrad":
         sum_rows(a_data, a_scales, tensors[3], sizes, FIRST // 128 * gl.num_programs(0) + gl.program_id(0), A_TILED)
     count = 0
@@ -185,6 +225,8 @@ def _multiply(
             barrier()  # One thread frees the stage for all four warps.
             mbarrier.arrive(empty.index(stage))
             bottom = _promote(partial, rows, columns, bottom)
+        if EPILOGUE == "LowRank":
+            top, bottom, count = _add_low_rank((top, bottom), read, ring, count, FIRST // 128)
         if tensors[1] is not None:
             bias = load_bias(tensors[1], column, n)
             top, bottom = top + bias, bottom + bias
@@ -261,7 +303,7 @@ def gemm_kernel(
         [
             (_multiply, (operands, tensors, boxes, ring, sizes, batch, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
             (_multiply, (operands, tensors, boxes, ring, sizes, batch, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
-            (_load, ((a, b, row_scales, column_scales, read_boxes), ring, sizes, batch)),
+            (_load, ((a, b, row_scales, column_scales, read_boxes), ring, sizes, batch, EPILOGUE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

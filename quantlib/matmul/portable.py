@@ -37,7 +37,7 @@ def _launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> 
     rows, batched = problem.batch * m, m if problem.batch > 1 else None
     # Even with no columns, one column of programs computes BiasGrad.
     programs = ceil_div(rows, config.tile_m) * max(ceil_div(n, config.tile_n), 1)
-    flags = *problem.tiled, problem.epilogue or "", tanh
+    flags = *problem.tiled, problem.epilogue or "", tanh, problem.rank
     scalars = rows, batched, n, round_up(k, BLOCK), *problem.scale_strides, *flags, config.tile_m, config.tile_n
     return Launch(gemm_kernel, programs, scalars, config)
 

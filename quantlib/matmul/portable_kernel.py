@@ -55,7 +55,7 @@ def _finish(
     EPILOGUE: tl.constexpr,
     TANH: tl.constexpr,
 ) -> None:
-    """Apply any epilogue but BiasGrad, and store."""
+    """Apply any epilogue but BiasGrad and LowRank's product, and store."""
     out, bias, read, written = tensors
     offsets = row[:, None] * n + column[None, :]
     inside = (row[:, None] < m) & (column[None, :] < n)
@@ -104,6 +104,7 @@ def gemm_kernel(
     B_TILED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     TANH: tl.constexpr,
+    RANK: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
 ) -> None:
@@ -127,6 +128,14 @@ def gemm_kernel(
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
         total += _step(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
+    if EPILOGUE == "LowRank":
+        for first in range(0, RANK, 16):
+            factors = read + first + tl.arange(0, 16)[None, :]
+            of_rows, of_columns = (
+                tl.load(factors + left[4][:, None] * RANK),
+                tl.load(factors + (m + b_row)[:, None] * RANK),
+            )
+            total += tl.dot(of_rows, tl.trans(of_columns))
     _finish(total, (out, bias, read, written), tile_m, row, column, m, n, EPILOGUE, TANH)
 
     if EPILOGUE == "BiasGrad":  # noqa: SIM102

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     epilogue: str | None = None
     bias_dtype: torch.dtype | None = None
     batch: int = 1
+    rank: int = 0  # of the LowRank epilogue
 
     @property
     def tiled(self) -> tuple[bool, bool]:
@@ -63,7 +64,8 @@ WHOLE = Extent()
 def describe(a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, out_dtype: torch.dtype, batch: int = 1) -> Problem:
     (m, k), n, bias_dtype = a.shape, b.shape[0], None if fusion.bias is None else fusion.bias.dtype
     m, n = m // batch, n // batch
-    return Problem(m, n, k, (a._block, b._block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype, batch)
+    rank = fusion.read.shape[1] if fusion.read is not None and fusion.kind == "LowRank" else 0
+    return Problem(m, n, k, (a._block, b._block), (a.dtype, b.dtype), out_dtype, fusion.kind, bias_dtype, batch, rank)
 
 
 def scaling_refusal(blocks: tuple[Block, Block]) -> str | None:

@@ -29,6 +29,8 @@ def run(
     extra = result
     if fusion.kind == "Gelu":
         result = F.gelu(result, approximate=fusion.approximate)
+    elif fusion.read is not None and fusion.kind == "LowRank":
+        result += fusion.read[: problem.m].double() @ fusion.read[problem.m :].double().t()
     elif fusion.read is not None:
         pre_activation = fusion.read.reshape(result.shape).double()
         result = torch.ops.aten.gelu_backward(result, pre_activation, approximate=fusion.approximate)

@@ -96,7 +96,7 @@ def test_the_fused_suites_pass_their_checks_and_compile_each_graph_once(monkeypa
     assert (rows[0].candidate, len(rows), counter.frame_count) == ("bf16, compiled", candidates, graphs)
 
 
-@pytest.mark.parametrize(("suite", "last"), [("lora", "frozen, fused FP8 head"), ("once", "frozen")])
+@pytest.mark.parametrize(("suite", "last"), [("lora", "frozen, fused adapters and FP8 head"), ("once", "frozen")])
 def test_the_finetuning_suites_pass_their_checks(monkeypatch, suite, last):
     pytest.importorskip("peft")
     without_a_gpu = {"race": lambda steps, _: dict.fromkeys(steps, 1.0), "memory_rows": lambda *_: []}

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import SUBCHANNEL, TILE
+from quantlib.matmul.epilogues import low_rank
+from quantlib.matmul.op import multiply
 from tests.support.data import ROWS, TILES, assert_all_equal, assert_within, exact_product, small_integers
 
 FLOAT32 = {"out_dtype": torch.float32}
@@ -50,6 +52,24 @@ def test_every_epilogue_at_the_edges(device, m, n, k):
     total = start.clone()
     assert ql.gemm(a, b, epilogue=ql.Accumulate(total)) is total
     assert_within(total, product + start, 0)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("m", "n", "rank", "dtype"),
+    [
+        (1, 1, 1, torch.bfloat16),
+        (261, 137, 16, torch.bfloat16),
+        (70, 136, 24, torch.half),
+        (130, 8, 136, torch.bfloat16),
+    ],
+)
+def test_a_low_rank_product_is_added_exactly(device, m, n, rank, dtype):
+    a, b, product = exact_operands(device, m, n, 130)
+    left, right, bias = (torch.randint(-3, 4, shape, device=device).to(dtype) for shape in ((m, rank), (n, rank), (n,)))
+    expected = product + left.double() @ right.double().T
+    assert_within(multiply(a, b, low_rank(left, right, bias), torch.float32, None), expected + bias, 0)
+    assert_within(multiply(a, b, low_rank(left, right), dtype, None), expected, 0)
 
 
 @pytest.mark.ragged

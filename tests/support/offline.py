@@ -20,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 
 import quantlib as ql
 from quantlib.launch import intercepted
+from quantlib.matmul.epilogues import low_rank
+from quantlib.matmul.op import multiply
 from quantlib.ops.gated.op import Request, gated, gated_backward
 from quantlib.ops.triangle import portable
 from quantlib.ops.triangle.contraction import FP8
@@ -55,6 +57,9 @@ def launches(arch):
             f"gemm on {backend}, Gelu": gemm(rows, tiles, ql.Gelu(vector, matrix), backend),
             f"gemm on {backend}, DGelu": gemm(e5m2, tiles, ql.DGelu(matrix, vector), backend),
             f"gemm on {backend}, BiasGrad": gemm(rows, rows, ql.BiasGrad(vector), backend),
+            f"gemm on {backend}, LowRank": lambda: [
+                multiply(rows, tiles, low_rank(x[:, :rank], x[:, :rank]), x.dtype, backend) for rank in (16, 128)
+            ],
         }
 
     hopper = epilogues("hopper") | {

@@ -21,11 +21,14 @@ RANK = 16
 MICRO_BATCHES, MICRO_TOKENS, DECODED = 8, 4096, 32
 
 
-def _with_lora(model: Any) -> Any:
+def _with_lora(model: Any, fuse: tuple[str, ...]) -> Any:
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(0)
-    return llama.compiled(get_peft_model(model, LoraConfig(r=RANK, target_modules="all-linear")).get_base_model())
+    model = get_peft_model(llama.twin(model), LoraConfig(r=RANK, target_modules="all-linear")).get_base_model()
+    if fuse:
+        convert(model, {"lm_head": BlockScaling()}, fuse=fuse)
+    return llama.compiled(model)
 
 
 def _lora_step(loss_of: llama.Loss, model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,21 +50,19 @@ def lora_suite(rounds: int) -> Iterator[Row]:
     """The `llama` suite's model and batch, with adapters on all projections and each decoder layer compiled."""
     torch.compiler.reset()
     (model, tokens), stock_loss = llama.model_and_tokens(), llama.compiled_loss()
-    frozen, pow2 = llama.twin(model), llama.twin(model)
+    frozen = llama.twin(model)
     freeze(frozen)
-    freeze(pow2, BlockScaling())
     for name, size in (("bf16", wide := _layer_bytes(model)), ("frozen", _layer_bytes(frozen))):
         yield Row("weights of the converted layers", name, size / 2**20, "MiB", size / wide, "memory")
-    with_head = llama.twin(frozen)
-    convert(with_head, {"lm_head": BlockScaling()}, fuse="head")
     entrants = {
-        "bf16": (stock_loss, model),
-        "frozen": (stock_loss, frozen),
-        "frozen, power-of-two scales": (stock_loss, pow2),
-        "frozen, fused FP8 head": (llama.own_loss, with_head),
+        "bf16": (stock_loss, model, ()),
+        "frozen": (stock_loss, frozen, ()),
+        "frozen, fused adapters": (stock_loss, frozen, ("lora",)),
+        "frozen, fused adapters and FP8 head": (llama.own_loss, frozen, ("lora", "head")),
     }
     steps: dict[str, Call] = {
-        name: partial(_lora_step, loss_of, _with_lora(base), tokens) for name, (loss_of, base) in entrants.items()
+        name: partial(_lora_step, loss_of, _with_lora(base, fuse), tokens)
+        for name, (loss_of, base, fuse) in entrants.items()
     }
     expected = steps["bf16"]()
     for name, step in steps.items():

@@ -12,7 +12,7 @@ from quantlib.cli.workloads.workload import WITHOUT_FP8, Workload, backend_on, c
 from quantlib.formats import BLOCK, E4M3, ROW, SUBCHANNEL, TENSOR, TILE, Block, Scheme
 from quantlib.matmul.api import gemm
 from quantlib.matmul.dispatch import BACKENDS
-from quantlib.matmul.epilogues import NO_FUSION, Accumulate, Bias, BiasGrad, DGelu, Fusion, Gelu
+from quantlib.matmul.epilogues import NO_FUSION, Accumulate, Bias, BiasGrad, DGelu, Fusion, Gelu, low_rank
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import Extent, Problem
 from quantlib.quantize.reference import quantize
@@ -84,6 +84,16 @@ def _extents(backend: str, target: Target, a: QuantizedTensor, b: QuantizedTenso
     return [first_rows, total]
 
 
+def _low_rank(
+    backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor, matrix: Tensor
+) -> list[Tensor]:
+    """The narrowest factors, and ones that take several steps."""
+    right = matrix.view(b.shape[0], -1) / 8
+    rank = min(80, *matrix.shape)
+    fusions = low_rank(matrix[:, :8], right[:, :8]), low_rank(matrix[:, :rank], right[:, :rank], bias)
+    return [dispatch_and_run(a, b, fusion, torch.bfloat16, backend_on(backend, target)) for fusion in fusions]
+
+
 def _fused(
     backend: str, kind: str, target: Target, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor, matrix: Tensor
 ) -> list[Tensor]:
@@ -131,7 +141,8 @@ def _variants(backend: str, kinds: Sequence[str], checks: tuple[str, ...] = ()) 
     swapped = workload(", tiles by rows", typical_problem(), inputs=_pair, call=partial(_swapped, backend))
     extents = workload(", extents", typical_problem(), inputs=_pair, call=partial(_extents, backend))
     coarse = workload(", rows and tensors", typical_problem(), inputs=_coarse_pairs, call=partial(_products, backend))
-    return [*fused, swapped, coarse, *([] if backend == "cublaslt" else [batch, extents])]
+    adapted = workload(", LowRank", typical_problem(), inputs=_with_extras, call=partial(_low_rank, backend))
+    return [*fused, swapped, coarse, *([] if backend == "cublaslt" else [batch, extents, adapted])]
 
 
 def _few_rows(rows: int) -> Workload:

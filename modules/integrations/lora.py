@@ -1,0 +1,67 @@
+"""PEFT's LoRA layers on frozen weights. Nothing here imports PEFT."""
+
+import functools
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantlib.modules.adapted import adapted_output
+from quantlib.modules.frozen import Frozen
+from quantlib.modules.shared_input import is_unwatched
+from quantlib.modules.swap import FusedLoRA, derived_class, has_foreign_forward
+
+
+def _stock() -> Any:
+    return getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", ())
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return isinstance(module, _stock())
+
+
+def _active(layer: Any) -> list[str]:
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _adapter_obstacle(layer: Any) -> str | None:
+    """What may change between two calls."""
+    base, names = layer.base_layer, _active(layer)
+    if not isinstance(base, Frozen):
+        return "base_layer is not frozen, so call quantlib.freeze first"
+    if len(names) != 1:
+        return f"it has {len(names)} active adapters, not one"
+    down, up, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
+    if names[0] in layer.lora_variant or getattr(up, "bias", None) is not None:
+        return "its adapter has a bias, or is a variant such as DoRA"
+    if type(down) is not nn.Linear or type(up) is not nn.Linear or type(dropout) not in (nn.Dropout, nn.Identity):
+        return "a part of its adapter has been converted, wrapped or sharded"
+    if not (is_unwatched(base) and is_unwatched(down) and is_unwatched(up) and is_unwatched(dropout)):
+        return "a part of it has hooks or is sharded"
+    return None
+
+
+def obstacle(layer: Any) -> str | None:
+    if not isinstance(layer, FusedLoRA) and (type(layer) is not _stock() or has_foreign_forward(layer)):
+        return "it is a subclass, or its forward has been replaced"
+    return _adapter_obstacle(layer)
+
+
+def _fused_output(layer: Any, x: Tensor) -> Tensor | None:
+    if layer.disable_adapters or layer.merged or _adapter_obstacle(layer) is not None:
+        return None
+    (name,) = _active(layer)
+    dropout = layer.lora_dropout[name]
+    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    factors = layer.lora_A[name].weight, layer.lora_B[name].weight
+    return adapted_output(layer.base_layer, x, *factors, layer.scaling[name], rate)
+
+
+@functools.cache
+def fused_class(stock: Any) -> Any:
+    @functools.wraps(stock.forward)
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        y = None if args or kwargs or not isinstance(self, FusedLoRA) else _fused_output(self, x)
+        return stock.forward(self, x, *args, **kwargs) if y is None else y
+
+    return derived_class(stock, FusedLoRA, forward, fused_class)
