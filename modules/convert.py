@@ -8,6 +8,7 @@ from torch import nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.modules.frozen import Frozen
+from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.groups import find_groups, noted
 from quantlib.modules.head import LinearCrossEntropy
 from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_part
@@ -15,6 +16,7 @@ from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip, check_model, listed
 from quantlib.modules.survey import Survey
 from quantlib.modules.swap import (
+    ConvertedExperts,
     FusedAttention,
     FusedHead,
     FusedLoRA,
@@ -33,6 +35,7 @@ _FUSED: dict[type[nn.Module], tuple[str, ...]] = {
     FusedMLP: ("gated_form",),
     FusedAttention: (),
     FusedLoRA: (),
+    ConvertedExperts: ("recipe",),
 }
 
 
@@ -43,7 +46,7 @@ def convert(
     skip: Skip = (),
     fuse: str | Iterable[str] = (),
 ) -> ConversionReport:
-    """Make the `nn.Linear` and GPT-2 `Conv1D` layers of `model` follow `fp8_recipe`, in place.
+    """Make `model`'s `nn.Linear` and GPT-2 `Conv1D` layers, and transformers' experts, follow `fp8_recipe`, in place.
 
     The triangle updates of ESMFold, OpenFold, Protenix and Boltz get the fused kernels, with or without a recipe.
     Output heads, MoE routers and LoRA adapters are left alone; to convert one, pass that layer as `model`.
@@ -136,5 +139,7 @@ def revert(model: nn.Module) -> None:
             for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):
                 vars(module).pop(name, None)
             swap_class(module, stock[type(module)])
-        elif isinstance(module, (LinearCrossEntropy, TriangleMultiplicativeUpdate)):  # They have no stock class.
+        elif isinstance(
+            module, (GroupedLinear, LinearCrossEntropy, TriangleMultiplicativeUpdate)
+        ):  # They have no stock class.
             module.recipe = None

@@ -104,7 +104,8 @@ def _adapter(parent: Any, plan: Plan) -> Group:
     left = new and plan.get(parent.base_layer, (None, None))[1] is None
     if obstacle := lora.obstacle(parent) or (left and "base_layer is left as it is"):
         return _unfused("lora", parent, names, obstacle)
-    return Group("lora", parent, names, "fused with its adapter", None, lora.fused_class(type(parent)) if new else None)
+    new_class = lora.fused_class(parent.__class__) if new else None
+    return Group("lora", parent, names, "fused with its adapter", None, new_class)
 
 
 def _groups_of(parent: nn.Module, wanted: Collection[object], plan: Plan, recipes: Recipes) -> Iterator[Group]:

@@ -33,8 +33,8 @@ class _FP8Linear(torch.autograd.Function):
         return *gradients(ctx.layer, grad, ctx.saved_tensors), None, None, None
 
 
-def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: bool = False) -> torch.dtype:
-    """Check the arguments by `F.linear`'s rules, and return the dtype of the output. A `frozen` weight suits any."""
+def common_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: bool = False) -> torch.dtype:
+    """Check the dtypes and devices by `F.linear`'s rules, and give the output's dtype. A `frozen` weight suits any."""
     check_wide(caller, "the input", x)
     device = x.device
     autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
@@ -48,6 +48,12 @@ def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, f
             raise TypeError(
                 f"{caller}: the input is {x.dtype} and {name} is {tensor.dtype}. Cast one of them, or use autocast."
             )
+    return torch.get_autocast_dtype(device.type) if autocast else x.dtype
+
+
+def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: bool = False) -> torch.dtype:
+    """The same, with the shapes."""
+    dtype = common_dtype(caller, x, weight, bias, frozen)
     if weight.ndim != 2 or x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
             f"{caller}: the input must be (..., in) and weight (out, in), "
@@ -55,7 +61,7 @@ def checked_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, f
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"{caller}: bias has shape {tuple(bias.shape)}, but weight needs ({weight.shape[0]},).")
-    return torch.get_autocast_dtype(device.type) if autocast else x.dtype
+    return dtype
 
 
 def has_fp8(recipe: Recipe | None) -> TypeGuard[Recipe]:
@@ -78,11 +84,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear_under(active_recipe(None, linear), x, weight, bias)
 
 
-def refuse_fp8_weight(state_dict: Any, prefix: str) -> None:
+def refuse_fp8_weight(state_dict: Any, prefix: str, name: str = "weight") -> None:
     """PyTorch would cast it, and with `strict=False` pass over its scales."""
-    if getattr(state_dict.get(prefix + "weight"), "dtype", None) in FP8_DTYPES:
+    if getattr(state_dict.get(prefix + name), "dtype", None) in FP8_DTYPES:
         raise TypeError(
-            f"load_state_dict: {prefix}weight is FP8, and means nothing without its scales. Call quantlib.freeze on "
+            f"load_state_dict: {prefix}{name} is FP8, and means nothing without its scales. Call quantlib.freeze on "
             "the model first, or load a folder with quantlib.load_fp8."
         )
 

@@ -30,7 +30,7 @@ class quantize_once:
         return [
             weight
             for weight in plain
-            if weight.ndim == 2 and weight.layout == torch.strided and not weight.is_inference()
+            if weight.ndim in (2, 3) and weight.layout == torch.strided and not weight.is_inference()
         ]
 
     def refresh(self) -> None:

@@ -1,13 +1,12 @@
 """One call of one linear layer: the forms of its operands, and its gradients. For every layer that holds Linears."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantlib.modules.products import Form, Operand, accumulate, forms, from_saved, operands, product, weight_operands
-from quantlib.recipes.recipe import Recipe
 
 Saved = Sequence[Tensor | None]
 
@@ -25,7 +24,7 @@ class Projection(NamedTuple):
 
 
 def projection_of(
-    recipe: Recipe,
+    recipe: Any,
     dtype: torch.dtype,
     training: bool,
     x_trains: bool,
@@ -33,14 +32,15 @@ def projection_of(
     weight: Tensor,
     bias: Tensor | None,
 ) -> Projection:
+    """`recipe` has a `dgrad` and a `wgrad`, and `weight` may be a stack."""
     return Projection(
         forms(recipe.dgrad, dtype, training and x_trains),
         forms(recipe.wgrad, dtype, training and weight.requires_grad),
-        weight.shape[1],
+        weight.shape[-1],
         x_dtype,
         weight.dtype,
         bias.dtype if training and bias is not None and bias.requires_grad else None,
-        weight.stride(0) == 1 and weight.stride(1) != 1,
+        weight.stride(-2) == 1 and weight.stride(-1) != 1,
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class LayerReport:
     """`note` says why a layer was left, or what limits a converted one. `shape` is (out, in), where it has one.
 
+    For experts it is (groups, out, in), of their first projection.
     `fp8` is False for a fused layer that its recipe keeps out of FP8.
     """
 

@@ -6,12 +6,19 @@ from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.frozen import Frozen, check_weight_forms
+from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.head import LinearCrossEntropy, uses_fp8
 from quantlib.modules.integrations import folding
 from quantlib.modules.report import LayerReport
 from quantlib.modules.roles import Roles
 from quantlib.modules.selection import Selection
-from quantlib.modules.swap import FusedTriangle, has_foreign_forward, replacements
+from quantlib.modules.swap import (
+    ConvertedExperts,
+    FusedTriangle,
+    experts_integration,
+    has_foreign_forward,
+    replacements,
+)
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, contracts_in_fp8
 from quantlib.recipes.recipe import Recipe
 
@@ -33,6 +40,7 @@ class Survey:
     def __init__(self, selection: Selection, fused_heads: dict[nn.Module, Recipe | None]) -> None:
         model, self._fused_heads, self._recipes = selection.model, fused_heads, selection.recipes
         self._skipped, self._roles, self._replacements = selection.skipped, Roles(model), replacements()
+        self._experts = experts_integration()
         self._bypass_notes = {
             layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
         }
@@ -52,6 +60,11 @@ class Survey:
             return None
         if module in self._fused_heads or isinstance(module, LinearCrossEntropy):
             return self._examine_head(module, names)
+        if isinstance(module, GroupedLinear):
+            skipped = any(self._skipped(name, module) for name in names)
+            return LayerReport(names[0], tuple(module.weight.shape), True), None if skipped else type(module)
+        if self._experts is not None and self._experts.is_experts(module):
+            return self._examine_experts(module, names)
         if not isinstance(module, tuple(self._replacements)):
             reason = _other_matmul(module)
             return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
@@ -72,6 +85,15 @@ class Survey:
         too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
         return entry, None if spared else self._replacements.get(type(module), type(module))
+
+    def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
+        ours, skipped = isinstance(module, ConvertedExperts), any(self._skipped(name, module) for name in names)
+        if reason := self._experts.obstacle(module) or (skipped and not ours and "matched `skip`"):
+            return LayerReport(names[0], (), False, note=f"MoE experts: {reason}"), None
+        recipe = (None if skipped else self._recipes.get(module)) or getattr(module, "recipe", None)
+        shape, note = self._experts.describe(module, recipe)
+        new_class = None if skipped else type(module) if ours else self._experts.converted_class(type(module))
+        return LayerReport(names[0], shape, True, note=note), new_class
 
     def _examine_head(self, head: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         skipped, own = any(self._skipped(name, head) for name in names), isinstance(head, LinearCrossEntropy)
@@ -138,7 +160,7 @@ def _other_matmul(module: nn.Module) -> str | None:
     kind = type(module).__name__
     ranks = {parameter.ndim for parameter in module._parameters.values() if parameter is not None and _sized(parameter)}
     if "Experts" in kind and 3 in ranks:
-        return "MoE experts stacked in one parameter"
+        return "MoE experts that do not use transformers' registry of expert implementations"
     if kind.endswith(("Router", "MoEGate")) and 2 in ranks:
         return "MoE router"
     return None

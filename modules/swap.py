@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from quantlib.modules.integrations.config_view import ConfigView
 from quantlib.modules.linear import Linear
 from quantlib.recipes.recipe import Recipe
 
@@ -48,6 +49,15 @@ class FusedLoRA(nn.Module):
     stock_class: type[nn.Module]
 
 
+class ConvertedExperts(nn.Module):
+    """Marks transformers' stacked experts, whose class has been swapped for one that selects our implementation."""
+
+    stock_class: type[nn.Module]
+    stacked_weight: Callable[[Any, str], Any]
+    current_recipe: Callable[[], Recipe | None]
+    recipe: Recipe | None = None
+
+
 def derived_class(stock: Any, marker: type, forward: Callable[..., Any], maker: Callable[..., Any], *key: Any) -> Any:
     """A subclass of `stock` with another `forward`. Unpickling gets it from `maker(stock, *key)`."""
 
@@ -71,6 +81,15 @@ def replacements() -> dict[type[nn.Module], type[nn.Module]]:
 
         classes[conv1d.STOCK] = conv1d.Conv1D
     return classes
+
+
+def experts_integration() -> Any:
+    """The module, once transformers has defined any experts; until then None."""
+    if sys.modules.get("transformers.integrations.moe") is None:
+        return None
+    from quantlib.modules.integrations import experts
+
+    return experts
 
 
 def has_child(module: nn.Module, name: str) -> bool:
@@ -97,5 +116,8 @@ def has_hooks(layer: nn.Module) -> bool:
 def swap_class(layer: nn.Module, new: type[nn.Module]) -> None:
     stale = [name for name in _STORED_FORWARDS if _is_own_forward(layer, vars(layer).get(name))]
     layer.__class__ = new
+    config = vars(layer).get("config")
+    if isinstance(layer, ConvertedExperts) != isinstance(config, ConfigView):
+        vars(layer)["config"] = config.viewed if isinstance(config, ConfigView) else ConfigView(config)
     for name in stale:
         setattr(layer, name, MethodType(new.forward, layer))

@@ -6,15 +6,18 @@ from quantlib.checkpoint.saving import save_fp8
 from quantlib.errors import UnsupportedError
 from quantlib.matmul.api import explain_gemm, gemm
 from quantlib.matmul.epilogues import Accumulate, Bias, BiasGrad, DGelu, Gelu
+from quantlib.matmul.grouped_api import grouped_gemm
 from quantlib.modules.convert import convert, revert
 from quantlib.modules.cross_entropy import cross_entropy
 from quantlib.modules.freezing import freeze
+from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.head import LinearCrossEntropy, linear_cross_entropy
 from quantlib.modules.linear import Linear, linear
 from quantlib.modules.mlp import GatedMLP
 from quantlib.modules.numerics import numerics_report
 from quantlib.modules.once import quantize_once
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
+from quantlib.quantize.grouped_tensor import quantize_groups
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
 from quantlib.recipes.context import bind_recipe, fp8_recipe
 from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
@@ -30,6 +33,7 @@ __all__ = [
     "DGelu",
     "GatedMLP",
     "Gelu",
+    "GroupedLinear",
     "Linear",
     "LinearCrossEntropy",
     "QuantizedTensor",
@@ -49,11 +53,13 @@ __all__ = [
     "fp8_recipe",
     "freeze",
     "gemm",
+    "grouped_gemm",
     "linear",
     "linear_cross_entropy",
     "load_file",
     "load_fp8",
     "numerics_report",
+    "quantize_groups",
     "quantize_once",
     "revert",
     "save_file",

@@ -63,10 +63,7 @@ def _check(
     backend: str | None,
 ) -> tuple[Fusion, torch.dtype]:
     _check_operands(a, b)
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"gemm: there is no backend {backend!r}. Use one of {list(BACKENDS)}, or leave it unset.")
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"gemm: out_dtype is {out_dtype!r}. Pass one of {WIDE_DTYPES}.")
+    check_options("gemm", out_dtype, backend)
     fusion = flatten(epilogue, (*a.shape[:-1], b.shape[0]), a.device)
     if not isinstance(epilogue, Accumulate):
         return fusion, torch.bfloat16 if out_dtype is None else out_dtype
@@ -77,17 +74,28 @@ def _check(
     return fusion, epilogue.out.dtype
 
 
+def check_options(caller: str, out_dtype: object, backend: str | None) -> None:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"{caller}: there is no backend {backend!r}. Use one of {list(BACKENDS)}, or leave it unset.")
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"{caller}: out_dtype is {out_dtype!r}. Pass one of {WIDE_DTYPES}.")
+
+
+def check_operand(caller: str, name: str, operand: object) -> None:
+    if not isinstance(operand, QuantizedTensor):
+        raise TypeError(
+            f"{caller}: {name} is a {type(operand).__name__}, but must be a QuantizedTensor. "
+            "Quantize it with SubchannelQuantizer or BlockQuantizer."
+        )
+    if operand._block not in BLOCKS:
+        raise ValueError(f"{caller}: {name} has block {operand._block}. Requantize it with one of {BLOCKS}.")
+    if not has_layout(operand):
+        raise ValueError(f"{caller}: {name} is not in the GEMM's layout. Build it with QuantizedTensor.from_parts.")
+
+
 def _check_operands(a: QuantizedTensor, b: QuantizedTensor) -> None:
-    for name, operand in (("a", a), ("b", b)):
-        if not isinstance(operand, QuantizedTensor):
-            raise TypeError(
-                f"gemm: {name} is a {type(operand).__name__}, but must be a QuantizedTensor. "
-                "Quantize it with SubchannelQuantizer or BlockQuantizer."
-            )
-        if operand._block not in BLOCKS:
-            raise ValueError(f"gemm: {name} has block {operand._block}. Requantize it with one of {BLOCKS}.")
-        if not has_layout(operand):
-            raise ValueError(f"gemm: {name} is not in the GEMM's layout. Build it with QuantizedTensor.from_parts.")
+    check_operand("gemm", "a", a)
+    check_operand("gemm", "b", b)
     if len(a.shape) < 1 or len(b.shape) != 2:
         raise ValueError(f"gemm: a must be (..., K) and b (N, K), not {tuple(a.shape)} and {tuple(b.shape)}.")
     if a.shape[-1] != b.shape[1]:

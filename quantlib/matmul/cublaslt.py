@@ -22,6 +22,8 @@ _SCALING = {SUBCHANNEL: F.ScalingType.BlockWise1x128, TILE: F.ScalingType.BlockW
 def refusal(problem: Problem, target: Target) -> str | None:
     if reason := common_refusal(problem) or switch_refusal("cublaslt", target):
         return reason
+    if problem.grouping is not None:
+        return "cannot take groups"
     if target.arch != "sm_90":
         claim = "has been verified with row and tensor scales" if problem.coarse else "has blockwise scales"
         return f"{claim} on Hopper GPUs only, not on {target.name}"

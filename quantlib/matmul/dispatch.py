@@ -24,7 +24,21 @@ class Backend(Protocol):
         """The (batch * m, n) product, in a fresh contiguous tensor unless the epilogue is Accumulate."""
 
 
+class GroupedBackend(Protocol):
+    def run_grouped(
+        self,
+        problem: Problem,
+        a: QuantizedTensor,
+        b: QuantizedTensor,
+        bias: Tensor | None,
+        table: Tensor,
+        target: Target,
+    ) -> Tensor:
+        """`table` is the plan's `tiles` for a kernel whose rows are grouped, and otherwise its `groups`."""
+
+
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "triton": portable, "reference": reference}
+GROUPED_BACKENDS: dict[str, GroupedBackend] = {"hopper": hopper, "triton": portable, "reference": reference}
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,8 @@ class Explanation:
 
 
 def _fastest_first(problem: Problem, target: Target) -> tuple[str, ...]:
+    if problem.grouping is not None:
+        return ("hopper", "triton", "reference") if hopper.beats_portable(problem, target) else ("triton", "reference")
     # The portable kernel's launch takes a fraction of the others'.
     if portable.is_launch_bound(problem, target) or few_rows.beats_cublaslt(problem, target):
         return "triton", "cublaslt", "reference"
@@ -63,9 +79,10 @@ def choose(problem: Problem, target: Target, requested: str | None) -> str:
     explanation = explain(problem, target, requested)
     if explanation.backend is not None:
         return explanation.backend
+    caller = "gemm" if problem.grouping is None else "grouped_gemm"
     if requested is None:
         reasons = "".join(f"\n  {name} {reason}." for name, reason in explanation.refusals.items())
-        raise UnsupportedError(f"gemm: no backend takes this product.{reasons}")
+        raise UnsupportedError(f"{caller}: no backend takes this product.{reasons}")
     automatic = explain(problem, target, None).backend
     way_out = f' Use backend="{automatic}", or leave backend unset.' if automatic else ""
-    raise UnsupportedError(f'gemm: backend "{requested}" {explanation.refusals[requested]}.{way_out}')
+    raise UnsupportedError(f'{caller}: backend "{requested}" {explanation.refusals[requested]}.{way_out}')

@@ -9,8 +9,9 @@ from torch import Tensor
 from quantlib.formats import BLOCK, TILE
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.outputs import Outputs
-from quantlib.matmul.problem import Extent, Problem, common_refusal
+from quantlib.matmul.outputs import Outputs, grouped_output
+from quantlib.matmul.problem import Extent, Grouping, Problem, common_refusal
+from quantlib.quantize.groups import TILE_START
 from quantlib.target import Target, gluon_refusal
 from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales, next_power_of_2
 from quantlib.tuning import config_for
@@ -33,11 +34,26 @@ def refusal(problem: Problem, target: Target) -> str | None:
         > _LARGEST_SIDE
     ):
         return f"cannot take a side longer than {_LARGEST_SIDE}"
+    return None if problem.grouping is None else _grouped_refusal(problem, problem.grouping)
+
+
+def _grouped_refusal(problem: Problem, grouping: Grouping) -> str | None:
+    count, pitch, _, strides = grouping
+    if pitch is not None and pitch % TILE_START and not problem.tiled[1]:
+        return f"needs N to be a multiple of {TILE_START}"
+    stacked, steps = count * (problem.m if pitch is None else pitch or problem.k + BLOCK), ceil_div(problem.k, BLOCK)
+    a_scales, b_scales = (0 if tiled else steps * stride for tiled, stride in zip(problem.tiled, strides, strict=True))
+    if max(stacked, a_scales, b_scales * (count if pitch == 0 else 1)) > _LARGEST_SIDE:
+        return f"cannot take groups with more than {_LARGEST_SIDE} rows or scales in all"
     return None
 
 
 def _tiles(problem: Problem, height: int) -> int:
-    return problem.batch * ceil_div(problem.m, height) * ceil_div(problem.n, _TILE_N)
+    """With grouped rows, the most that there can be."""
+    rows = problem.batch * ceil_div(problem.m, height)
+    if problem.grouping is not None:
+        rows = problem.grouping.groups * rows if problem.grouping.pitch is None else problem.grouping.tiles
+    return rows * ceil_div(problem.n, _TILE_N)
 
 
 def beats_portable(problem: Problem, target: Target) -> bool:
@@ -80,18 +96,21 @@ def _read_boxes(problem: Problem, out: Tensor | None, read: Tensor | None) -> An
     return _boxes(out if problem.epilogue == "Accumulate" else read, problem.n, _TILE_N)
 
 
+def _operands(a: QuantizedTensor, a_scales: Tensor, b: QuantizedTensor, b_scales: Tensor) -> tuple[Any, ...]:
+    return (
+        descriptor(a._data, _TILE_M, BLOCK),
+        descriptor(b._data, _TILE_N, BLOCK),
+        None if a._block == TILE else descriptor(a_scales, _TILE_M),
+        None if b._block == TILE else descriptor(b_scales, _TILE_N),
+    )
+
+
 def run(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, fusion: Fusion, extent: Extent, target: Target
 ) -> Tensor:
     outputs = Outputs(problem, fusion, _HALF, a.device)
     out, _, read, written = outputs.tensors
     a_scales, b_scales = kernel_scales(a), kernel_scales(b)
-    operands = (
-        descriptor(a._data, _TILE_M, BLOCK),
-        descriptor(b._data, _TILE_N, BLOCK),
-        None if a._block == TILE else descriptor(a_scales, _TILE_M),
-        None if b._block == TILE else descriptor(b_scales, _TILE_N),
-    )
     boxes = (
         _boxes(out, problem.n, _TILE_N // 2),
         _boxes(written if fusion.kind == "Gelu" else None, problem.n, _TILE_N // 2),
@@ -99,5 +118,26 @@ def run(
     )
     variant = fusion.variant, extent.variant, *[box is None for box in boxes]
     launch = _launch(problem, variant, fusion.approximate == "tanh", target)
-    launch(a._data, a_scales, b_scales, *outputs.tensors, *extent, descriptors=operands + boxes)
+    launch(
+        a._data, a_scales, b_scales, *outputs.tensors, *extent, descriptors=_operands(a, a_scales, b, b_scales) + boxes
+    )
     return outputs.finish()
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _grouped_launch(problem: Problem, target: Target) -> Launch:
+    from quantlib.matmul.hopper_kernel import grouped_kernel
+
+    assert problem.grouping is not None
+    (m, n, k), (count, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
+    sizes = m, n, ceil_div(k, BLOCK), *strides, config.group, count if pitch is None else None, pitch
+    return Launch(grouped_kernel, min(_tiles(problem, _TILE_M), target.sms), sizes, config)
+
+
+def run_grouped(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, table: Tensor, target: Target
+) -> Tensor:
+    out = grouped_output(problem, a.device)
+    descriptors = *_operands(a, a._scale, b, b._scale), _boxes(out, problem.n, _TILE_N // 2)
+    _grouped_launch(problem, target)(a._scale, b._scale, out, bias, table, descriptors=descriptors)
+    return out

@@ -85,6 +85,19 @@ def finish(
 
 
 @gluon.jit
+def finish_group(total: gl.tensor, out: gl.tensor, boxes: gl.tuple, half: gl.tuple, begin: gl.tensor) -> None:
+    """Store the rows from `begin` on. TMA cannot stop where a group does, so the edges go through pointers."""
+    first_row, _, end, _ = half
+    if boxes[0] is not None and (first_row >= begin) & (first_row + 64 <= end):
+        _store(total, out, boxes[0], boxes[2], half)
+    elif first_row < end:
+        pointers, inside = _locate(out, half)
+        LAYOUT: gl.constexpr = pointers.type.layout
+        inside &= first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None] >= begin
+        gl.store(pointers, gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT), mask=inside)
+
+
+@gluon.jit
 def sum_rows(
     data: gl.tensor, scales: gl.tensor, out: gl.tensor, sizes: gl.tuple, share: gl.tensor, TILED: gl.constexpr
 ) -> None:

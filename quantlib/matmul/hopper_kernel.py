@@ -18,42 +18,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from quantlib.matmul.hopper_epilogue import PRODUCT, finish, load_bias, sum_rows
+from quantlib.matmul.hopper_epilogue import PRODUCT, finish, finish_group, load_bias, sum_rows
 from quantlib.matmul.hopper_primitives import async_load, barrier, barriers, buffers, reinterpret
+from quantlib.matmul.hopper_schedule import locate, tile_count
 
 STAGES = gl.constexpr(4)
 # The same registers as `PRODUCT`, for 16-bit operands.
 _WIDE_PRODUCT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
-
-
-@gluon.jit
-def _tile_count(m: gl.tensor, n: gl.tensor, batch: gl.tensor) -> gl.tensor:
-    tiles = gl.cdiv(m, 256) * gl.cdiv(n, 128)
-    return tiles if batch is None else batch * tiles
-
-
-@gluon.jit
-def _corner(tile: gl.tensor, sizes: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
-    """`group` rows of tiles sweep the columns together, so that a wave of tiles reads few rows of either operand."""
-    m, n, _, _, _, group = sizes
-    per_group = group * gl.cdiv(n, 128)
-    first, within = tile // per_group * group, tile % per_group
-    height = gl.minimum(gl.cdiv(m, 256) - first, group)
-    return (first + within % height) * 256, within // height * 128
-
-
-@gluon.jit
-def _place(tile: gl.tensor, sizes: gl.tuple, batch: gl.tensor) -> gl.tuple:
-    """A tile's first row and column in the result, its first row in `b`, and the row at which its matrix ends."""
-    m, n = sizes[0], sizes[1]
-    if batch is None:
-        row, column = _corner(tile, sizes)
-        place = row, column, column, m
-    else:
-        index = tile // _tile_count(m, n, None)
-        row, column = _corner(tile % _tile_count(m, n, None), sizes)
-        place = index * m + row, column, index * n + column, index * m + m
-    return place
 
 
 @gluon.jit
@@ -113,24 +84,24 @@ def _add_low_rank(
 
 
 @gluon.jit
-def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, batch: gl.tensor, EPILOGUE: gl.constexpr) -> None:
+def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, EPILOGUE: gl.constexpr) -> None:
     a, b, a_scales, b_scales, read = sources
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
-    m, n, steps, a_stride, b_stride, _ = sizes
+    m, _, _, a_stride, b_stride, _ = sizes
     SCALES: gl.constexpr = (0 if a_scales is None else 256) + (0 if b_scales is None else 128)
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
-        row, _, column, _ = _place(tile, sizes, batch)
+    for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
+        row, column, a_step, b_step, steps = locate(tile, sizes, split)[0]
         for step in range(steps):
             stage, arrived = _claim(full, empty, count, (256 + 128) * 128 + SCALES * 4)
             # Past an edge, data reads as zeros and scales as those of the next step. No such row or column is stored.
-            async_load(a, [row, step * 128], arrived, a_tiles.index(stage))
-            async_load(b, [column, step * 128], arrived, b_tiles.index(stage))
+            async_load(a, [row, (a_step + step) * 128], arrived, a_tiles.index(stage))
+            async_load(b, [column, (b_step + step) * 128], arrived, b_tiles.index(stage))
             fence_async_shared()  # Unlike the tiles, the stage's last scales were read by plain loads.
             if a_scales is not None:
-                async_load(a_scales, [step * a_stride + row], arrived, row_scales.index(stage))
+                async_load(a_scales, [(a_step + step) * a_stride + row], arrived, row_scales.index(stage))
             if b_scales is not None:
-                async_load(b_scales, [step * b_stride + column], arrived, column_scales.index(stage))
+                async_load(b_scales, [(b_step + step) * b_stride + column], arrived, column_scales.index(stage))
             count += 1
         if EPILOGUE == "LowRank":
             for first in range(0, read.shape[1], read.block_shape[1]):
@@ -167,13 +138,27 @@ def _promote(partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.
 
 
 @gluon.jit
+def _pass_over(
+    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, steps: gl.tensor
+) -> gl.tensor:
+    """For a warpgroup whose rows are past the end of their group, which leaves the tensor cores to the other one."""
+    for _ in range(steps):
+        stage, phase = _slot(count)
+        mbarrier.wait(full.index(stage), phase)
+        barrier()
+        mbarrier.arrive(empty.index(stage))
+        count += 1
+    return count
+
+
+@gluon.jit
 def _multiply(
     operands: gl.tuple,
     tensors: gl.tuple,
     boxes: gl.tuple,
     ring: gl.tuple,
     sizes: gl.tuple,
-    batch: gl.tensor,
+    split: gl.tuple,
     FIRST: gl.constexpr,
     A_TILED: gl.constexpr,
     B_TILED: gl.constexpr,
@@ -183,7 +168,8 @@ def _multiply(
     """One warpgroup's work: the 128 rows of each tile that start at `FIRST`."""
     a_data, a_scales, b_scales = operands
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
-    m, n, steps, a_stride, b_stride, _ = sizes
+    _, n, _, a_stride, b_stride, _ = sizes
+    GROUPED: gl.constexpr = split[1] is not None
     own, read = (boxes[0], boxes[1], boxes[2].index(FIRST // 128)), boxes[3]
     # A loop halves a long epilogue's code, which runs too seldom to stay in the instruction cache. With pointers to
     # keep as well, it would spill.
@@ -192,18 +178,25 @@ def _multiply(
     if EPILOGUE == "BiasGrad":
         sum_rows(a_data, a_scales, tensors[3], sizes, FIRST // 128 * gl.num_programs(0) + gl.program_id(0), A_TILED)
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(m, n, batch), gl.num_programs(0)):
-        row, column, b_row, end = _place(tile, sizes, batch)
+    for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
+        read_at, written_at = locate(tile, sizes, split)
+        a_row, b_row, a_step, b_step, steps = read_at
+        row, column, begin, end, group = written_at
+        if GROUPED:  # noqa: SIM102
+            if row + FIRST >= end:
+                count, steps = _pass_over(full, empty, count, steps), 0
         partial = gl.zeros((64, 128), gl.float32, PRODUCT)
         top, bottom = partial, partial
         stage, phase = _slot(count)
-        mbarrier.wait(full.index(stage), phase)
+        mbarrier.wait(full.index(stage), phase, pred=steps > 0 if GROUPED else True)
         for step in range(steps):
             stage = _slot(count)[0]
             if A_TILED:
-                rows = gl.load(a_scales + (gl.minimum(row + FIRST, end - 1) // 128 * a_stride + step))
+                rows = gl.load(
+                    a_scales + ((a_row + gl.minimum(FIRST, end - 1 - row)) // 128 * a_stride + a_step + step)
+                )
             if B_TILED:
-                columns = gl.load(b_scales + (b_row // 128 * b_stride + step))
+                columns = gl.load(b_scales + (b_row // 128 * b_stride + b_step + step))
             a, b = a_tiles.index(stage), b_tiles.index(stage).permute((1, 0))
 
             pending = warpgroup_mma(a.slice(FIRST, 64), b, partial, use_acc=False, is_async=True)
@@ -227,10 +220,14 @@ def _multiply(
             bottom = _promote(partial, rows, columns, bottom)
         if EPILOGUE == "LowRank":
             top, bottom, count = _add_low_rank((top, bottom), read, ring, count, FIRST // 128)
-        if tensors[1] is not None:
-            bias = load_bias(tensors[1], column, n)
+        if tensors[1] is not None and (not GROUPED or group >= 0):
+            bias = load_bias(tensors[1] + group.to(gl.int64) * n if GROUPED else tensors[1], column, n)
             top, bottom = top + bias, bottom + bias
-        if not LOOPED:
+        if GROUPED:
+            for half in range(2):
+                finish_group(top, tensors[0], own, (row + FIRST + 64 * half, column, end, n), begin)
+                top = bottom
+        elif not LOOPED:
             finish(top, None, tensors, own, (row + FIRST, column, end, n), EPILOGUE, TANH)
             finish(bottom, None, tensors, own, (row + FIRST + 64, column, end, n), EPILOGUE, TANH)
         else:
@@ -247,6 +244,42 @@ def _multiply(
                 finish(top, loaded, tensors, own, (row + FIRST + 64 * half, column, end, n), EPILOGUE, TANH)
                 top = bottom
     tma.store_wait(0)
+
+
+@gluon.jit
+def _work(
+    sources: gl.tuple,
+    operands: gl.tuple,
+    tensors: gl.tuple,
+    stores: gl.tuple,
+    sizes: gl.tuple,
+    split: gl.tuple,
+    EPILOGUE: gl.constexpr,
+    TANH: gl.constexpr,
+) -> None:
+    """An operand with 128x128 scales has no descriptor for them, and nor has a matrix that TMA cannot take."""
+    A_TILED: gl.constexpr = sources[2] is None
+    B_TILED: gl.constexpr = sources[3] is None
+    VECTOR: gl.constexpr = gl.NVMMASharedLayout(0, element_bitwidth=32, rank=1)
+    ring = (
+        buffers(sources[0], STAGES),
+        buffers(sources[1], STAGES),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 128], VECTOR),
+        barriers(STAGES, 1),
+        barriers(STAGES, 2),
+    )
+    staging = gl.allocate_shared_memory(gl.float16, [2, 64, 64], gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
+    boxes = stores[0], stores[1], staging, sources[4]
+    gl.warp_specialize(
+        [
+            (_multiply, (operands, tensors, boxes, ring, sizes, split, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, split, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_load, (sources, ring, sizes, split, EPILOGUE)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
+    )
 
 
 @gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "batch"])
@@ -277,9 +310,6 @@ def gemm_kernel(
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
-    """An operand with 128x128 scales has no descriptor for them, and nor has a matrix that TMA cannot take."""
-    A_TILED: gl.constexpr = row_scales is None
-    B_TILED: gl.constexpr = column_scales is None
     if live_rows is not None:
         m = gl.minimum(m, gl.load(live_rows))
     if live_terms is not None:
@@ -287,24 +317,49 @@ def gemm_kernel(
         steps = gl.minimum(steps, gl.maximum(live_steps, 1))
         if EPILOGUE == "Accumulate":
             m = gl.where(live_steps > 0, m, 0)
-    VECTOR: gl.constexpr = gl.NVMMASharedLayout(0, element_bitwidth=32, rank=1)
-    ring = (
-        buffers(a, STAGES),
-        buffers(b, STAGES),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 128], VECTOR),
-        barriers(STAGES, 1),
-        barriers(STAGES, 2),
+    _work(
+        (a, b, row_scales, column_scales, read_boxes),
+        (a_data, a_scales, b_scales),
+        (out, bias, read, written),
+        (out_boxes, written_boxes),
+        (m, n, steps, a_stride, b_stride, group),
+        (batch, None, None),
+        EPILOGUE,
+        TANH,
     )
-    staging = gl.allocate_shared_memory(gl.float16, [2, 64, 64], gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
-    operands, tensors = (a_data, a_scales, b_scales), (out, bias, read, written)
-    boxes, sizes = (out_boxes, written_boxes, staging, read_boxes), (m, n, steps, a_stride, b_stride, group)
-    gl.warp_specialize(
-        [
-            (_multiply, (operands, tensors, boxes, ring, sizes, batch, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
-            (_multiply, (operands, tensors, boxes, ring, sizes, batch, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
-            (_load, ((a, b, row_scales, column_scales, read_boxes), ring, sizes, batch, EPILOGUE)),
-        ],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[240, 24],
+
+
+@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "count", "pitch"])
+def grouped_kernel(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    row_scales: tma.tensor_descriptor,
+    column_scales: tma.tensor_descriptor,
+    out_boxes: tma.tensor_descriptor,
+    a_scales: gl.tensor,
+    b_scales: gl.tensor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    table: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    steps: gl.tensor,
+    a_stride: gl.tensor,
+    b_stride: gl.tensor,
+    group: gl.tensor,
+    count: gl.tensor,
+    pitch: gl.tensor,
+) -> None:
+    """With a `pitch` the rows are grouped, and with a `count` of groups the terms are."""
+    if pitch is not None:
+        m = gl.load(table) * 256
+    _work(
+        (a, b, row_scales, column_scales, None),
+        (None, a_scales, b_scales),
+        (out, bias, None, None),
+        (out_boxes, None),
+        (m, n, steps, a_stride, b_stride, group),
+        (count, table, pitch),
+        "",
+        False,
     )

@@ -18,7 +18,7 @@ from quantlib.tensor import QuantizedTensor
 # How many products each backend has launched in this process. Replays of a CUDA graph do not count.
 launches: Counter[str] = Counter()
 
-_OPERANDS = (
+OPERANDS = (
     "Tensor a, Tensor a_scale, int[] a_block, Tensor b, Tensor? b_scale, int[] b_block, str? b_scheme, "
     "SymInt m, SymInt n, SymInt k, ScalarType out_dtype, str? backend"
 )
@@ -40,13 +40,27 @@ def dispatch_and_run(
     return BACKENDS[backend].run(problem, a, b, fusion, extent, target)
 
 
-def _multiply(operands: tuple[Any, ...], fusion: Fusion) -> Tensor:
-    a_data, a_scale, a_block, b_data, b_scale, b_block, b_scheme, m, n, k, out_dtype, requested = operands
+def flattened(a: QuantizedTensor, b: QuantizedTensor | Deferred) -> tuple[Any, ...]:
+    """`OPERANDS`, up to `out_dtype`."""
+    second: tuple[Any, ...]
+    if isinstance(b, Deferred):
+        second = b.matrix.detach(), None, b.quantizer.block, b.quantizer._scheme
+    else:
+        second = b._data, b._scale, b._block, None
+    return a._data, a._scale, a._block, *second, a.shape[0], b.shape[0], a.shape[1]
+
+
+def unflattened(operands: tuple[Any, ...]) -> tuple[QuantizedTensor, QuantizedTensor]:
+    a_data, a_scale, a_block, b_data, b_scale, b_block, b_scheme, m, n, k = operands[:10]
     if b_scheme is not None:
         b_data, b_scale = weight_buffers(b_data, b_scheme, None)
     a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), tuple(a_block))
     b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), tuple(b_block))
-    return dispatch_and_run(a, b, fusion, out_dtype, requested)
+    return a, b
+
+
+def _multiply(operands: tuple[Any, ...], fusion: Fusion) -> Tensor:
+    return dispatch_and_run(*unflattened(operands), fusion, *operands[-2:])
 
 
 def _gemm(bias: Tensor | None, *operands: Any) -> Tensor:
@@ -72,9 +86,9 @@ def _gemm_fused_fake(*arguments: Any) -> Tensor:
 
 
 # Two ops, since compilers treat one that may write to an argument more cautiously.
-_gemm_op = define_op(f"gemm(Tensor? bias, {_OPERANDS}) -> Tensor", _gemm, _gemm_fake)
+_gemm_op = define_op(f"gemm(Tensor? bias, {OPERANDS}) -> Tensor", _gemm, _gemm_fake)
 _gemm_fused_op = define_op(
-    f"gemm_fused(str kind, str approximate, Tensor? bias, Tensor? read, Tensor(a!)? written, {_OPERANDS}) -> Tensor",
+    f"gemm_fused(str kind, str approximate, Tensor? bias, Tensor? read, Tensor(a!)? written, {OPERANDS}) -> Tensor",
     _gemm_fused,
     _gemm_fused_fake,
 )
@@ -91,12 +105,7 @@ def multiply(
 ) -> Tensor:
     """The product of two checked matrices. With Accumulate, the result is in `fusion.written` alone."""
     plain = fusion.kind is None or fusion.kind == "Bias"
-    second: tuple[Any, ...]
-    if isinstance(b, Deferred):
-        second = b.matrix.detach(), None, b.quantizer.block, b.quantizer._scheme
-    elif plain and not needs_dispatcher(a._data, b._data, fusion.bias):
+    if plain and not isinstance(b, Deferred) and not needs_dispatcher(a._data, b._data, fusion.bias):
         return dispatch_and_run(a, b, fusion, out_dtype, backend)
-    else:
-        second = b._data, b._scale, b._block, None
-    operands = a._data, a._scale, a._block, *second, a.shape[0], *b.shape, out_dtype, backend
+    operands = *flattened(a, b), out_dtype, backend
     return _gemm_op(fusion.bias, *operands) if plain else _gemm_fused_op(*fusion, *operands)

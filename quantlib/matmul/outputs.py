@@ -9,6 +9,13 @@ from quantlib.matmul.problem import Problem
 from quantlib.tensor import ceil_div
 
 
+def grouped_output(problem: Problem, device: torch.device) -> Tensor:
+    assert problem.grouping is not None
+    count, pitch, *_ = problem.grouping
+    shape = (count, problem.m, problem.n) if pitch is None else (problem.m, problem.n)
+    return torch.empty(shape, dtype=problem.out_dtype, device=device)
+
+
 class Outputs:
     """`tensors` are the kernel's `out`, `bias`, `read` and `written`. Call `finish` after its launch.
 

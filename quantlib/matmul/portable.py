@@ -9,8 +9,9 @@ from quantlib.formats import BLOCK
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch
 from quantlib.matmul import few_rows
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.outputs import Outputs
+from quantlib.matmul.outputs import Outputs, grouped_output
 from quantlib.matmul.problem import Extent, Problem, common_refusal
+from quantlib.quantize.groups import TILE_ROWS
 from quantlib.target import Target, triton_refusal
 from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales, round_up
 from quantlib.tuning import config_for
@@ -51,3 +52,29 @@ def run(
     outputs = Outputs(problem, fusion, launch.config.tile_m, a.device)
     launch(a._data, kernel_scales(a), b._data, kernel_scales(b), *outputs.tensors, *extent)
     return outputs.finish()
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _grouped_launch(problem: Problem, widths: tuple[int, int], target: Target) -> Launch:
+    from quantlib.matmul.portable_grouped_kernel import grouped_rows_kernel, grouped_terms_kernel
+
+    assert problem.grouping is not None
+    (m, n, _), (count, pitch, tiles, strides), config = problem[:3], problem.grouping, config_for("gemm", target)
+    columns, shared = ceil_div(n, config.tile_n), (*strides, *problem.tiled, config.tile_m, config.tile_n)
+    if pitch is None:
+        return Launch(
+            grouped_terms_kernel, count * ceil_div(m, config.tile_m) * columns, (m, n, widths[0], *shared), config
+        )
+    programs = tiles * (TILE_ROWS // config.tile_m) * columns
+    return Launch(grouped_rows_kernel, programs, (tiles, pitch, n, *widths, *shared), config)
+
+
+def run_grouped(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, table: Tensor, target: Target
+) -> Tensor:
+    out, launch = (
+        grouped_output(problem, a.device),
+        _grouped_launch(problem, (a._data.shape[1], b._data.shape[1]), target),
+    )
+    launch(a._data, a._scale, b._data, b._scale, out, bias, table)
+    return out

@@ -10,7 +10,7 @@ GROUP = tl.constexpr(16)
 
 
 @triton.jit
-def _operand(
+def operand_rows(
     data: tl.tensor, scales: tl.tensor, stride: tl.tensor, first: tl.tensor, index: tl.tensor, padded_k: tl.tensor
 ) -> tl.tuple:
     """The rows `index`, which lie in the 128x128 tile of row `first`."""
@@ -29,7 +29,7 @@ def _load_scales(operand: tl.tuple, step: tl.tensor, TILED: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _step(
+def scaled_dot(
     a: tl.tuple, b: tl.tuple, inside: tl.tuple, step: tl.tensor, A_TILED: tl.constexpr, B_TILED: tl.constexpr
 ) -> tl.tensor:
     """A fresh dot for every 128 terms: chained through one accumulator, Hopper sums in reduced precision.
@@ -44,7 +44,7 @@ def _step(
 
 
 @triton.jit
-def _finish(
+def finish(
     total: tl.tensor,
     tensors: tl.tuple,
     tile_m: tl.tensor,
@@ -75,9 +75,9 @@ def _finish(
 
 
 @triton.jit
-def _tile(m: tl.tensor, n: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def tile_at(index: tl.tensor, m: tl.tensor, n: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tl.tuple:
     per_group = GROUP * tl.maximum(tl.cdiv(n, TILE_N), 1)
-    first, within = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
+    first, within = index // per_group * GROUP, index % per_group
     height = tl.minimum(tl.cdiv(m, TILE_M) - first, GROUP)
     return (first + within % height).to(tl.int64), (within // height).to(tl.int64)
 
@@ -109,15 +109,15 @@ def gemm_kernel(
     TILE_N: tl.constexpr,
 ) -> None:
     """In a batch, `m` counts all of `a`'s rows, and `batch_rows` those of one matrix."""
-    tile_m, tile_n = _tile(m, n, TILE_M, TILE_N)
+    tile_m, tile_n = tile_at(tl.program_id(0), m, n, TILE_M, TILE_N)
     first_row, first_column = tile_m * TILE_M, tile_n * TILE_N
     row, column = first_row + tl.arange(0, TILE_M), first_column + tl.arange(0, TILE_N)
     first_b_row, b_row = first_column, tl.minimum(column, n - 1)
     if batch_rows is not None:
         earlier = first_row // batch_rows * n
         first_b_row, b_row = first_b_row + earlier, b_row + earlier
-    left = _operand(a, a_scales, a_stride, first_row, tl.minimum(row, m - 1), padded_k)
-    right = _operand(b, b_scales, b_stride, first_b_row, b_row, padded_k)
+    left = operand_rows(a, a_scales, a_stride, first_row, tl.minimum(row, m - 1), padded_k)
+    right = operand_rows(b, b_scales, b_stride, first_b_row, b_row, padded_k)
 
     steps = tl.where(n > 0, padded_k // 128, 0)
     if live_rows is not None:
@@ -127,7 +127,7 @@ def gemm_kernel(
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
-        total += _step(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
+        total += scaled_dot(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
     if EPILOGUE == "LowRank":
         for first in range(0, RANK, 16):
             factors = read + first + tl.arange(0, 16)[None, :]
@@ -136,7 +136,7 @@ def gemm_kernel(
                 tl.load(factors + (m + b_row)[:, None] * RANK),
             )
             total += tl.dot(of_rows, tl.trans(of_columns))
-    _finish(total, (out, bias, read, written), tile_m, row, column, m, n, EPILOGUE, TANH)
+    finish(total, (out, bias, read, written), tile_m, row, column, m, n, EPILOGUE, TANH)
 
     if EPILOGUE == "BiasGrad":  # noqa: SIM102
         # A loop of its own: in the main one, every program would have to pull `a` through its registers.
@@ -178,14 +178,14 @@ def few_rows_kernel(
     tiles = tl.cdiv(n, TILE_N)
     part, first_column = tl.program_id(0) // tiles, (tl.program_id(0) % tiles).to(tl.int64) * TILE_N
     row, column = tl.arange(0, TILE_M).to(tl.int64), first_column + tl.arange(0, TILE_N)
-    left = _operand(b, b_scales, b_stride, first_column, tl.minimum(column, n - 1), padded_k)
-    right = _operand(a, a_scales, a_stride, 0, tl.minimum(row, m - 1), padded_k)
+    left = operand_rows(b, b_scales, b_stride, first_column, tl.minimum(column, n - 1), padded_k)
+    right = operand_rows(a, a_scales, a_stride, 0, tl.minimum(row, m - 1), padded_k)
     total = tl.zeros((TILE_N, TILE_M), tl.float32)
     # Given its stages here, Triton also loads the scales ahead.
     for step in tl.range(part * span, tl.minimum(part * span + span, padded_k // 128), num_stages=STAGES):
-        total += _step(left, right, (None, row[:, None] < m), step, B_TILED, A_TILED)
+        total += scaled_dot(left, right, (None, row[:, None] < m), step, B_TILED, A_TILED)
     out += part.to(tl.int64) * m * n
-    _finish(tl.trans(total), (out, bias, read, written), 0, row, column, m, n, EPILOGUE, TANH)
+    finish(tl.trans(total), (out, bias, read, written), 0, row, column, m, n, EPILOGUE, TANH)
 
 
 @triton.jit(do_not_specialize=["m", "count"])
@@ -205,10 +205,10 @@ def sum_parts_kernel(
     MOST: tl.constexpr,
 ) -> None:
     """Sums up to `MOST` parts in a fixed order. Atomics would make the result differ between runs."""
-    tile_m, tile_n = _tile(m, n, TILE_M, TILE_N)
+    tile_m, tile_n = tile_at(tl.program_id(0), m, n, TILE_M, TILE_N)
     row, column = tile_m * TILE_M + tl.arange(0, TILE_M), tile_n * TILE_N + tl.arange(0, TILE_N)
     inside = (row[:, None] < m) & (column[None, :] < n)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for part in tl.static_range(MOST):
         total += tl.load(parts + (part * m + row[:, None]) * n + column[None, :], inside & (part < count), 0.0)
-    _finish(total, (out, bias, read, written), tile_m, row, column, m, n, EPILOGUE, TANH)
+    finish(total, (out, bias, read, written), tile_m, row, column, m, n, EPILOGUE, TANH)

@@ -13,6 +13,15 @@ from quantlib.tensor import QuantizedTensor, buffer_shapes
 SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL), *itertools.product(COARSE, COARSE))
 
 
+class Grouping(NamedTuple):
+    """With a `pitch`, as in `Stack`, the rows are grouped. With None the terms are, and each group has a result."""
+
+    groups: int
+    pitch: int | None
+    tiles: int  # The most that the plan can list.
+    scale_strides: tuple[int, int]
+
+
 class Problem(NamedTuple):
     """(m, k) by (n, k) gives (m, n). In a batch, each operand and the result has its matrices one below the other."""
 
@@ -26,6 +35,7 @@ class Problem(NamedTuple):
     bias_dtype: torch.dtype | None = None
     batch: int = 1
     rank: int = 0  # of the LowRank epilogue
+    grouping: Grouping | None = None
 
     @property
     def tiled(self) -> tuple[bool, bool]:
@@ -42,6 +52,8 @@ class Problem(NamedTuple):
         """The row stride of each operand's scale buffer. With 0, a kernel for 1x128 scales reads coarse ones."""
         if self.coarse:
             return [0, 0]
+        if self.grouping is not None:
+            return list(self.grouping.scale_strides)
         operands = zip((self.m, self.n), self.blocks, strict=True)
         return [buffer_shapes(self.batch * rows, self.k, block)[1][1] for rows, block in operands]
 
@@ -83,4 +95,6 @@ def common_refusal(problem: Problem) -> str | None:
         return f"cannot write {problem.out_dtype} output: ask for bfloat16, float16 or float32, and convert that"
     if problem.batch > 1 and (problem.epilogue or problem.m % BLOCK or problem.n % BLOCK):
         return "takes a batch only without an epilogue, and with M and N padded to multiples of 128"
+    if problem.grouping is not None and (problem.blocks[0] in COARSE or problem.blocks[1] in COARSE):
+        return "takes groups only with blockwise scales: use SubchannelQuantizer and BlockQuantizer"
     return scaling_refusal(problem.blocks)

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantlib.formats import BLOCK
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.target import Target
-from quantlib.tensor import QuantizedTensor
+from quantlib.tensor import QuantizedTensor, round_up
 
 
 def refusal(problem: Problem, target: Target) -> str | None:
@@ -43,4 +44,23 @@ def run(
         if fusion.kind == "Accumulate":
             return fusion.written.copy_(fusion.written + extra)
         fusion.written.copy_(extra)
+    return result.to(problem.out_dtype)
+
+
+@torch.no_grad()
+def run_grouped(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, table: Tensor, target: Target
+) -> Tensor:
+    assert problem.grouping is not None
+    (m, n, k), pitch, groups = problem[:3], problem.grouping.pitch, table[:-1].tolist()
+    left = a.dequantize(torch.float64)
+    right = QuantizedTensor(b._data, b._scale, (b.shape[0], b._data.shape[1]), b._block).dequantize(torch.float64)
+    if pitch is None:
+        spans = (slice(block * BLOCK, block * BLOCK + length) for _, length, block, *_ in groups)
+        return torch.stack([left[:, span] @ right[:, span].t() for span in spans]).to(problem.out_dtype)
+    result = left.new_zeros(m, n)
+    for group, (*_, a_row, out_row, out_end, _) in enumerate(groups):
+        row, column = group * pitch, 0 if pitch else group * round_up(k, BLOCK)
+        product = left[a_row : a_row + out_end - out_row] @ right[row : row + n, column : column + k].t()
+        result[out_row:out_end] = product if bias is None else product + bias[group]
     return result.to(problem.out_dtype)

@@ -31,8 +31,10 @@ _PROJECTION = _PIPELINED | {"tile_m": _powers(32, 128), "tile_n": _powers(32, 12
 CHOICES: dict[str, Mapping[str, tuple[Any, ...]]] = {
     "quantize": _QUANTIZING,
     "quantize_heavy": _QUANTIZING,
+    "gather": _QUANTIZING,
     "gemm": _PIPELINED | {"tile_m": (64, 128), "tile_n": (64, 128)},
     "gemm_hopper": {"group": _powers(4, 32)},
+    "gemm_grouped": {"group": _powers(1, 32)},
     "gemm_rows_16": _FEW_ROWS,
     "gemm_rows_32": _FEW_ROWS,
     "gemm_rows_64": _FEW_ROWS,

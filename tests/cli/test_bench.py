@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 
 from quantlib.cli import bench, main
 from quantlib.cli.bench import (
+    experts,
     finetuning,
     gemm_epilogues,
     gemm_shapes,
@@ -28,6 +29,10 @@ from quantlib.cli.bench.race import Row
 
 TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 SMALL = {
+    experts: {
+        **{"ROWS": 300, "N": 32, "K": 48, "TOKENS": 64},
+        "QWEN3": {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
+    },
     finetuning: {"MICRO_BATCHES": 2, "MICRO_TOKENS": 144, "DECODED": 2},
     mlp: {"TOKENS": 144, "WIDTH": 128, "HIDDEN": 256},
     llama: {"CONTEXT": 16, "SIZES": TINY_LLAMA | {"num_hidden_layers": 2, "vocab_size": 512}},
@@ -76,7 +81,7 @@ def test_bad_input(monkeypatch, capsys, arguments, message):
 
 def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama", "lora"}
+    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama", "lora", "experts"}
     assert "pip install transformers" in capsys.readouterr().err
     with pytest.raises(bench.UsageError, match="needs transformers"):
         bench._runnable(["mlp", "llama"])
@@ -94,6 +99,16 @@ def test_the_fused_suites_pass_their_checks_and_compile_each_graph_once(monkeypa
     torch.compiler.reset()
     rows = list(bench.SUITES[suite](1))
     assert (rows[0].candidate, len(rows), counter.frame_count) == ("bf16, compiled", candidates, graphs)
+
+
+@pytest.mark.parametrize("suite", ["grouped_linear", "experts"])
+def test_the_suites_for_experts_pass_their_checks(monkeypatch, suite):
+    pytest.importorskip("transformers")
+    without_a_gpu = {"DEVICE": "cpu", "race": lambda steps, _: dict.fromkeys(steps, 1.0), "memory_rows": lambda *_: []}
+    without_a_gpu["random"] = lambda *shape: torch.randn(shape, dtype=torch.bfloat16)
+    for name, value in (SMALL[experts] | without_a_gpu).items():
+        monkeypatch.setattr(experts, name, value)
+    assert list(bench.SUITES[suite](1))[-1].candidate == "tile_wgrad"
 
 
 @pytest.mark.parametrize(("suite", "last"), [("lora", "frozen, fused adapters and FP8 head"), ("once", "frozen")])

@@ -27,6 +27,8 @@ SMALLER = {
     **{f"gemm on triton, {rows} rows": (rows - 3, (16, 144), (16, 2064)) for rows in (16, 32, 64, 128)},
     "gemm on triton, tiles by rows": (16, 130, 144),
     "gemm on triton": (130, 16, 144),
+    "grouped gemm on triton": ((3, 0, 130), 16, 144),
+    "grouped quantizer": ((3, 0, 130), 16, 144),
     "head's rows": (8, 4112, 16),
     "head's exact terms": (8, 272, 11),
     "head": (128, 48, 144),
@@ -103,8 +105,8 @@ def test_a_gluon_workload_launches_the_configs_that_it_claims(workload):
     pytest.importorskip("triton")
     target, requests = with_last_candidates(workload, H100), []
     with assuming(target), intercepted(requests.append):
-        workload.call(target, *workload.inputs(16, 16, 128))
-    assert {request.launch.config for request in requests} == target.forced
+        workload.call(target, *workload.inputs((9, 7) if workload.family == "grouped" else 16, 16, 128))
+    assert {request.launch.config for request in requests if request.descriptors} == target.forced
 
 
 @pytest.mark.skipif(not INTERPRETING, reason="needs Triton's interpreter")

@@ -87,7 +87,7 @@ def test_the_report_warns_that_mamba_bypasses_layers():
 def test_a_mixture_of_experts_reports_what_stays_in_high_precision():
     reasons = notes(ql.convert(build("mixtral", num_local_experts=2)))
     assert reasons["model.layers.0.mlp.gate"] == "MoE router"
-    assert reasons["model.layers.0.mlp.experts"] == "MoE experts stacked in one parameter"
+    assert "model.layers.0.mlp.experts" not in reasons
 
 
 @pytest.mark.parametrize("convert_first", [False, True])

@@ -135,3 +135,17 @@ def test_more_than_2_to_the_31_elements():
     torch.testing.assert_close(sums, tail_sums)
     for pair in zip(actual, expected, strict=True):
         assert_same_bytes(*pair)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("request_", [Request(ROWS, ROWS), Request(TILES, None), Request(None, TILES)], ids=range(3))
+def test_both_halves_in_one_matrix(kernel_device, request_):
+    grad, gate, up = inputs(130, 256, torch.bfloat16, kernel_device)
+    both, product = torch.cat([gate, up], 1), reference.product(gate.cpu(), up.cpu(), "silu")
+    wide = torch.cat(reference.gradients(grad.cpu(), gate.cpu(), up.cpu(), "silu"), 1)
+    assert_nearly_same_bytes(gated(both, None, "silu", ROWS), product, ROWS)
+    answer, _, again = gated_backward(grad, both, None, "silu", request_, Request(), TILES)
+    assert_nearly_same_bytes(again, product.T, TILES)
+    for actual, expected, quantizer in zip(answer[:2], (wide, wide.T), request_[:2], strict=True):
+        if quantizer is not None:
+            assert_nearly_same_bytes(actual, expected, quantizer)

@@ -21,12 +21,20 @@ from triton.backends.compiler import GPUTarget
 import quantlib as ql
 from quantlib.launch import intercepted
 from quantlib.matmul.epilogues import low_rank
+from quantlib.matmul.grouped_op import Stack, contract_groups, multiply_groups
 from quantlib.matmul.op import multiply
+from quantlib.ops.combine.op import combine, spread
 from quantlib.ops.gated.op import Request, gated, gated_backward
 from quantlib.ops.triangle import portable
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import Plan
+from quantlib.quantize.gather import Picks, gather, gather_stack
+from quantlib.quantize.groups import Plan as Groups
+from quantlib.quantize.groups import plan_groups
+from quantlib.quantize.groups import reference as reference_plan
+from quantlib.quantize.op import SCHEMES
 from quantlib.quantize.quantizer import quantize_orientations
+from quantlib.quantize.reference import quantize
 from quantlib.quantize.repack import repack
 from quantlib.target import TRITON_ARCHS, WIDE_ARCHS
 from quantlib.tuning.config import shipped_table
@@ -105,6 +113,34 @@ def few_row_launches():
     return cases | {"gemm of 128 rows, split, Gelu": gemm(128, 4096, ql.Gelu())}
 
 
+def grouped_launches(arch):
+    x, offsets = torch.zeros(256, 512, dtype=torch.bfloat16), torch.tensor([100, 256], dtype=torch.int32)
+    plan = Groups(*reference_plan([100, 256], 256, True, False), 256, 256)
+    rows, tiles = (quantize(x, SCHEMES[quantizer._scheme]) for quantizer in (ROWS, TILES))
+    picks, stack = Picks(torch.arange(256), torch.ones(256), 2), Stack(tiles, 128, 128)
+
+    places, weights = torch.arange(256).view(32, 8), torch.ones(32, 8)
+
+    def products(backend):
+        return {
+            f"grouped rows on {backend}": lambda: multiply_groups(rows, stack, plan, x.dtype, None, backend),
+            f"grouped rows on {backend}, Bias": lambda: multiply_groups(rows, stack, plan, x.dtype, x, backend),
+            f"grouped terms on {backend}": lambda: contract_groups(rows, tiles, plan, x.dtype, backend),
+            f"grouped terms on {backend}, float32": lambda: contract_groups(rows, rows, plan, torch.float32, backend),
+        }
+
+    return (products("hopper") if arch == "sm_90" else {}) | {
+        **products("triton"),
+        "grouped plan": lambda: plan_groups(offsets, 256),
+        "grouped rows and tiles": lambda: gather(x, plan, ROWS, TILES),
+        "grouped picks, weighted": lambda: gather(x, plan, ROWS, ROWS, picks),
+        "grouped float32 picks": lambda: gather(x.float(), plan, ROWS, ROWS, picks._replace(factors=None)),
+        "grouped sums": lambda: gather(x, plan, ROWS, ROWS, sums=True),
+        "grouped combine": lambda: (combine(x, places, weights, x.dtype), spread(x[:32], x, places, weights, x.dtype)),
+        "grouped stack": lambda: gather_stack(x, 64, TILES, TILES),
+    }
+
+
 def gated_launches(arch):
     x = torch.zeros(256, 512, dtype=torch.bfloat16)
 
@@ -112,7 +148,12 @@ def gated_launches(arch):
         request = Request(ROWS, ROWS, sums)
         return lambda: (gated(x, x, activation, ROWS), gated_backward(x, x, x, activation, request, request, saved))
 
+    def side_by_side():
+        gated(x, None, "silu", ROWS)
+        gated_backward(x[:, :256], x, None, "silu", Request(ROWS, ROWS), Request(), TILES)
+
     cases = {"gated SiLU": step("silu", ROWS, False), "gated GELU, tiles and biases": step("gelu", TILES, True)}
+    cases["gated, side by side"] = side_by_side
     if arch != "sm_90":
         return cases
     without_gluon = pretend(EVERY_GPU[arch]._replace(disabled=frozenset(["hopper"])))
@@ -249,7 +290,7 @@ def _as_if_it_had_fp8(arch, launch):
 
 def cases_for(arch):
     fp8 = arch in FP8_ARCHS
-    in_fp8 = launches(arch) | few_row_launches() | gated_launches(arch) if fp8 else {}
+    in_fp8 = launches(arch) | few_row_launches() | grouped_launches(arch) | gated_launches(arch) if fp8 else {}
     cases = in_fp8 | loss_launches(fp8) | triangle_launches(arch)
     return {
         name: _as_if_it_had_fp8(arch, case) if name in in_fp8 or "FP8" in name else case for name, case in cases.items()
@@ -281,11 +322,14 @@ def omissions(arch, rows):
     kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "few_rows", "gated_backward"}
+        | {"plan", "gather", "combine", "spread", "grouped_rows", "grouped_terms"}
         if arch in FP8_ARCHS
         else set()
     )
     kernels |= (
-        {"project", "finish", "finish_backward", "project_backward", "hopper_backward"} if arch == "sm_90" else set()
+        {"project", "finish", "finish_backward", "project_backward", "hopper_backward", "grouped"}
+        if arch == "sm_90"
+        else set()
     )
     missing = kernels - {row.get("kernel", "").split("_kernel")[0] for row in rows}
     missing |= set(shipped_table(arch)) - {row.get("config") for row in rows}

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from quantlib.cli.arguments import UsageError, fp8_gpu, positive
 from quantlib.cli.bench import (
+    experts,
     finetuning,
     gemm_epilogues,
     gemm_shapes,
@@ -42,13 +43,16 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "llama": llama.llama_suite,
     "lora": finetuning.lora_suite,
     "once": finetuning.once_suite,
+    "grouped_gemm": experts.gemm_suite,
+    "grouped_linear": experts.linear_suite,
+    "experts": experts.block_suite,
     "head": losses.head_suite,
     "cross_entropy": losses.cross_entropy_suite,
     "triangle": triangle.triangle_suite,
     "triangle_shapes": triangle.shapes_suite,
     "triangle_error": triangle_error.error_suite,
 }
-_NEEDS = {"llama": "transformers", "lora": "peft"}
+_NEEDS = {"llama": "transformers", "lora": "peft", "experts": "transformers"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

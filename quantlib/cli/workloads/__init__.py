@@ -1,8 +1,10 @@
 """Everything that `doctor` checks and `tune` tunes. A new kernel needs an entry here."""
 
-from quantlib.cli.workloads import cross_entropy, gated, gemm, head, quantize, triangle
+from quantlib.cli.workloads import cross_entropy, gated, gemm, grouped, head, quantize, triangle
 from quantlib.cli.workloads.workload import Workload
 
 WORKLOADS: list[Workload] = [
-    workload for module in (quantize, gemm, gated, cross_entropy, head, triangle) for workload in module.WORKLOADS
+    workload
+    for module in (quantize, gemm, grouped, gated, cross_entropy, head, triangle)
+    for workload in module.WORKLOADS
 ]

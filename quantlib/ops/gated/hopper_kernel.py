@@ -79,8 +79,9 @@ def hopper_backward_kernel(
     TILED: gl.constexpr,
     TILED_T: gl.constexpr,
     PRODUCT_TILED: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> None:
-    """The width comes in groups of 16."""
+    """The width comes in groups of 16. `PARTS` is as in the Triton kernel."""
     DTYPE: gl.constexpr = gate.dtype.element_ty
     steps, rows, columns = gl.cdiv(column_groups, 8), rows.to(gl.int64), column_groups.to(gl.int64) * 16
     row_block, column_block = (gl.program_id(0) // steps).to(gl.int64), (gl.program_id(0) % steps).to(gl.int64)
@@ -92,8 +93,9 @@ def hopper_backward_kernel(
     for half in gl.static_range(2):
         row = 64 * half + gl.arange(0, 64, gl.SliceLayout(1, _LOADED))[:, None]
         offsets, inside = corner + column + row * columns, (row < height.to(gl.int32)) & (column < width.to(gl.int32))
-        before = gl.load(gate + offsets, inside, 0.0).to(gl.float32)
-        factor, after = gl.load(up + offsets, inside, 0.0).to(gl.float32), activated(before, ACTIVATION)
+        far = offsets if PARTS == 1 else offsets + (row_block * 128 + row) * columns
+        before = gl.load(gate + far, inside, 0.0).to(gl.float32)
+        factor, after = gl.load(up + far, inside, 0.0).to(gl.float32), activated(before, ACTIVATION)
         if grad is not None:
             upstream = gl.load(grad + offsets, inside, 0.0).to(gl.float32)
             of_gate.index(half).store((factor * upstream * slope(before, ACTIVATION)).to(DTYPE))
@@ -101,6 +103,8 @@ def hopper_backward_kernel(
         product.index(half).store((factor * after).to(DTYPE))
     barrier()
     place = row_block, column_block, rows, columns
-    _store_result(of_gate, (d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums), place, TILED, TILED_T)
-    _store_result(of_up, (d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums), place, TILED, TILED_T)
+    left = row_block, column_block, rows, columns * PARTS
+    right = row_block, column_block + (PARTS - 1) * steps, rows, columns * PARTS
+    _store_result(of_gate, (d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums), left, TILED, TILED_T)
+    _store_result(of_up, (d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums), right, TILED, TILED_T)
     _store_result(product, (None, None, product_t, product_scales_t, None), place, False, PRODUCT_TILED)

@@ -27,8 +27,13 @@ def _store_result(
     TILED_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
+    PARTS: tl.constexpr,
+    RESULT: tl.constexpr,
 ) -> None:
-    """One tile of `activation(gate) * factor`; or, given `grad`, of `grad * factor * activation'(gate)`."""
+    """One tile of `activation(gate) * factor`; or, given `grad`, of `grad * factor * activation'(gate)`.
+
+    With 2 `PARTS`, the gate and the value that it multiplies lie side by side, and so do their gradients.
+    """
     steps = tl.cdiv(columns, 128).to(tl.int32)
     row_block, column_block = (tile // steps).to(tl.int64), (tile % steps).to(tl.int64)
     height = tl.minimum(rows - row_block * 128, 128).to(tl.int32)
@@ -36,9 +41,12 @@ def _store_result(
     row, column = interleaved(WAYS)[:, None], tl.arange(0, 128)
     corner, within = (row_block * columns + column_block) * 128, row * columns + column[None, :]
     inside = (row < height) & (column[None, :] < width)
+    pitch = columns * PARTS
+    far_corner, far_within = (row_block * pitch + column_block) * 128, row * pitch + column[None, :]
 
-    before = tl.load(gate + corner + within, mask=inside, other=0.0).to(tl.float32)
-    result = tl.load(factor + corner + within, mask=inside, other=0.0).to(tl.float32)
+    before = tl.load(gate + far_corner + far_within, mask=inside, other=0.0).to(tl.float32)
+    factors = factor + corner + within if RESULT == "d_up" else factor + far_corner + far_within
+    result = tl.load(factors, mask=inside, other=0.0).to(tl.float32)
     if grad is None:
         result *= activated(before, ACTIVATION)
     else:
@@ -48,6 +56,8 @@ def _store_result(
 
     if sums is not None:
         tl.store(sums + row_block * columns + column_block * 128 + column, tl.sum(x.to(tl.float32), 0), column < width)
+    if PARTS == 2 and RESULT != "product":
+        column_block, columns = column_block + (steps if RESULT == "d_up" else 0), pitch
     if data is not None:
         store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16)
     if data_t is not None:
@@ -71,11 +81,12 @@ def gated_kernel(
     TILED: tl.constexpr,
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     tile, columns = tl.program_id(0), column_groups.to(tl.int64) * GROUP
     _store_result(
         gate, up, None, data, scales, None, None, None,
-        tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, False, False, VIA_FP16,
+        tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, False, False, VIA_FP16, PARTS, "product",
     )  # fmt: skip
 
 
@@ -108,6 +119,7 @@ def gated_backward_kernel(
     PRODUCT_TILED: tl.constexpr,
     PRODUCT_POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
+    PARTS: tl.constexpr,
     RESULTS: tl.constexpr,
 ) -> None:
     """Each result has its own programs, which fit two to an SM. They are neighbours, so their inputs meet in L2."""
@@ -117,15 +129,16 @@ def gated_backward_kernel(
     if OF_GATE and result == 0:
         _store_result(
             gate, up, grad, d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums,
-            tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16,
+            tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16, PARTS, "d_gate",
         )  # fmt: skip
     if OF_UP and result == (1 if OF_GATE else 0):
         _store_result(
             gate, grad, None, d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums,
-            tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16,
+            tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16, PARTS, "d_up",
         )  # fmt: skip
     if product_t is not None and result == RESULTS - 1:
         _store_result(
             gate, up, None, None, None, product_t, product_scales_t, None,
             tile, rows, columns, ACTIVATION, WAYS, False, False, PRODUCT_TILED, PRODUCT_POW2, VIA_FP16,
+            PARTS, "product",
         )  # fmt: skip

@@ -35,34 +35,42 @@ def _scalars(
     return shape[0], shape[1] // group, group, activation, config.interleave, *flags, target.casts_via_fp16
 
 
-def forward_launcher(shape: torch.Size, activation: str, scheme: str, target: Target) -> Callable[..., None]:
-    """A function of contiguous `gate` and `up`, and the two buffers to fill."""
+def forward_launcher(
+    shape: torch.Size, parts: int, activation: str, scheme: str, target: Target
+) -> Callable[..., None]:
+    """A function of `gate` and `up`, and the two buffers to fill. Rows are `parts` times their length apart."""
     config = config_for("gated", target)
-    return Launch(kernel.gated_kernel, _tiles(shape), _scalars(shape, activation, [scheme], config, target), config)
+    scalars = *_scalars(shape, activation, [scheme], config, target), parts
+    return Launch(kernel.gated_kernel, _tiles(shape), scalars, config)
 
 
-def _backward_launch(shape: torch.Size, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target) -> Launch:
+def _backward_launch(
+    shape: torch.Size, parts: int, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target
+) -> Launch:
     names = [wanted.d_gate or wanted.d_up, wanted.d_gate_t or wanted.d_up_t, wanted.product_t]
     tiled, pow2 = zip(*_flags(names), strict=True)
     if dtype.itemsize == 2 and shape[1] % 16 == 0 and all(pow2) and gluon_refusal(target, TRITON_RELEASES) is None:
         from quantlib.ops.gated.hopper_kernel import hopper_backward_kernel
 
-        return Launch(hopper_backward_kernel, _tiles(shape), (shape[0], shape[1] // 16, activation, *tiled), _HOPPER)
+        sizes = shape[0], shape[1] // 16
+        return Launch(hopper_backward_kernel, _tiles(shape), (*sizes, activation, *tiled, parts), _HOPPER)
     config = config_for("gated_backward", target)
     results = any((*wanted[:2], wanted.d_gate_sums)) + any((*wanted[2:4], wanted.d_up_sums)) + bool(wanted.product_t)
-    scalars = *_scalars(shape, activation, names, config, target), results
+    scalars = *_scalars(shape, activation, names, config, target), parts, results
     return Launch(kernel.gated_backward_kernel, results * _tiles(shape), scalars, config)
 
 
 def backward_launcher(
-    shape: torch.Size, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target
+    shape: torch.Size, parts: int, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target
 ) -> Callable[..., None]:
-    """A function of contiguous `gate`, `up` and `grad`, and the buffers that are wanted."""
-    launch = _backward_launch(shape, dtype, activation, wanted, target)
+    """A function of `gate`, `up` and contiguous `grad`, and the buffers that are wanted."""
+    both = wanted._replace(d_up=wanted.d_gate, d_up_t=wanted.d_gate_t) if parts == 2 else wanted
+    launch = _backward_launch(shape, parts, dtype, activation, both, target)
     present = [name is not None for name in wanted[:5] for _ in range(2)] + [wanted.d_gate_sums, wanted.d_up_sums]
 
     def fill(gate: Tensor, up: Tensor, grad: Tensor | None, *buffers: Tensor) -> None:
         remaining = iter(buffers)
-        launch(gate, up, grad, *[next(remaining) if given else None for given in present])
+        outputs = [next(remaining) if given else None for given in present]
+        launch(gate, up, grad, *outputs[:4], *(outputs[:4] if parts == 2 else outputs[4:8]), *outputs[8:])
 
     return fill

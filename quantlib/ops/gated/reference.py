@@ -53,16 +53,23 @@ def _block_sums(x: Tensor) -> Tensor:
     return F.pad(x.float(), (0, 0, 0, -rows % BLOCK)).view(ceil_div(rows, BLOCK), BLOCK, columns).sum(1)
 
 
-@torch.no_grad()
-def forward(gate: Tensor, up: Tensor, activation: str, scheme: str) -> list[Tensor]:
-    return reference_buffers(product(gate, up, activation), scheme, None)
+def halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Without `up`, `gate` holds both, side by side."""
+    width = gate.shape[1] // 2
+    return (gate[:, :width], gate[:, width:]) if up is None else (gate, up)
 
 
 @torch.no_grad()
-def backward(grad: Tensor | None, gate: Tensor, up: Tensor, activation: str, wanted: Wanted) -> list[Tensor]:
-    last = reference_buffers(product(gate, up, activation), None, wanted.product_t)
+def forward(gate: Tensor, up: Tensor | None, activation: str, scheme: str) -> list[Tensor]:
+    return reference_buffers(product(*halves(gate, up), activation), scheme, None)
+
+
+@torch.no_grad()
+def backward(grad: Tensor | None, gate: Tensor, up: Tensor | None, activation: str, wanted: Wanted) -> list[Tensor]:
+    last = reference_buffers(product(*halves(gate, up), activation), None, wanted.product_t)
     if grad is None:
         return last
-    d_gate, d_up = gradients(grad, gate, up, activation)
+    d_gate, d_up = gradients(grad, *halves(gate, up), activation)
+    d_gate = torch.cat([d_gate, d_up], 1) if up is None else d_gate
     sums = [_block_sums(x) for x, asked in ((d_gate, wanted.d_gate_sums), (d_up, wanted.d_up_sums)) if asked]
     return reference_buffers(d_gate, *wanted[:2]) + reference_buffers(d_up, *wanted[2:4]) + last + sums

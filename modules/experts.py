@@ -1,0 +1,169 @@
+"""The experts of a mixture, in FP8: from the tokens and the router's choices to the weighted sum of the results."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import BLOCK, check_wide
+from quantlib.library import refuse_double_backward
+from quantlib.modules.grouped import Routing, grouped_product
+from quantlib.modules.grouped_products import Groups, Products, groups_of, row_operands, row_product, stack_gradient
+from quantlib.modules.products import from_saved, to_saved
+from quantlib.modules.projection import projection_of
+from quantlib.modules.stacks import Weight, stack_operands
+from quantlib.ops.combine.op import combine, spread
+from quantlib.ops.gated.op import Request, gated, gated_backward
+from quantlib.quantize.groups import OUT_ROW, ROW, plan_groups
+
+
+class Experts(NamedTuple):
+    """`between` maps the first projection's rows to the second's, and `after` takes the second's with their experts.
+
+    `activation` is a name from `GatedMLP`'s, if `between` is that of the first half of a row times its second half.
+    """
+
+    up: Weight
+    down: Weight
+    between: Callable[[Tensor], Tensor]
+    activation: str | None = None
+    after: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(rows if weights.requires_grad else None, weights if rows.requires_grad else None, places)
+        ctx.dtypes = rows.dtype, weights.dtype
+        return combine(rows, places, weights, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward("experts")
+        rows, weights, places = ctx.saved_tensors
+        dots, rows_grad = spread(grad, rows, places, weights, ctx.dtypes[0])
+        return rows_grad, None if dots is None else dots.to(ctx.dtypes[1]), None, None
+
+
+class _FusedExperts(torch.autograd.Function):
+    """All its rows are aligned, so the dense gated kernels' blocks restart at each expert. As `GatedMLP` does, backward
+    recomputes the second projection's input and the transposed weights.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        up_values: Tensor,
+        up_bits: Tensor | None,
+        down_values: Tensor,
+        down_bits: Tensor | None,
+        groups: Groups,
+        routing: Routing,
+        activation: str,
+        products: Any,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> Tensor:
+        x_form, weight_form = products.forward
+        up = projection_of(products, dtype, training, x.requires_grad, x.dtype, up_values, None)
+        up_trains = up.dgrad[0] is not None or up.wgrad[0] is not None
+        down = projection_of(products, dtype, training, up_trains, dtype, down_values, None)
+
+        x_plain, x_t, _ = row_operands(x, groups, x_form, up.wgrad[1], routing.picks())
+        both = row_product(x_plain, stack_operands(Weight(up_values, up_bits), weight_form, None)[0], groups, dtype)
+        del x_plain
+        hidden = gated(both, None, activation, x_form)
+        kept = None if down.dgrad[0] is None and down.wgrad[0] is None else both
+        del both
+        rows = row_product(hidden, stack_operands(Weight(down_values, down_bits), weight_form, None)[0], groups, dtype)
+
+        parameters = up_values, up_bits, down_values, down_bits
+        ctx.save_for_backward(weights, rows if weights.requires_grad else None, kept, *to_saved(x_t), *parameters)
+        ctx.layers, ctx.groups, ctx.routing, ctx.activation = (up, down), groups, routing, activation
+        return combine(rows, routing.places, weights, x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward("experts")
+        (up, down), groups, routing, rest = ctx.layers, ctx.groups, ctx.routing, (None,) * 7
+        weights, rows, both, x_data, x_scale, up_values, up_bits, down_values, down_bits = ctx.saved_tensors
+        dots = spread(grad, rows, routing.places, None, grad.dtype)[0]
+        weights_grad = None if dots is None else dots.to(weights.dtype)
+        if both is None:
+            return None, weights_grad, None, None, None, *rest
+
+        def through(operand: Any, weight: Weight, form: Any) -> Tensor | None:
+            if operand is None:
+                return None
+            return row_product(operand, stack_operands(weight, None, form, grad)[1], groups, both.dtype)
+
+        # Each temporary is dropped after its last product, so that the next result can take its memory.
+        plain, grad_t, _ = row_operands(grad, groups, down.dgrad[0], down.wgrad[0], routing.picks(weights))
+        d_hidden = through(plain, Weight(down_values.detach(), down_bits), down.dgrad[1])
+        del plain
+        request = Request(up.dgrad[0], up.wgrad[0])
+        (d_both, d_both_t, _), _, hidden_t = gated_backward(
+            d_hidden, both, None, ctx.activation, request, Request(), down.wgrad[1]
+        )
+        del d_hidden
+        down_grad = stack_gradient(down, grad_t, hidden_t, groups)
+        del grad_t, hidden_t
+        x_grad = through(d_both, Weight(up_values.detach(), up_bits), up.dgrad[1])
+        del d_both
+        x_grad = None if x_grad is None else combine(x_grad, routing.places, None, up.x_dtype)
+        x_t: Any = from_saved(x_data, x_scale, (up.in_features, both.shape[0]), up.wgrad[1])
+        return x_grad, weights_grad, stack_gradient(up, d_both_t, x_t, groups), None, down_grad, *rest
+
+
+def fuses(experts: Experts, products: Products) -> bool:
+    """The gated kernels write both halves' gradients into one matrix, so each half must be whole blocks."""
+    plain = experts.up.bias is None and experts.down.bias is None and experts.after is None
+    whole = experts.down.values.shape[2] % BLOCK == 0
+    return plain and whole and experts.activation is not None and all(pair is not None for pair in products)
+
+
+def _checked_dtype(x: Tensor, choices: Tensor, weights: Tensor, up: Tensor) -> torch.dtype:
+    check_wide("experts", "the input", x)
+    check_wide("experts", "the routing weights", weights)
+    if choices.is_floating_point():
+        raise TypeError(f"experts: the router's choices are {choices.dtype}. Pass the experts' numbers as integers.")
+    if (
+        x.shape[1:] != up.shape[2:]
+        or choices.ndim != 2
+        or not choices.shape == weights.shape == (x.shape[0], choices.shape[1])
+    ):
+        raise ValueError(
+            f"experts: the input must be (tokens, {up.shape[2]}), and the choices and their weights (tokens, top_k), "
+            f"not {tuple(x.shape)}, {tuple(choices.shape)} and {tuple(weights.shape)}."
+        )
+    if not x.device == choices.device == weights.device == up.device:
+        raise ValueError(f"experts: their weights are on {up.device}, and an argument is not. Move it there.")
+    autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+
+
+def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, products: Products) -> Tensor:
+    """A choice past the last expert adds nothing: expert parallelism marks another rank's experts in that way."""
+    dtype, count = _checked_dtype(x, choices, weights, experts.up.values), experts.up.values.shape[0]
+    chosen, order = choices.flatten().clamp(-1, count).int().sort(stable=True)
+    torch._assert_async((chosen[:1] >= 0).all(), "experts: the router chose a negative expert. Number them from 0.")
+    offsets = torch.searchsorted(chosen, torch.arange(count, device=x.device, dtype=torch.int32), right=True)
+    rows = torch.arange(order.shape[0], device=x.device)
+
+    def routing(targets: Tensor) -> Routing:
+        return Routing(order, torch.empty_like(order).scatter_(0, order, targets).view(choices.shape))
+
+    if fuses(experts, products):
+        plan = plan_groups(offsets, order.shape[0], aligned_out=True)
+        aligned = routing(rows + (plan.groups[:, OUT_ROW] - plan.groups[:, ROW])[chosen])
+        settings = Groups(plan, None), aligned, experts.activation, products, dtype, torch.is_grad_enabled()
+        return _FusedExperts.apply(x, weights, *experts.up[:2], *experts.down[:2], *settings)
+    groups, packed = groups_of(offsets, order.shape[0], products), routing(rows)
+    hidden = experts.between(grouped_product(x, experts.up, groups, products, dtype, packed))
+    results = grouped_product(hidden, experts.down, groups, products, dtype)
+    if experts.after is not None:
+        results = experts.after(results, chosen.clamp(max=count - 1).long())
+    return _Combine.apply(results, weights, packed.places, x.dtype)

@@ -1,0 +1,124 @@
+"""The kernels of `GroupedLinear` and of experts. A size starts with the groups' lengths."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.cli.workloads.gemm import typical_problem
+from quantlib.cli.workloads.workload import (
+    FP8_TOLERANCE,
+    LIGHT_TILE,
+    WITHOUT_FP8,
+    Workload,
+    backend_on,
+    candidates,
+    varied,
+)
+from quantlib.matmul.dispatch import BACKENDS
+from quantlib.matmul.grouped_op import contract_groups, multiply_groups
+from quantlib.modules.stacks import Weight, stack_operands
+from quantlib.ops.combine.op import combine, spread
+from quantlib.ops.gated.op import Request, gated, gated_backward
+from quantlib.quantize.gather import Picks, gather
+from quantlib.quantize.groups import plan_groups
+from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
+from quantlib.target import Target
+
+_ROWS, _TILES = SubchannelQuantizer(), BlockQuantizer()
+_CHECKED = (0, 1, 129, 0, 515, 258), 272, 656
+_TIMED = tuple(1024 + 137 * (7 * group % 16) for group in range(16)), 2816, 2048
+_TAIL, _PICKS = 5, 2
+_WAY_AROUND = 'pass skip="experts" to convert, and run GroupedLinear under fp8_recipe(enabled=False)'
+
+
+def _inputs(lengths: tuple[int, ...], n: int, k: int) -> list[Tensor]:
+    rows, weight = sum(lengths) + _TAIL, varied(len(lengths) * n, k).view(-1, n, k) / k**0.5
+    return [torch.tensor(lengths).cumsum(0), varied(rows, k), varied(rows, n), weight, varied(len(lengths), n)]
+
+
+def _products(
+    backend: str, target: Target, offsets: Tensor, x: Tensor, g: Tensor, w: Tensor, bias: Tensor
+) -> list[Tensor]:
+    plan, requested = plan_groups(offsets, len(x)), backend_on(backend, target)
+    operands: Any = *gather(x, plan, _ROWS, _TILES)[:2], *gather(g, plan, _ROWS, _ROWS)[:2]
+    stacks: Any = stack_operands(Weight(w), _TILES, _TILES)
+    return [
+        multiply_groups(operands[0], stacks[0], plan, x.dtype, bias, requested),
+        multiply_groups(operands[2], stacks[1], plan, x.dtype, None, requested),
+        contract_groups(operands[3], operands[1], plan, x.dtype, requested).flatten(0, 1),
+    ]
+
+
+def _routed(lengths: tuple[int, ...], n: int, k: int) -> list[Tensor]:
+    tokens = sum(lengths) // _PICKS + _TAIL
+    places, weights = torch.randperm(tokens * _PICKS).view(tokens, _PICKS), torch.rand(tokens, _PICKS)
+    return [torch.tensor(lengths).cumsum(0), varied(tokens, k), places, weights, varied(tokens * _PICKS, k)]
+
+
+def _gathered(
+    target: Target, offsets: Tensor, x: Tensor, places: Tensor, weights: Tensor, rows: Tensor
+) -> list[Tensor]:
+    plan, picks = plan_groups(offsets, len(rows)), Picks(places.flatten(), weights.flatten(), _PICKS)
+    results = (
+        *gather(x, plan, _ROWS, _ROWS, picks),
+        *gather(rows, plan, _ROWS, _TILES),
+        gather(rows, plan, None, None, sums=True).sums,
+    )
+    return [r if isinstance(r, Tensor) else r.dequantize(x.dtype) for r in results if r is not None]
+
+
+def _combined(target: Target, offsets: Tensor, x: Tensor, places: Tensor, weights: Tensor, rows: Tensor) -> list[Any]:
+    return [combine(rows, places, weights, x.dtype), *spread(x, rows, places, weights, x.dtype)]
+
+
+def _halves(tokens: int, width: int) -> list[Tensor]:
+    return [varied(tokens, width), varied(tokens, 2 * width)]
+
+
+def _gated(target: Target, grad: Tensor, both: Tensor) -> list[Tensor]:
+    answer, _, product_t = gated_backward(grad, both, None, "silu", Request(_ROWS, _ROWS), Request(), _ROWS)
+    results = gated(both, None, "silu", _ROWS), *answer[:2], product_t
+    return [result.dequantize(both.dtype) for result in results if result is not None]
+
+
+_workload = partial(Workload, family="grouped", checked=_CHECKED, way_around=_WAY_AROUND)
+
+WORKLOADS = [
+    _workload(
+        name="grouped gemm on hopper",
+        inputs=_inputs,
+        call=partial(_products, "hopper"),
+        timed=_TIMED,
+        tunes={"gemm_grouped": candidates("group", (2,), (4,), (8,), (16,))},
+        refusal=partial(BACKENDS["hopper"].refusal, typical_problem()),
+        persistent=True,
+        way_around="set QUANTLIB_DISABLE=hopper",
+    ),
+    _workload(
+        name="grouped gemm on triton",
+        inputs=_inputs,
+        call=partial(_products, "triton"),
+        checks=("gemm",),
+        way_around=WITHOUT_FP8,
+    ),
+    _workload(
+        name="grouped quantizer",
+        inputs=_routed,
+        call=_gathered,
+        timed=_TIMED,
+        tunes={"gather": LIGHT_TILE},
+        checks=("quantize_heavy",),
+        tolerance=FP8_TOLERANCE,
+    ),
+    _workload(name="experts' weighted sum", inputs=_routed, call=_combined),
+    _workload(
+        name="experts' gated activation",
+        inputs=_halves,
+        call=_gated,
+        checked=(256, 256),
+        checks=("gated",),
+        tolerance=FP8_TOLERANCE,
+    ),
+]

@@ -1,0 +1,87 @@
+"""`grouped_gemm`."""
+
+import torch
+from torch import Tensor
+
+from quantlib.errors import UnsupportedError
+from quantlib.formats import BLOCK, SUBCHANNEL, TILE
+from quantlib.matmul.api import check_operand, check_options
+from quantlib.matmul.grouped_op import Stack, contract_groups, multiply_groups
+from quantlib.matmul.problem import scaling_refusal
+from quantlib.quantize.grouped_tensor import GroupedTensor
+from quantlib.quantize.groups import ROW, check_offsets, plan_groups
+from quantlib.tensor import QuantizedTensor, matrix_shape
+
+_OTHER_OFFSETS = "grouped_gemm: a and b must be quantized with the offsets that it is given. Quantize them again."
+
+
+def grouped_gemm(
+    a: QuantizedTensor | GroupedTensor,
+    b: QuantizedTensor | GroupedTensor,
+    offsets: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """A product for each group of rows, with no host sync. Not differentiable.
+
+    With `a` of shape (rows, K) and `b` of shape (groups, N, K), the result is (rows, N), and holds
+    `a[start:end] @ b[group].T` for each group. Rows past the last offset are zero.
+
+    With two results of `quantize_groups`, of shapes (M, rows) and (N, rows), it is (groups, M, N), and holds
+    `a[:, start:end] @ b[:, start:end].T`. An empty group's matrix is zero.
+
+    Args:
+        offsets: (groups,), int32 or int64, on the operands' device: the row at which each group ends.
+        out_dtype: bfloat16, which is the default, float16 or float32.
+        backend: "hopper", "triton" or "reference", which then runs or raises. By default the fastest that accepts.
+
+    Raises:
+        ValueError: If the offsets decrease or pass the end. On CUDA that is a device-side assert.
+    """
+    check_options("grouped_gemm", out_dtype, backend)
+    out_dtype = out_dtype or torch.bfloat16
+    if isinstance(a, GroupedTensor) and isinstance(b, GroupedTensor):
+        _check_pair(a, b, a.shape[1] == b.shape[1])
+        _check_same_offsets(a, b, offsets)
+        return contract_groups(a._matrix, b._matrix, a._plan, out_dtype, backend)
+    if isinstance(a, GroupedTensor) or isinstance(b, GroupedTensor):
+        raise TypeError("grouped_gemm: only one operand is from quantize_groups. Use it for both, or for neither.")
+    check_operand("grouped_gemm", "a", a)
+    check_operand("grouped_gemm", "b", b)
+    _check_pair(a, b, (len(a.shape), len(b.shape)) == (2, 3) and a.shape[1] == b.shape[2])
+    check_offsets("grouped_gemm", offsets, a.device, b.shape[0])
+    if reason := scaling_refusal((a._block, b._block)):
+        raise UnsupportedError(f"grouped_gemm {reason}.")
+    n, matrix = b.shape[1], QuantizedTensor(b._data, b._scale, matrix_shape(b.shape), b._block)
+    stack = Stack(_by_rows(matrix) if n % BLOCK else matrix, n, max(n, 1))
+    return multiply_groups(_by_rows(a), stack, plan_groups(offsets, a.shape[0], False), out_dtype, None, backend)
+
+
+def _by_rows(matrix: QuantizedTensor) -> QuantizedTensor:
+    """The same values with 1x128 scales, for groups that do not start where a tile does."""
+    if matrix._block != TILE:
+        return matrix
+    scale = matrix.scale.t().repeat_interleave(BLOCK, 1)[:, : matrix._data.shape[0]].contiguous()
+    return QuantizedTensor(matrix._data, scale, matrix.shape, SUBCHANNEL)
+
+
+def _check_pair(a: QuantizedTensor | GroupedTensor, b: QuantizedTensor | GroupedTensor, fits: bool) -> None:
+    if not fits:
+        raise ValueError(
+            f"grouped_gemm: a is {tuple(a.shape)} and b is {tuple(b.shape)}, but they must be (rows, K) and "
+            "(groups, N, K). To contract the grouped rows, make both with quantize_groups, from the same rows."
+        )
+    if a.device != b.device:
+        raise ValueError(f"grouped_gemm: a is on device {a.device} and b on {b.device}. Quantize both on one device.")
+
+
+def _check_same_offsets(a: GroupedTensor, b: GroupedTensor, offsets: Tensor) -> None:
+    check_offsets("grouped_gemm", offsets, a.device, a._plan.group_count)
+    if a._plan.group_count != b._plan.group_count:
+        raise ValueError(_OTHER_OFFSETS)
+    same = ((a._plan.groups[1:, ROW] == offsets) & (b._plan.groups[1:, ROW] == offsets)).all()
+    if same.device.type != "cpu" or torch.compiler.is_compiling():
+        torch._assert_async(same, _OTHER_OFFSETS)
+    elif not same:
+        raise ValueError(_OTHER_OFFSETS)

@@ -1,0 +1,84 @@
+"""Grouped products and sums in high precision, on packed rows: PyTorch's grouped matmul, for any size and offsets.
+
+That function needs strides that are multiples of 16 bytes, does not check its offsets, and leaves the rows past the
+last one unwritten. Its meta function takes only bfloat16, so these are ops of their own.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantlib.library import define_op
+from quantlib.quantize.groups import check_ends, offsets_rule
+
+_MULTIPLE = 8
+
+
+def _checked_ends(offsets: Tensor, rows: int) -> Tensor:
+    if not offsets.is_cuda:
+        check_ends(offsets.tolist(), rows)
+        return offsets.to(torch.int32, copy=True)
+    valid = (offsets >= F.pad(offsets[:-1], (1, 0))).all() & (offsets[-1] <= rows)
+    torch._assert_async(valid, f"offsets {offsets_rule(rows)}")
+    return (offsets * valid).to(torch.int32)
+
+
+def _padded(matrix: Tensor, axes: int) -> Tensor:
+    """Contiguous and aligned, with its last `axes` sides padded with zeros."""
+    padding = [side for size in matrix.shape[: -axes - 1 : -1] for side in (0, -size % _MULTIPLE)]
+    if any(padding) or matrix.data_ptr() % 16:
+        return F.pad(matrix, padding).contiguous()
+    return matrix.contiguous()
+
+
+@torch.no_grad()
+def _rows(a: Tensor, stack: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
+    rows, (count, n, _) = a.shape[0], stack.shape
+    if rows == 0:
+        return a.new_empty(0, n)
+    right = _padded(stack.mT, 2) if stack.mT.is_contiguous() else _padded(stack, 2).mT
+    out = F.grouped_mm(_padded(a, 1), right, offs=ends)[:, :n].contiguous()
+    row = torch.arange(rows, device=a.device, dtype=torch.int32)
+    if bias is not None:
+        out += bias[torch.searchsorted(ends, row, right=True).clamp_(max=count - 1)]
+    return out.masked_fill_((row >= ends[-1])[:, None], 0)
+
+
+@torch.no_grad()
+def _terms(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    (rows, m), n = a.shape, b.shape[1]
+    if rows == 0:
+        return a.new_zeros(ends.shape[0], m, n)
+    return F.grouped_mm(_padded(a, 1).t(), _padded(b, 1), offs=ends)[:, :m, :n].contiguous()
+
+
+@torch.no_grad()
+def _sums(x: Tensor, ends: Tensor) -> Tensor:
+    if x.shape[0] == 0:
+        return x.new_zeros(ends.shape[0], x.shape[1], dtype=torch.float32)
+    return torch.segment_reduce(x.float(), "sum", offsets=F.pad(ends, (1, 0)), unsafe=True, initial=0)
+
+
+# As int32. Bad offsets raise, on CUDA through a device-side assert; the result then makes every group empty.
+checked_ends = define_op(
+    "checked_ends(Tensor offsets, SymInt rows) -> Tensor",
+    _checked_ends,
+    lambda offsets, rows: offsets.new_empty(offsets.shape, dtype=torch.int32),
+)
+# (rows, K) by (groups, N, K), plus (groups, N). Rows past the last end give zeros.
+multiply_wide = define_op(
+    "multiply_wide(Tensor a, Tensor stack, Tensor? bias, Tensor ends) -> Tensor",
+    _rows,
+    lambda a, stack, bias, ends: a.new_empty(a.shape[0], stack.shape[1]),
+)
+# (rows, M) and (rows, N) give (groups, M, N).
+contract_wide = define_op(
+    "contract_wide(Tensor a, Tensor b, Tensor ends) -> Tensor",
+    _terms,
+    lambda a, b, ends: a.new_empty(ends.shape[0], a.shape[1], b.shape[1]),
+)
+group_sums = define_op(
+    "group_sums(Tensor x, Tensor ends) -> Tensor",
+    _sums,
+    lambda x, ends: x.new_empty(ends.shape[0], x.shape[1], dtype=torch.float32),
+)
