@@ -32,10 +32,14 @@ class Experts(NamedTuple):
 
 
 class _Combine(torch.autograd.Function):
+    """A `link` has the result's shape and no values. It gets the result's gradient, in place of the rows."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, link: Tensor | None, weights: Tensor, places: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(rows if weights.requires_grad else None, weights if rows.requires_grad else None, places)
-        ctx.dtypes = rows.dtype, weights.dtype
+        ctx.dtypes, ctx.linked = (rows.dtype, weights.dtype), link is not None and link.requires_grad
         return combine(rows, places, weights, dtype)
 
     @staticmethod
@@ -43,12 +47,14 @@ class _Combine(torch.autograd.Function):
         refuse_double_backward("experts")
         rows, weights, places = ctx.saved_tensors
         dots, rows_grad = spread(grad, rows, places, weights, ctx.dtypes[0])
-        return rows_grad, None if dots is None else dots.to(ctx.dtypes[1]), None, None
+        return rows_grad, grad if ctx.linked else None, None if dots is None else dots.to(ctx.dtypes[1]), None, None
 
 
 class _FusedExperts(torch.autograd.Function):
     """All its rows are aligned, so the dense gated kernels' blocks restart at each expert. As `GatedMLP` does, backward
     recomputes the second projection's input and the transposed weights.
+
+    It returns the unweighted rows and a link for `_Combine`, which then frees those rows before this backward starts.
     """
 
     @staticmethod
@@ -66,7 +72,7 @@ class _FusedExperts(torch.autograd.Function):
         products: Any,
         dtype: torch.dtype,
         training: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         x_form, weight_form = products.forward
         up = projection_of(products, dtype, training, x.requires_grad, x.dtype, up_values, None)
         up_trains = up.dgrad[0] is not None or up.wgrad[0] is not None
@@ -81,19 +87,18 @@ class _FusedExperts(torch.autograd.Function):
         rows = row_product(hidden, stack_operands(Weight(down_values, down_bits), weight_form, None)[0], groups, dtype)
 
         parameters = up_values, up_bits, down_values, down_bits
-        ctx.save_for_backward(weights, rows if weights.requires_grad else None, kept, *to_saved(x_t), *parameters)
+        ctx.save_for_backward(weights, kept, *to_saved(x_t), *parameters)
         ctx.layers, ctx.groups, ctx.routing, ctx.activation = (up, down), groups, routing, activation
-        return combine(rows, routing.places, weights, x.dtype)
+        ctx.mark_non_differentiable(rows)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return rows, x.new_empty_strided((x.shape[0], rows.shape[1]), (0, 0))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, _rows: None, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_double_backward("experts")
         (up, down), groups, routing, rest = ctx.layers, ctx.groups, ctx.routing, (None,) * 7
-        weights, rows, both, x_data, x_scale, up_values, up_bits, down_values, down_bits = ctx.saved_tensors
-        dots = spread(grad, rows, routing.places, None, grad.dtype)[0]
-        weights_grad = None if dots is None else dots.to(weights.dtype)
-        if both is None:
-            return None, weights_grad, None, None, None, *rest
+        weights, both, x_data, x_scale, up_values, up_bits, down_values, down_bits = ctx.saved_tensors
 
         def through(operand: Any, weight: Weight, form: Any) -> Tensor | None:
             if operand is None:
@@ -115,7 +120,7 @@ class _FusedExperts(torch.autograd.Function):
         del d_both
         x_grad = None if x_grad is None else combine(x_grad, routing.places, None, up.x_dtype)
         x_t: Any = from_saved(x_data, x_scale, (up.in_features, both.shape[0]), up.wgrad[1])
-        return x_grad, weights_grad, stack_gradient(up, d_both_t, x_t, groups), None, down_grad, *rest
+        return x_grad, None, stack_gradient(up, d_both_t, x_t, groups), None, down_grad, *rest
 
 
 def fuses(experts: Experts, products: Products) -> bool:
@@ -160,10 +165,11 @@ def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, p
         plan = plan_groups(offsets, order.shape[0], aligned_out=True)
         aligned = routing(rows + (plan.groups[:, OUT_ROW] - plan.groups[:, ROW])[chosen])
         settings = Groups(plan, None), aligned, experts.activation, products, dtype, torch.is_grad_enabled()
-        return _FusedExperts.apply(x, weights, *experts.up[:2], *experts.down[:2], *settings)
+        results, link = _FusedExperts.apply(x, weights.detach(), *experts.up[:2], *experts.down[:2], *settings)
+        return _Combine.apply(results, link, weights, aligned.places, x.dtype)
     groups, packed = groups_of(offsets, order.shape[0], products), routing(rows)
     hidden = experts.between(grouped_product(x, experts.up, groups, products, dtype, packed))
     results = grouped_product(hidden, experts.down, groups, products, dtype)
     if experts.after is not None:
         results = experts.after(results, chosen.clamp(max=count - 1).long())
-    return _Combine.apply(results, weights, packed.places, x.dtype)
+    return _Combine.apply(results, None, weights, packed.places, x.dtype)

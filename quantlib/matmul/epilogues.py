@@ -91,11 +91,10 @@ def flatten(epilogue: Epilogue | None, shape: tuple[int, ...], device: torch.dev
         tensor = getattr(epilogue, name)
         if tensor is not None or not optional:
             _check_tensor(f"{type(epilogue).__name__}.{name}", tensor, expected, device, written)
-        return tensor
+        return tensor if tensor is None or written else tensor.detach()
 
     if isinstance(epilogue, Bias):
-        checked("bias", shape[-1:])
-        return Fusion("Bias", bias=epilogue.bias.detach())
+        return Fusion("Bias", bias=checked("bias", shape[-1:]))
     if isinstance(epilogue, BiasGrad):
         return Fusion("BiasGrad", written=checked("out", shape[:-1], written=True))
     if isinstance(epilogue, Accumulate):

@@ -8,10 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantlib.launch import launch
 from quantlib.library import define_op
 from quantlib.quantize.groups import check_ends, offsets_rule
+from quantlib.target import target_of, triton_refusal
+from quantlib.tensor import ceil_div
+from quantlib.tuning import Config
 
 _MULTIPLE = 8
+_CONFIG = Config(warps=4, tile_n=2048)
 
 
 def _checked_ends(offsets: Tensor, rows: int) -> Tensor:
@@ -31,6 +36,17 @@ def _padded(matrix: Tensor, axes: int) -> Tensor:
     return matrix.contiguous()
 
 
+def _without_tail(out: Tensor, ends: Tensor) -> Tensor:
+    target = target_of(out.device)
+    if triton_refusal(target, fp8=False):
+        return out.masked_fill_((torch.arange(len(out), device=out.device) >= ends[-1])[:, None], 0)
+    from quantlib.matmul.grouped_wide_kernel import zero_tail_kernel
+
+    programs = min(2 * target.sms, ceil_div(out.numel(), _CONFIG.tile_n))
+    launch(zero_tail_kernel, programs, _CONFIG, (out, ends[-1:]), (*out.shape, _CONFIG.tile_n))
+    return out
+
+
 @torch.no_grad()
 def _rows(a: Tensor, stack: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
     rows, (count, n, _) = a.shape[0], stack.shape
@@ -38,10 +54,10 @@ def _rows(a: Tensor, stack: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor
         return a.new_empty(0, n)
     right = _padded(stack.mT, 2) if stack.mT.is_contiguous() else _padded(stack, 2).mT
     out = F.grouped_mm(_padded(a, 1), right, offs=ends)[:, :n].contiguous()
-    row = torch.arange(rows, device=a.device, dtype=torch.int32)
     if bias is not None:
+        row = torch.arange(rows, device=a.device, dtype=torch.int32)
         out += bias[torch.searchsorted(ends, row, right=True).clamp_(max=count - 1)]
-    return out.masked_fill_((row >= ends[-1])[:, None], 0)
+    return _without_tail(out, ends)
 
 
 @torch.no_grad()

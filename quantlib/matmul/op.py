@@ -1,4 +1,4 @@
-"""`torch.ops.quantlib.gemm` and `gemm_fused`. The backend is chosen inside them, so a compiled graph fits any size."""
+"""`torch.ops.quantlib.gemm` and its fused forms. The backend is chosen inside, so a compiled graph fits any size."""
 
 from collections import Counter
 from typing import Any
@@ -85,16 +85,21 @@ def _gemm_fused_fake(*arguments: Any) -> Tensor:
     return out.new_empty(0) if arguments[0] == "Accumulate" else out
 
 
-# Two ops, since compilers treat one that may write to an argument more cautiously.
+# Compilers treat an op that may write to an argument more cautiously, and torch 2.11's Inductor fails if that is None.
 _gemm_op = define_op(f"gemm(Tensor? bias, {OPERANDS}) -> Tensor", _gemm, _gemm_fake)
 _gemm_fused_op = define_op(
     f"gemm_fused(str kind, str approximate, Tensor? bias, Tensor? read, Tensor(a!)? written, {OPERANDS}) -> Tensor",
     _gemm_fused,
     _gemm_fused_fake,
 )
+_gemm_reading_op = define_op(
+    f"gemm_reading(str kind, str approximate, Tensor? bias, Tensor? read, {OPERANDS}) -> Tensor",
+    lambda *arguments: _multiply(arguments[4:], Fusion(*arguments[:4])),
+    lambda *arguments: _gemm_fake(None, *arguments[4:]),
+)
 
 
-@register_flop_formula([torch.ops.quantlib.gemm, torch.ops.quantlib.gemm_fused])
+@register_flop_formula([torch.ops.quantlib.gemm, torch.ops.quantlib.gemm_fused, torch.ops.quantlib.gemm_reading])
 def _flops(*arguments: Any, **_: Any) -> int:
     m, n, k = arguments[-5:-2]
     return 2 * m * n * k
@@ -104,8 +109,10 @@ def multiply(
     a: QuantizedTensor, b: QuantizedTensor | Deferred, fusion: Fusion, out_dtype: torch.dtype, backend: str | None
 ) -> Tensor:
     """The product of two checked matrices. With Accumulate, the result is in `fusion.written` alone."""
-    plain = fusion.kind is None or fusion.kind == "Bias"
-    if plain and not isinstance(b, Deferred) and not needs_dispatcher(a._data, b._data, fusion.bias):
+    pure = fusion.written is None
+    if pure and not isinstance(b, Deferred) and not needs_dispatcher(a._data, b._data, fusion.bias, fusion.read):
         return dispatch_and_run(a, b, fusion, out_dtype, backend)
     operands = *flattened(a, b), out_dtype, backend
-    return _gemm_op(fusion.bias, *operands) if plain else _gemm_fused_op(*fusion, *operands)
+    if fusion.kind is None or fusion.kind == "Bias":
+        return _gemm_op(fusion.bias, *operands)
+    return _gemm_reading_op(*fusion[:4], *operands) if pure else _gemm_fused_op(*fusion, *operands)

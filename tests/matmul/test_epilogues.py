@@ -135,16 +135,17 @@ def test_autograd_notices_a_write_to_a_tensor_that_it_saved(device):
         loss.backward()
 
 
-def test_written_tensors_survive_compilation(real_device):
+def test_epilogues_compile_with_and_without_written_tensors(real_device):
     def run(x, w, total, before):
         a, b = ROWS.quantize(x), TILES.quantize(w)
         ql.gemm(a, b, epilogue=ql.Accumulate(total))
-        return ql.gemm(a, b, epilogue=ql.Gelu(pre_activation=before)), total, before
+        out = ql.gemm(a, b, epilogue=ql.Gelu(pre_activation=before))
+        return out, ql.gemm(a, b, epilogue=ql.Gelu()), ql.gemm(a, b, epilogue=ql.DGelu(before)), total, before
 
     inputs = [torch.randn(shape, device=real_device) for shape in ((7, 200), (24, 200), (7, 24), (7, 24))]
     copies = [tensor.clone() for tensor in inputs]
-    out = torch.compile(run, fullgraph=True)(*copies)[0]
-    assert_all_equal([out, *copies[2:]], run(*inputs))
+    out = torch.compile(run, fullgraph=True)(*copies)[:3]
+    assert_all_equal([*out, *copies[2:]], run(*inputs))
 
 
 @pytest.mark.usefixtures("no_launches")

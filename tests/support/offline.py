@@ -22,6 +22,7 @@ import quantlib as ql
 from quantlib.launch import intercepted
 from quantlib.matmul.epilogues import low_rank
 from quantlib.matmul.grouped_op import Stack, contract_groups, multiply_groups
+from quantlib.matmul.grouped_wide import multiply_wide
 from quantlib.matmul.op import multiply
 from quantlib.ops.combine.op import combine, spread
 from quantlib.ops.gated.op import Request, gated, gated_backward
@@ -291,7 +292,10 @@ def _as_if_it_had_fp8(arch, launch):
 def cases_for(arch):
     fp8 = arch in FP8_ARCHS
     in_fp8 = launches(arch) | few_row_launches() | grouped_launches(arch) | gated_launches(arch) if fp8 else {}
-    cases = in_fp8 | loss_launches(fp8) | triangle_launches(arch)
+    in_16_bits = torch.zeros(32, 64, dtype=torch.bfloat16)
+    ends = torch.tensor([9], dtype=torch.int32)
+    wide_groups = {"grouped rows in 16 bits": lambda: multiply_wide(in_16_bits, in_16_bits[None], None, ends)}
+    cases = in_fp8 | wide_groups | loss_launches(fp8) | triangle_launches(arch)
     return {
         name: _as_if_it_had_fp8(arch, case) if name in in_fp8 or "FP8" in name else case for name, case in cases.items()
     }
@@ -319,7 +323,7 @@ def faults(arch, rows, tuned=True):
 
 def omissions(arch, rows):
     """What a whole run should have compiled, and did not."""
-    kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward"}
+    kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward", "zero_tail"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "few_rows", "gated_backward"}
         | {"plan", "gather", "combine", "spread", "grouped_rows", "grouped_terms"}

@@ -1,5 +1,6 @@
 """Suites for mixtures of experts: the grouped GEMM, `GroupedLinear`, and one expert block of Qwen3-30B-A3B."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from quantlib.formats import E4M3
 from quantlib.matmul.grouped_api import grouped_gemm
 from quantlib.modules.convert import convert
 from quantlib.modules.grouped import GroupedLinear
+from quantlib.modules.once import quantize_once
 from quantlib.quantize.quantizer import BlockQuantizer, RowQuantizer, SubchannelQuantizer
 from quantlib.recipes.context import fp8_recipe
 from quantlib.recipes.presets import BlockScaling
@@ -90,8 +92,13 @@ def linear_suite(rounds: int) -> Iterator[Row]:
         forwards: dict[str, Any] = {"bf16": partial(_bare, layer.weight), "no recipe": layer}
         forwards |= {name: fp8_recipe(recipe)(layer) for name, recipe in _RECIPES.items()}
         inputs = [random(ROWS, K).requires_grad_(), layer.weight], random(ROWS, N), _offsets(groups, routing)
-        steps = _checked({name: partial(_step, forward, *inputs) for name, forward in forwards.items()}, 0.05)
-        yield from speed_rows(_case(groups, routing), race(steps, rounds))
+        steps = {name: partial(_step, forward, *inputs) for name, forward in forwards.items()}
+        kept = copy.deepcopy(layer)
+        kept.recipe = _RECIPES["tile_wgrad"]
+        steps["tile_wgrad, weight already quantized"] = partial(_step, kept, [inputs[0][0], kept.weight], *inputs[1:])
+        with quantize_once(kept):
+            seconds = race(_checked(steps, 0.05), rounds)
+        yield from speed_rows(_case(groups, routing), seconds)
 
 
 def block_suite(rounds: int) -> Iterator[Row]:

@@ -14,10 +14,12 @@ from quantlib.cli.workloads.workload import (
     Workload,
     backend_on,
     candidates,
+    refusal_without_fp8,
     varied,
 )
 from quantlib.matmul.dispatch import BACKENDS
 from quantlib.matmul.grouped_op import contract_groups, multiply_groups
+from quantlib.matmul.grouped_wide import checked_ends, contract_wide, multiply_wide
 from quantlib.modules.stacks import Weight, stack_operands
 from quantlib.ops.combine.op import combine, spread
 from quantlib.ops.gated.op import Request, gated, gated_backward
@@ -49,6 +51,11 @@ def _products(
         multiply_groups(operands[2], stacks[1], plan, x.dtype, None, requested),
         contract_groups(operands[3], operands[1], plan, x.dtype, requested).flatten(0, 1),
     ]
+
+
+def _wide(target: Target, offsets: Tensor, x: Tensor, g: Tensor, w: Tensor, bias: Tensor) -> list[Tensor]:
+    ends = checked_ends(offsets, len(x))
+    return [multiply_wide(x, w, bias, ends), contract_wide(g, x, ends).flatten(0, 1)]
 
 
 def _routed(lengths: tuple[int, ...], n: int, k: int) -> list[Tensor]:
@@ -111,6 +118,13 @@ WORKLOADS = [
         tunes={"gather": LIGHT_TILE},
         checks=("quantize_heavy",),
         tolerance=FP8_TOLERANCE,
+    ),
+    _workload(
+        name="grouped gemm without FP8",
+        inputs=_inputs,
+        call=_wide,
+        refusal=refusal_without_fp8,
+        way_around="call torch.nn.functional.grouped_mm in place of GroupedLinear",
     ),
     _workload(name="experts' weighted sum", inputs=_routed, call=_combined),
     _workload(
