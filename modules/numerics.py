@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from quantlib.formats import dtype_name
 from quantlib.modules.numerics_isolation import backward_without_trace, left_as_it_was
+from quantlib.modules.numerics_layers import attach, is_converted, obstacle
 from quantlib.modules.numerics_probe import Probe
 from quantlib.modules.numerics_table import NumericsReport, worst_first
 from quantlib.modules.selection import Selection, check_model, listed
 from quantlib.modules.survey import Survey
-from quantlib.modules.swap import FusedHead, replacements
+from quantlib.modules.swap import FusedHead
 from quantlib.recipes.context import fp8_recipe
 from quantlib.recipes.presets import BlockScaling
 from quantlib.recipes.recipe import Recipe
@@ -25,8 +26,8 @@ Recipes = Recipe | Sequence[Recipe] | Mapping[str, Recipe] | None
 def numerics_report(model: nn.Module, run: Callable[[], Any], recipes: Recipes = None) -> NumericsReport:
     """Run one batch in high precision, and measure what FP8 does to each layer's input, weight and output gradient.
 
-    It covers the model's converted layers or, if there are none, those that `convert` would take. The model's
-    gradients and buffers stay as they were.
+    It covers the model's converted layers or, if there are none, those that `convert` would take. A layer of experts
+    counts as its two projections, each pooled over the experts. The model's gradients and buffers stay as they were.
 
     Args:
         run: Calls the model and returns the loss, or an output with a `loss`, as in `lambda: model(**batch)`. If it
@@ -44,10 +45,11 @@ def numerics_report(model: nn.Module, run: Callable[[], Any], recipes: Recipes =
     labelled = given or _labelled(bound.values())
 
     with left_as_it_was(model), contextlib.ExitStack() as hooks:
-        probes = [
-            Probe(name, layer, given or {label: r for label, r in labelled.items() if r == bound[name]}, hooks)
-            for name, layer in layers.items()
-        ]
+        probes = []
+        for name, layer in layers.items():
+            probes += attach(
+                name, layer, given or {label: r for label, r in labelled.items() if r == bound[name]}, hooks
+            )
         # A compiled graph neither notices new hooks nor shows its tensors to them.
         with torch.compiler.set_stance("force_eager"), fp8_recipe(enabled=False):
             loss = _loss_of(run())
@@ -106,8 +108,7 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
     names = selection.names
     owners: list[Any] = [module for module in names if isinstance(module, FusedHead)]
     heads = dict.fromkeys(owner.get_output_embeddings() for owner in owners)
-    survey, ours = Survey(selection, heads), tuple(replacements().values())
-    converted = any(isinstance(module, ours) for module in names)
+    survey, converted = Survey(selection, heads), any(map(is_converted, names))
 
     layers, omitted = {}, {}
     for module, aliases in names.items():
@@ -116,15 +117,15 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
         entry = found[0]
         if not entry.converted:
             omitted[entry.name] = entry.note
-        elif module in heads or not isinstance(module, tuple(replacements())):
-            omitted[entry.name] = "a fused head or triangle update, whose operands stay inside its kernels"
-        elif converted and not isinstance(module, ours):
+        elif reason := obstacle(module, module in heads):
+            omitted[entry.name] = reason
+        elif converted and not is_converted(module):
             omitted[entry.name] = "not converted"
         else:
             layers[entry.name] = module
     if not layers:
         raise ValueError(
-            f"numerics_report: {type(model).__name__} has no nn.Linear or Conv1D layer that convert would take. To "
+            f"numerics_report: {type(model).__name__} has no linear layer or experts that convert would take. To "
             "measure a head, router or adapter, pass that layer as `model`."
             + "".join(f"\n  {name}: {reason}" for name, reason in omitted.items())
         )
