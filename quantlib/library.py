@@ -39,6 +39,17 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     return op
 
 
+def direct_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """`define_op`, as a function that goes through the dispatcher only where it must."""
+    op = define_op(schema, run, fake)
+
+    def call(*arguments: Any) -> Any:
+        seen = needs_dispatcher(*[argument for argument in arguments if isinstance(argument, Tensor)])
+        return (op if seen else run)(*arguments)
+
+    return call
+
+
 def needs_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether anything would see an op on these tensors. If not, the caller saves host time by skipping it."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():

@@ -15,6 +15,7 @@ from tests.support.training import expect_gemms
         ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
         ("fusion", 9 + 3 * 7 + 2),  # an MLP, and a model of one block
         ("finetuning", 3 * 7 + (7 + 4) + 2 * 21 + 7),  # generating, LoRA, two micro-batches and a token
+        ("experts", 3 * (4 + 2) + 3 + 2),  # a model of one block, a layer, and the two forms
         ("report", 0),  # It measures in high precision.
         ("triangle", 0),  # On a CPU the reference emulates its FP8.
     ],

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name
-from quantlib.matmul.epilogues import NO_FUSION, Fusion
+from quantlib.matmul.epilogues import NO_FUSION, Fusion, low_rank
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import Extent
 from quantlib.tensor import ceil_div
 from tests.support import triangle
-from tests.support.data import assert_within, exact_product
+from tests.support.data import ROWS, TILES, assert_within, exact_product
+from tests.support.groups import offsets_of, poisoned_results, spans
 from tests.support.targets import skip_if_refused
 
 pytestmark = pytest.mark.gpu
@@ -106,6 +107,40 @@ def test_the_gemm_with_extents_and_batches(block):
             total = torch.ones_like(out, dtype=dtype)
             dispatch_and_run(a, b, Fusion("Accumulate", written=total), dtype, "hopper", Extent(terms=end))
             assert torch.equal(total, (left[:, :live] @ right[:, :live].T + 1).float().to(dtype))
+
+
+@pytest.mark.parametrize("rank", [16, 80])
+def test_the_gemm_with_a_low_rank_product(rank):
+    draw = random.Random(rank).randint
+    for _ in range(100):
+        m, n, k = draw(1, 4500), 16 * draw(1, 280), draw(1, 1500)
+        a, b = operand(m, k, SUBCHANNEL), operand(n, k, TILE)
+        skip_if_refused(a, b, "hopper")
+        left, right = (torch.randint(-2, 3, (rows, rank), device="cuda").bfloat16() for rows in (m, n))
+        expected = (exact_product(a, b)[0] + left.double() @ right.double().T).bfloat16()
+        for out in [dispatch_and_run(a, b, low_rank(left, right), torch.bfloat16, "hopper") for _ in range(5)]:
+            assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("saved", [ROWS, TILES], ids=["rows", "tiles"])
+def test_the_grouped_gemm(saved):
+    """Tiles of no steps, and warpgroups that sit a tile out, change who waits at each barrier."""
+    draw = random.Random(str(saved)).randint
+    for _ in range(100):
+        lengths = [draw(0, 1) * draw(0, 3 ** draw(1, 7)) for _ in range(draw(1, 30))]
+        rows, n, k = sum(lengths) + draw(1, 600), 128 * draw(1, 12), 16 * draw(1, 90)
+        a, b, offsets = operand(rows, k, SUBCHANNEL), operand(len(lengths) * n, k, TILE), offsets_of(lengths, "cuda")
+        skip_if_refused(a, b, "hopper")
+        b = ql.QuantizedTensor.from_parts(b.data.unflatten(0, (-1, n)), b.scale, TILE)
+        x, w, g = a.dequantize(), b.dequantize(), torch.randint(-2, 3, (rows, n), device="cuda").float()
+        signs = x.sign()
+        terms = ql.quantize_groups(g, offsets, ROWS), ql.quantize_groups(signs, offsets, saved)
+        products = [x[span].double() @ matrix.double().T for span, matrix in zip(spans(lengths), w, strict=True)]
+        by_rows = F.pad(torch.cat(products), (0, 0, 0, rows - sum(lengths))).bfloat16()
+        by_terms = torch.stack([g[span].T @ signs[span] for span in spans(lengths)]).bfloat16()
+        with poisoned_results():
+            outs = [ql.grouped_gemm(*pair, offsets, backend="hopper") for pair in 3 * [(a, b), terms]]
+        assert all(map(torch.equal, outs, 3 * [by_rows, by_terms]))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -57,7 +57,7 @@ def assert_shipped_after_one_warning(path, reason, target=H100):
 def test_shipped_configs_are_ones_that_their_kernels_take(arch):
     assert set(CHOICES) == set(shipped_table("default")) >= set(shipped_table(arch))
     for target in (EVERY_GPU[arch], EVERY_GPU[arch]._replace(disabled=frozenset(["tuning"]))):
-        for name in CHOICES.keys() - ({"gemm_hopper"} if arch != "sm_90" else set()):
+        for name in CHOICES.keys() - ({"gemm_hopper", "gemm_grouped"} if arch != "sm_90" else set()):
             assert config_refusal(config_for(name, target), target) is None, name
     assert not any(config.tma for config in shipped_table("default").values())
 

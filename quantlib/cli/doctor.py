@@ -16,6 +16,7 @@ from quantlib.cli.checking import Check
 from quantlib.cli.workers import Failure, run_jobs, worker_count
 from quantlib.cli.workloads import WORKLOADS
 from quantlib.cli.workloads.gemm import typical_problem
+from quantlib.cli.workloads.grouped import typical_grouped_problem
 from quantlib.cli.workloads.triangle import typical_plan
 from quantlib.cli.workloads.workload import Workload
 from quantlib.errors import UnsupportedError
@@ -149,6 +150,7 @@ def _backends(target: Target) -> dict[str, str]:
         "  with 1x128 scales on both": _gemm_backend(typical_problem(block=SUBCHANNEL), target),
         "  with Gelu": _gemm_backend(typical_problem(epilogue="Gelu"), target),
         "  with 16 rows": _gemm_backend(typical_problem(16), target),
+        "grouped_gemm, 16 experts": _gemm_backend(typical_grouped_problem(), target),
         "cross-entropy, head": _triton_backend(target, fp8=False),
         "head in FP8": _triton_backend(target, fp8=True),
         "triangle update, width 128": _triangle_backend(target, fp8=False),

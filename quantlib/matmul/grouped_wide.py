@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.launch import launch
-from quantlib.library import define_op
+from quantlib.library import direct_op
 from quantlib.quantize.groups import check_ends, offsets_rule
 from quantlib.target import target_of, triton_refusal
 from quantlib.tensor import ceil_div
@@ -76,24 +76,24 @@ def _sums(x: Tensor, ends: Tensor) -> Tensor:
 
 
 # As int32. Bad offsets raise, on CUDA through a device-side assert; the result then makes every group empty.
-checked_ends = define_op(
+checked_ends = direct_op(
     "checked_ends(Tensor offsets, SymInt rows) -> Tensor",
     _checked_ends,
     lambda offsets, rows: offsets.new_empty(offsets.shape, dtype=torch.int32),
 )
 # (rows, K) by (groups, N, K), plus (groups, N). Rows past the last end give zeros.
-multiply_wide = define_op(
+multiply_wide = direct_op(
     "multiply_wide(Tensor a, Tensor stack, Tensor? bias, Tensor ends) -> Tensor",
     _rows,
     lambda a, stack, bias, ends: a.new_empty(a.shape[0], stack.shape[1]),
 )
 # (rows, M) and (rows, N) give (groups, M, N).
-contract_wide = define_op(
+contract_wide = direct_op(
     "contract_wide(Tensor a, Tensor b, Tensor ends) -> Tensor",
     _terms,
     lambda a, b, ends: a.new_empty(ends.shape[0], a.shape[1], b.shape[1]),
 )
-group_sums = define_op(
+group_sums = direct_op(
     "group_sums(Tensor x, Tensor ends) -> Tensor",
     _sums,
     lambda x, ends: x.new_empty(ends.shape[0], x.shape[1], dtype=torch.float32),

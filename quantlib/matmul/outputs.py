@@ -12,8 +12,9 @@ from quantlib.tensor import ceil_div
 def grouped_output(problem: Problem, device: torch.device) -> Tensor:
     assert problem.grouping is not None
     count, pitch, *_ = problem.grouping
-    shape = (count, problem.m, problem.n) if pitch is None else (problem.m, problem.n)
-    return torch.empty(shape, dtype=problem.out_dtype, device=device)
+    if pitch is None:
+        return torch.empty((count, problem.m, problem.n), dtype=problem.out_dtype, device=device)
+    return allocate([((problem.m, problem.n), problem.out_dtype)], device)[0]
 
 
 class Outputs:

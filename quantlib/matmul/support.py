@@ -124,6 +124,9 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.
+- [`grouped_gemm`](experts.md#grouped_gemm) takes the blockwise cells without an epilogue. It goes to `hopper` where
+  that runs and its tiles could fill half of the SMs, and otherwise to `triton`. With grouped rows, `hopper` needs N to
+  be a multiple of 4.
 - The [triangle update](triangle.md#backends) has backends of its own. In FP8 it sends a batch of products here, which
   `hopper` and `triton` take and `cublaslt` does not.
 

@@ -15,11 +15,8 @@ from quantlib.target import Target
 from quantlib.tensor import ceil_div
 from quantlib.tuning import config_for
 
-# Rows that are picked several times are taken this many blocks of columns at a time, which then stay in L2.
-_SLAB = 4
 
-
-@triton.jit(do_not_specialize=["count", "column_groups", "row_stride_groups", "repeats", "height", "slab"])
+@triton.jit(do_not_specialize=["count", "column_groups", "row_stride_groups", "repeats", "height"])
 def gather_kernel(
     source: tl.tensor,
     blocks: tl.tensor,
@@ -35,7 +32,7 @@ def gather_kernel(
     row_stride_groups: tl.tensor,
     repeats: tl.tensor,
     height: tl.tensor,
-    slab: tl.tensor,
+    BY_COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     WAYS: tl.constexpr,
     TILED: tl.constexpr,
@@ -46,9 +43,10 @@ def gather_kernel(
 ) -> None:
     rows, columns = count.to(tl.int64) * 128, column_groups.to(tl.int64) * GROUP
     steps = tl.cdiv(columns, 128).to(tl.int32)
-    earlier, within = tl.program_id(0) // (count * slab) * slab, tl.program_id(0) % (count * slab)
-    across = tl.minimum(steps - earlier, slab)
-    block, column_block = within // across, (earlier + within % across).to(tl.int64)
+    if BY_COLUMNS:  # Rows that are picked several times then stay in L2.
+        block, column_block = tl.program_id(0) % count, (tl.program_id(0) // count).to(tl.int64)
+    else:
+        block, column_block = tl.program_id(0) // steps, (tl.program_id(0) % steps).to(tl.int64)
     if blocks is None:
         skipped = block % tl.cdiv(height, 128) * 128
         first, left = block // tl.cdiv(height, 128) * height + skipped, height - skipped
@@ -86,8 +84,7 @@ def launcher(
     light = group == 16 and not sums and (None in schemes or all(s and s.pow2 for s in schemes))
     config = config_for("gather" if light else "quantize_heavy", target)
     flags = [flag for s in schemes for flag in ((s.block == TILE, s.pow2) if s else (False, False))]
-    slab = _SLAB if repeats > 1 else ceil_div(columns, BLOCK)
-    scalars = count, columns // group, stride // group, repeats, height, slab, group, config.interleave, *flags
+    scalars = count, columns // group, stride // group, repeats, height, repeats > 1, group, config.interleave, *flags
     launch = Launch(gather_kernel, count * ceil_div(columns, BLOCK), (*scalars, target.casts_via_fp16), config)
     present = [bool(plain)] * 2 + [bool(transposed)] * 2 + [sums]
 

@@ -17,8 +17,8 @@ from quantlib.formats import BLOCK
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, Layout, allocate
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.quantize.op import check_target
-from quantlib.target import target_of
-from quantlib.tensor import ceil_div, round_up
+from quantlib.target import Target, target_of
+from quantlib.tensor import round_up
 from quantlib.tuning import Config
 
 TILE_ROWS = 256
@@ -106,11 +106,15 @@ def reference(ends: list[int], rows: int, aligned_a: bool, aligned_out: bool) ->
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _launch(count: int, rows: int, dtype: torch.dtype, aligned: tuple[bool, bool]) -> Launch:
-    """`dtype` is only part of the cache's key."""
+def _launch(
+    count: int, rows: int, dtype: torch.dtype, aligned: tuple[bool, bool], target: Target
+) -> tuple[Layout, Launch]:
+    """The buffers are the tables and the verdict on the offsets. `dtype` is only part of the cache's key."""
+    check_target(target)
     from quantlib.quantize.groups_kernel import plan_kernel  # Triton may be absent.
 
-    return Launch(plan_kernel, count + 1, (count, rows, ceil_div(_aligned_rows(rows, count), BLOCK), *aligned), _CONFIG)
+    launch = Launch(plan_kernel, count + 1, (count, rows, _aligned_rows(rows, count) // BLOCK, *aligned), _CONFIG)
+    return [*_layout(count, rows, aligned[1]), ((1, 1), torch.int32)], launch
 
 
 def offsets_rule(rows: int) -> str:
@@ -130,9 +134,9 @@ def _run(offsets: Tensor, rows: int, aligned_a: bool, aligned_out: bool) -> list
         check_ends(offsets.tolist(), rows)
     if target.vendor == "cpu":
         return reference(offsets.tolist(), rows, aligned_a, aligned_out)
-    check_target(target)
-    *tables, valid = allocate([*_layout(count, rows, aligned_out), ((1, 1), torch.int32)], offsets.device)
-    _launch(count, rows, offsets.dtype, (aligned_a, aligned_out))(offsets.contiguous(), *tables, valid)
+    layout, launch = _launch(count, rows, offsets.dtype, (aligned_a, aligned_out), target)
+    *tables, valid = allocate(layout, offsets.device)
+    launch(offsets.contiguous(), *tables, valid)
     if offsets.is_cuda:
         torch._assert_async(valid, f"offsets {offsets_rule(rows)}")
     return tables

@@ -105,7 +105,7 @@ def test_the_fused_suites_pass_their_checks_and_compile_each_graph_once(monkeypa
 def test_the_suites_for_experts_pass_their_checks(monkeypatch, suite):
     pytest.importorskip("transformers")
     without_a_gpu = {"DEVICE": "cpu", "race": lambda steps, _: dict.fromkeys(steps, 1.0), "memory_rows": lambda *_: []}
-    without_a_gpu["random"] = lambda *shape: torch.randn(shape, dtype=torch.bfloat16)
+    without_a_gpu |= {"random": lambda *shape: torch.randn(shape, dtype=torch.bfloat16), "graphed": lambda call: call}
     for name, value in (SMALL[experts] | without_a_gpu).items():
         monkeypatch.setattr(experts, name, value)
     assert "tile_wgrad" in [row.candidate for row in bench.SUITES[suite](1)]

@@ -71,12 +71,23 @@ def test_a_fresh_process_checks_with_the_users_table(monkeypatch, capsys):
     ("target", "lines"),
     [
         (H100, ["status Run", "x 4096 hopper", "16 rows ", "width 128 hopper", "\n triangle on hopper ok"]),
-        (H100._replace(disabled=frozenset(["hopper"])), ["x 4096 cublaslt", "QUANTLIB_DISABLE=hopper:\n gemm on"]),
+        (
+            H100._replace(disabled=frozenset(["hopper"])),
+            ["x 4096 cublaslt", "16 experts triton\n", "DISABLE=hopper:\n 1"],
+        ),
+        (H100, ["16 experts hopper\n", "\n grouped gemm on hopper ok"]),
         (H100, ["gated activation triton\n gated activation's backward hopper\n"]),
         (H100._replace(disabled=frozenset(["hopper"])), ["activation's backward triton\n"]),
         (MI300._replace(disabled=frozenset(["tuning"])), [AMD_UNTUNED]),
         (GPUS["sm_120"], ["status Compiled only", "x 4096 triton", "\n gemm on triton ok"]),
-        (A100, ["x 4096 none: it needs a GPU with FP8", "head triton", "Checks\n cross-entropy ok"]),
+        (
+            A100,
+            [
+                "x 4096 none: it needs a GPU with FP8",
+                "head triton",
+                "Checks\n grouped gemm without FP8 ok\n cross-entropy ok",
+            ],
+        ),
         (EVERY_GPU["sm_86"], ["compiled only", "\n triangle on triton ok"]),
         (EVERY_GPU["gfx942"], ["in FP8 none: it needs an NVIDIA GPU", "\n head's products ok"]),
         (H100._replace(triton=()), ["head none: it needs the triton package", "Checks\n gemm on cublaslt ok"]),

@@ -46,9 +46,10 @@ def test_bad_offsets_raise_and_leave_every_group_empty(loss_device, ends):
     if not offsets.is_cuda:
         with pytest.raises(ValueError, match="must not be negative, decrease or pass the 10 rows"):
             groups.plan_groups(offsets, 10)
-    if groups.target_of(loss_device).vendor != "cpu":
-        *tables, valid = groups.allocate([*groups._layout(3, 10, False), ((1, 1), torch.int32)], offsets.device)
-        groups._launch(3, 10, offsets.dtype, (True, False))(offsets, *tables, valid)
+    if (target := groups.target_of(loss_device)).vendor != "cpu":
+        layout, launch = groups._launch(3, 10, offsets.dtype, (True, False), target)
+        *tables, valid = groups.allocate(layout, offsets.device)
+        launch(offsets, *tables, valid)
         assert not valid
         assert_plan(groups.Plan(*tables, 10, 10), [0, 0, 0], (True, False))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from quantlib.cli.bench.kernels import random
 from quantlib.cli.bench.llama import twin
 from quantlib.cli.bench.peers import may_fail
-from quantlib.cli.bench.race import Call, Row, check, memory_rows, race, speed_rows
+from quantlib.cli.bench.race import Call, Row, check, graphed, memory_rows, race, speed_rows
 from quantlib.formats import E4M3
 from quantlib.matmul.grouped_api import grouped_gemm
 from quantlib.modules.convert import convert
@@ -86,7 +86,7 @@ def _bare(weight: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def linear_suite(rounds: int) -> Iterator[Row]:
-    """Eager forward and backward, beside PyTorch's grouped matmul with its own backward."""
+    """Forward and backward, beside PyTorch's grouped matmul with its own backward."""
     for groups, routing in ((16, "uneven"), (128, "skewed")):
         layer = GroupedLinear(groups, K, N, device=DEVICE, dtype=torch.bfloat16)
         forwards: dict[str, Any] = {"bf16": partial(_bare, layer.weight), "no recipe": layer}
@@ -99,6 +99,8 @@ def linear_suite(rounds: int) -> Iterator[Row]:
         with quantize_once(kept):
             seconds = race(_checked(steps, 0.05), rounds)
         yield from speed_rows(_case(groups, routing), seconds)
+        replays = {name: graphed(steps[name]) for name in ("bf16", *_RECIPES)}
+        yield from speed_rows("the same, as a CUDA graph", race(replays, rounds))
 
 
 def block_suite(rounds: int) -> Iterator[Row]:

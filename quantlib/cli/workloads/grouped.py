@@ -17,14 +17,16 @@ from quantlib.cli.workloads.workload import (
     refusal_without_fp8,
     varied,
 )
+from quantlib.formats import BLOCK
 from quantlib.matmul.dispatch import BACKENDS
 from quantlib.matmul.grouped_op import contract_groups, multiply_groups
 from quantlib.matmul.grouped_wide import checked_ends, contract_wide, multiply_wide
+from quantlib.matmul.problem import Grouping, Problem
 from quantlib.modules.stacks import Weight, stack_operands
 from quantlib.ops.combine.op import combine, spread
 from quantlib.ops.gated.op import Request, gated, gated_backward
 from quantlib.quantize.gather import Picks, gather
-from quantlib.quantize.groups import plan_groups
+from quantlib.quantize.groups import TILE_ROWS, plan_groups
 from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
 from quantlib.target import Target
 
@@ -33,6 +35,11 @@ _CHECKED = (0, 1, 129, 0, 515, 258), 272, 656
 _TIMED = tuple(1024 + 137 * (7 * group % 16) for group in range(16)), 2816, 2048
 _TAIL, _PICKS = 5, 2
 _WAY_AROUND = 'pass skip="experts" to convert, and run GroupedLinear under fp8_recipe(enabled=False)'
+
+
+def typical_grouped_problem() -> Problem:
+    dense = typical_problem(32768)
+    return dense._replace(grouping=Grouping(16, dense.n, dense.m // TILE_ROWS, (dense.m, dense.k // BLOCK)))
 
 
 def _inputs(lengths: tuple[int, ...], n: int, k: int) -> list[Tensor]:
@@ -98,8 +105,8 @@ WORKLOADS = [
         inputs=_inputs,
         call=partial(_products, "hopper"),
         timed=_TIMED,
-        tunes={"gemm_grouped": candidates("group", (2,), (4,), (8,), (16,))},
-        refusal=partial(BACKENDS["hopper"].refusal, typical_problem()),
+        tunes={"gemm_grouped": candidates("group", (1,), (2,), (8,), (16,))},
+        refusal=partial(BACKENDS["hopper"].refusal, typical_grouped_problem()),
         persistent=True,
         way_around="set QUANTLIB_DISABLE=hopper",
     ),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantlib.launch import Layout, allocate, launch
-from quantlib.library import define_op, needs_dispatcher
+from quantlib.library import direct_op
 from quantlib.ops.combine import reference
 from quantlib.target import target_of
 from quantlib.tensor import ceil_div
@@ -49,21 +49,17 @@ def _spread(
     return results
 
 
-_combine_op = define_op(
+# For each token, the sum of `rows[places[token]]`, each times its entry of `weights`.
+combine = direct_op(
     "combine(Tensor rows, Tensor places, Tensor? weights, ScalarType dtype) -> Tensor",
     _combine,
     lambda rows, places, weights, dtype: rows.new_empty(places.shape[0], rows.shape[1], dtype=dtype),
 )
-_spread_op = define_op(
+_spread_op = direct_op(
     "spread(Tensor grad, Tensor? rows, Tensor places, Tensor? weights, ScalarType dtype) -> Tensor[]",
     _spread,
     lambda grad, *rest: [grad.new_empty(shape, dtype=dtype) for shape, dtype in _spread_layout(grad, *rest)],
 )
-
-
-def combine(rows: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """For each token, the sum of `rows[places[token]]`, each times its entry of `weights`."""
-    return (_combine_op if needs_dispatcher(rows, places, weights) else _combine)(rows, places, weights, dtype)
 
 
 def spread(
@@ -75,6 +71,5 @@ def spread(
     """
     if rows is None and weights is None:
         return None, None
-    run = _spread_op if needs_dispatcher(grad, rows, places, weights) else _spread
-    results = run(grad, rows, places, weights, dtype)
+    results = _spread_op(grad, rows, places, weights, dtype)
     return None if rows is None else results[0], None if weights is None else results[-1]
