@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,17 +105,8 @@ def _run(
     return buffers
 
 
-def _fake(
-    x: Tensor,
-    blocks: Tensor | None,
-    order: Tensor | None,
-    factors: Tensor | None,
-    repeats: int,
-    height: int,
-    plain: str | None,
-    transposed: str | None,
-    sums: bool,
-) -> list[Tensor]:
+def _fake(x: Tensor, blocks: Tensor | None, *rest: Any) -> list[Tensor]:
+    height, plain, transposed, sums = rest[-4:]
     layout = _layout(_block_count(x, blocks, height), x.shape[1], plain, transposed, sums)
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
 
