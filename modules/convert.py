@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from quantlib.errors import UnsupportedError
-from quantlib.modules.frozen import Frozen
+from quantlib.modules.frozen_weights import FrozenWeights
 from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.groups import find_groups, noted
 from quantlib.modules.head import LinearCrossEntropy
@@ -130,7 +130,7 @@ def revert(model: nn.Module) -> None:
                 f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
                 "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."
             )
-    if frozen := [module for module in model.modules() if isinstance(module, Frozen)]:
+    if frozen := [module for module in model.modules() if isinstance(module, FrozenWeights)]:
         thaw(frozen)
         note_in_config(model)
         warn_if_part("revert", model)

@@ -7,20 +7,24 @@ from torch import nn
 from quantlib.errors import UnsupportedError
 from quantlib.formats import is_finite
 from quantlib.modules.convert import apply
-from quantlib.modules.frozen import POST_TRAINING_RECIPE, Frozen, check_weight_forms
+from quantlib.modules.frozen import POST_TRAINING_RECIPE
+from quantlib.modules.frozen_weights import FrozenWeights, check_weight_forms, stored_names
+from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_part
+from quantlib.modules.integrations.parameter_adapters import adapted_parameters
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip
+from quantlib.modules.stacks import quantize_matrices
 from quantlib.modules.survey import Survey
-from quantlib.modules.swap import replacements
-from quantlib.modules.thaw import freeze_obstacle, install
+from quantlib.modules.swap import ConvertedExperts, replacements
+from quantlib.modules.thaw import freeze_obstacle, install, is_experts, weight_names
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
 from quantlib.recipes.context import DEFAULT_RECIPE
 from quantlib.recipes.recipe import Recipe
 
 
 def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) -> ConversionReport:
-    """Convert `model`, and keep only an FP8 copy of each converted layer's weight, in place.
+    """Convert `model`, and keep only an FP8 copy of the weights of its converted layers and experts, in place.
 
     Those layers run in FP8 with no `fp8_recipe` block, and give gradients to their inputs and biases but not to their
     weights. Other parameters stay as they are. `revert` gives the dequantized weights, not the original ones.
@@ -34,39 +38,59 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
     layers = _freezable(selection)
     if not layers:
         raise ValueError(
-            f"freeze: {type(model).__name__} has no nn.Linear or Conv1D layer to freeze. Check the model and `skip`. "
-            "To freeze a head, router or adapter, pass that layer itself."
+            f"freeze: {type(model).__name__} has no nn.Linear or Conv1D layer to freeze, and no experts. Check the "
+            "model and `skip`. To freeze a head, router or adapter, pass that layer itself."
         )
-    sharing: dict[int, list[Any]] = {}
-    recipes = {layer: selection.recipes.get(layer) or _recipe_of(layer) for layer in layers}
+    recipes = {layer: selection.recipes.get(layer) or recipe_of(layer) for layer in layers}
     for layer, names in layers.items():
         check_weight_forms(f"freeze: {names[0] or 'the model'}", recipes[layer])
-        if not isinstance(layer, Frozen):
+        if not isinstance(layer, FrozenWeights):
             _check_finite(names[0], layer)
-            sharing.setdefault(id(layer.weight), []).append(layer)
     apply(selection, ())
-    for first, *others in sharing.values():  # One at a time, so that each weight's memory is free for the next.
-        quantized = _weight_quantizer(recipes[first]).quantize(first.weight)
-        for layer in (first, *others):
-            data = quantized.data.clone()  # The copy leaves the padding behind.
-            install(layer, data, quantized.scale, recipes[layer])
-            if type(layer) is type(first):
-                layer.weight_bytes, layer.weight_scale_bits = first.weight_bytes, first.weight_scale_bits
+    _quantize({layer: recipe for layer, recipe in recipes.items() if not isinstance(layer, FrozenWeights)})
     note_in_config(model)
     warn_if_part("freeze", model)
     return apply(selection, ())
 
 
-def _check_finite(name: str, layer: Any) -> None:
-    if not layer.weight.is_meta and not is_finite(layer.weight.detach()):
-        raise ValueError(
-            f"freeze: the weight of {name or 'the model'} holds inf or NaN, which would spoil its whole block. Repair "
-            "it, or add the layer to `skip`."
-        )
+def _quantize(recipes: dict[Any, Recipe]) -> None:
+    """One layer at a time, so that its weights' memory is free for the next. Tied weights stay tied."""
+    owners: dict[int, tuple[Any, str]] = {}
+    firsts = {
+        layer: {name: owners.setdefault(id(getattr(layer, name)), (layer, name)) for name in weight_names(layer)}
+        for layer in recipes
+    }
+    for layer, recipe in recipes.items():
+        weights = {
+            name: quantize_matrices(getattr(layer, name), _weight_quantizer(recipe))
+            if first is layer
+            else first.fp8_parts(theirs)
+            for name, (first, theirs) in firsts[layer].items()
+        }
+        install(layer, weights, recipe)
+        for name, (first, theirs) in firsts[layer].items():
+            if first.transposed == layer.transposed:
+                layer._parameters.update(zip(stored_names(name), first.stored(theirs), strict=True))
 
 
-def _recipe_of(layer: Any) -> Recipe:
-    return POST_TRAINING_RECIPE if type(layer) in replacements() else layer.recipe or DEFAULT_RECIPE
+def _check_finite(path: str, layer: Any) -> None:
+    for name in weight_names(layer):
+        weight = getattr(layer, name)
+        if not weight.is_meta and not is_finite(weight.detach()):
+            raise ValueError(
+                f"freeze: the {name} of {path or 'the model'} holds inf or NaN, which would spoil its whole block. "
+                "Repair it, or add the layer to `skip`."
+            )
+
+
+def is_converted(layer: nn.Module) -> bool:
+    """Frozen layers are too."""
+    return isinstance(layer, (*replacements().values(), GroupedLinear, ConvertedExperts))
+
+
+def recipe_of(layer: Any) -> Recipe:
+    """The one that `freeze` gives the layer by default."""
+    return layer.recipe or DEFAULT_RECIPE if is_converted(layer) else POST_TRAINING_RECIPE
 
 
 def _weight_quantizer(recipe: Recipe) -> Quantizer:
@@ -76,7 +100,7 @@ def _weight_quantizer(recipe: Recipe) -> Quantizer:
 
 def weight_quantizer(layer: nn.Module) -> Quantizer:
     """What `freeze` quantizes this layer's weight with."""
-    recipe = _recipe_of(layer)
+    recipe = recipe_of(layer)
     check_weight_forms("The layer's bound recipe", recipe)
     return _weight_quantizer(recipe)
 
@@ -87,11 +111,12 @@ def freezable(model: nn.Module, skip: Skip = ()) -> dict[nn.Module, list[str]]:
 
 
 def _freezable(selection: Selection) -> dict[nn.Module, list[str]]:
-    survey, linear = Survey(selection, {}), tuple(replacements())
+    survey, kinds = Survey(selection, {}), (*replacements(), GroupedLinear)
     layers = {
         layer: names
         for layer, names in selection.names.items()
-        if isinstance(layer, Frozen) or (isinstance(layer, linear) and (survey.examine(layer, names) or (0, None))[1])
+        if isinstance(layer, FrozenWeights)
+        or ((isinstance(layer, kinds) or is_experts(layer)) and (survey.examine(layer, names) or (0, None))[1])
     }
     elsewhere = {
         id(parameter): ".".join(filter(None, (names[0], name)))
@@ -99,9 +124,16 @@ def _freezable(selection: Selection) -> dict[nn.Module, list[str]]:
         if module not in layers
         for name, parameter in module.named_parameters(recurse=False)
     }
+    adapted = adapted_parameters(selection.names)
     for layer, names in layers.items():
-        tied = elsewhere.get(id(layer._parameters.get("weight")))
-        reason = freeze_obstacle(layer) or (tied and f"its weight is also {tied}, which stays as it is")
-        if reason and not isinstance(layer, Frozen):
+        reason = freeze_obstacle(layer) or _other_use(layer, elsewhere, adapted.get(layer))
+        if reason and not isinstance(layer, FrozenWeights):
             raise UnsupportedError(f"{names[0] or 'The model'} cannot hold an FP8 weight: {reason}. Add it to `skip`.")
     return layers
+
+
+def _other_use(layer: nn.Module, elsewhere: dict[int, str], adapted: str | None) -> str | None:
+    for name in weight_names(layer):
+        if tied := elsewhere.get(id(layer._parameters.get(name))):
+            return f"its {name} is also {tied}, which stays as it is"
+    return adapted and f"PEFT's target_parameters adapts its {adapted}, and quantizing would round the update away"

@@ -12,7 +12,10 @@ from quantlib.modules.products import Form, from_saved, to_saved, weight_operand
 from quantlib.quantize import repack
 from quantlib.quantize.gather import gather_stack
 from quantlib.quantize.quantizer import Quantizer
-from quantlib.tensor import round_up
+from quantlib.tensor import ceil_div, round_up
+
+# Dequantizing makes float32 values, so it takes a few matrices at a time.
+_VALUES_AT_ONCE = 2**26
 
 # In high precision it is a (groups, N, K) tensor.
 StackOperand = Stack | Tensor | None
@@ -39,8 +42,27 @@ def _flat_frozen(weight: Weight) -> tuple[Tensor, Tensor]:
 def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
     """Of a frozen weight. In plain PyTorch, so that it works on a GPU without FP8."""
     groups, n, k = weight.values.shape
-    matrix = repack.reference(*_flat_frozen(weight), False).dequantize(dtype)
-    return matrix.view(groups, round_up(n, BLOCK), k)[:, :n].contiguous()
+    assert weight.bits is not None
+    result, step = weight.values.new_empty(groups, n, k, dtype=dtype), max(1, _VALUES_AT_ONCE // max(1, n * k))
+    for start in range(0, groups, step):
+        some = Weight(weight.values[start : start + step], weight.bits[start : start + step])
+        matrix = repack.reference(*_flat_frozen(some), False).dequantize(dtype)
+        result[start : start + step] = matrix.view(some.values.shape[0], round_up(n, BLOCK), k)[:, :n]
+    return result
+
+
+def quantize_matrices(weight: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
+    """The unpadded values and the tiles' scales of a matrix, or of each matrix of a stack in turn."""
+    if weight.ndim == 2:
+        quantized = quantizer.quantize(weight)
+        return quantized.data.clone(), quantized.scale  # The copy leaves the padding behind.
+    groups, n, k = weight.shape
+    data = weight.new_empty(groups, n, k, dtype=quantizer.dtype)
+    scale = weight.new_empty(groups, ceil_div(n, BLOCK), ceil_div(k, BLOCK), dtype=torch.float32)
+    for index, matrix in enumerate(() if weight.is_meta else weight.detach()):
+        quantized = quantizer.quantize(matrix)
+        data[index], scale[index] = quantized.data, quantized.scale
+    return data, scale
 
 
 def _quantized(

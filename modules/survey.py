@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantlib.formats import WIDE_DTYPES
-from quantlib.modules.frozen import Frozen, check_weight_forms
+from quantlib.modules.frozen_weights import FrozenWeights, check_weight_forms
 from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.head import LinearCrossEntropy, uses_fp8
 from quantlib.modules.integrations import folding
@@ -19,6 +19,7 @@ from quantlib.modules.swap import (
     has_foreign_forward,
     replacements,
 )
+from quantlib.modules.thaw import is_experts
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, contracts_in_fp8
 from quantlib.recipes.recipe import Recipe
 
@@ -61,8 +62,7 @@ class Survey:
         if module in self._fused_heads or isinstance(module, LinearCrossEntropy):
             return self._examine_head(module, names)
         if isinstance(module, GroupedLinear):
-            skipped = any(self._skipped(name, module) for name in names)
-            return LayerReport(names[0], tuple(module.weight.shape), True), None if skipped else type(module)
+            return self._examine_grouped(module, names)
         if self._experts is not None and self._experts.is_experts(module):
             return self._examine_experts(module, names)
         if not isinstance(module, tuple(self._replacements)):
@@ -70,14 +70,14 @@ class Survey:
             return None if reason is None else (LayerReport(names[0], (), False, note=reason), None)
 
         shape = _shape(module)
-        frozen = isinstance(module, Frozen)
+        frozen = isinstance(module, FrozenWeights)
         if not frozen and (obstacle := self._obstacle(module)):
             return LayerReport(names[0], shape, False, note=obstacle), None
         spared, ours = self._reason_to_spare(module, names), isinstance(module, tuple(self._replacements.values()))
         if spared and not ours:
             return LayerReport(names[0], shape, False, note=spared), None
-        if frozen and not spared and module in self._recipes:
-            check_weight_forms(names[0] or "The model", self._recipes[module])
+        if not spared:
+            self._check_new_recipe(module, names)
         notes = [
             "frozen" if frozen else "already a quantlib layer, and unchanged" if spared else "",
             self._bypass_notes.get(module, ""),
@@ -86,10 +86,22 @@ class Survey:
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
         return entry, None if spared else self._replacements.get(type(module), type(module))
 
+    def _check_new_recipe(self, module: nn.Module, names: list[str]) -> None:
+        if isinstance(module, FrozenWeights) and module in self._recipes:
+            check_weight_forms(names[0] or "The model", self._recipes[module])
+
+    def _examine_grouped(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
+        if not (skipped := any(self._skipped(name, layer) for name in names)):
+            self._check_new_recipe(layer, names)
+        note = "frozen" if isinstance(layer, FrozenWeights) else ""
+        return LayerReport(names[0], tuple(layer.weight.shape), True, note=note), None if skipped else type(layer)
+
     def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         ours, skipped = isinstance(module, ConvertedExperts), any(self._skipped(name, module) for name in names)
         if reason := self._experts.obstacle(module) or (skipped and not ours and "matched `skip`"):
             return LayerReport(names[0], (), False, note=f"MoE experts: {reason}"), None
+        if not skipped:
+            self._check_new_recipe(module, names)
         recipe = (None if skipped else self._recipes.get(module)) or getattr(module, "recipe", None)
         shape, note = self._experts.describe(module, recipe)
         new_class = None if skipped else type(module) if ours else self._experts.converted_class(type(module))
@@ -157,14 +169,18 @@ def _other_matmul(module: nn.Module) -> str | None:
     """Modules that hold a model's matrices outside any Linear, which the report should not pass over."""
     if isinstance(module, nn.MultiheadAttention):
         return "its input projection is not a Linear"
-    kind = type(module).__name__
-    ranks = {parameter.ndim for parameter in module._parameters.values() if parameter is not None and _sized(parameter)}
-    if "Experts" in kind and 3 in ranks:
+    if holds_experts(module):
         return "MoE experts that do not use transformers' registry of expert implementations"
-    if kind.endswith(("Router", "MoEGate")) and 2 in ranks:
+    if type(module).__name__.endswith(("Router", "MoEGate")) and 2 in _ranks(module):
         return "MoE router"
     return None
 
 
-def _sized(parameter: Tensor) -> bool:
-    return not nn.parameter.is_lazy(parameter)
+def holds_experts(module: nn.Module) -> bool:
+    """Stacked ones, whether or not they can be converted."""
+    return ("Experts" in type(module).__name__ or is_experts(module)) and 3 in _ranks(module)
+
+
+def _ranks(module: nn.Module) -> set[int]:
+    parameters = (parameter for parameter in module._parameters.values() if parameter is not None)
+    return {parameter.ndim for parameter in parameters if not nn.parameter.is_lazy(parameter)}

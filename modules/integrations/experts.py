@@ -12,6 +12,8 @@ from transformers.integrations import moe
 
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.experts import Experts, fuses, run_experts
+from quantlib.modules.frozen_stacks import FrozenExperts
+from quantlib.modules.frozen_weights import SCALE, weight_properties
 from quantlib.modules.grouped_products import products_of
 from quantlib.modules.integrations.config_view import NAME, ConfigView
 from quantlib.modules.linear import has_fp8, refuse_fp8_weight
@@ -73,6 +75,11 @@ def _stacked_weight(module: Any, name: str) -> Weight:
     return Weight(values.mT if module.is_transposed else values, None, bias_of(module, name))
 
 
+def _frozen_weight(module: Any, name: str) -> Weight:
+    values, bits = module.stored(name)
+    return Weight(values, bits, bias_of(module, name))
+
+
 def _activation(module: Any) -> str | None:
     """Its name, if the gate is transformers' default one with an activation that the gated kernels have."""
     if not module.has_gate or getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate:
@@ -94,7 +101,8 @@ def describe(module: Any, recipe: Recipe | None) -> tuple[tuple[int, ...], str]:
     """The shape and the note for the conversion report."""
     experts, recipe = experts_of(module), recipe or DEFAULT_RECIPE
     products = products_of(recipe)
-    notes = ["MoE experts", "fused with their activation" if fuses(experts, products) else ""]
+    notes = ["MoE experts", "frozen" if isinstance(module, FrozenExperts) else ""]
+    notes.append("fused with their activation" if fuses(experts, products) else "")
     if products != (recipe.forward, recipe.dgrad, recipe.wgrad):
         notes.append("with blockwise scales")
     return tuple(experts.up.values.shape), ", ".join(filter(None, notes))
@@ -110,7 +118,8 @@ def _stock_implementation(module: Any) -> Callable[..., Tensor]:
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     recipe = self.current_recipe() if isinstance(self, ConvertedExperts) else active_recipe(None, self)
-    if not has_fp8(recipe):
+    # The stock implementations would dequantize a frozen stack each time that they index it.
+    if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
         return _stock_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
     return run_experts(experts_of(self), hidden_states, top_k_index, top_k_weights, products_of(recipe))
 
@@ -130,3 +139,20 @@ def converted_class(stock: Any) -> Any:
     converted.current_recipe = lambda self: active_recipe(self.recipe, self)
     converted.stacked_weight, converted._load_from_state_dict = _stacked_weight, load
     return converted
+
+
+@functools.cache
+def _frozen_class(stock: Any, names: tuple[str, ...], transposed: bool) -> Any:
+    frozen = derived_class(stock, FrozenExperts, stock.forward, _frozen_class, names, transposed)
+    frozen.frozen_names, frozen.transposed = names, transposed
+    frozen.stacked_weight = _frozen_weight
+    for name in names:
+        for attribute, member in zip((name, name + SCALE), weight_properties(name), strict=True):
+            setattr(frozen, attribute, member)
+    return frozen
+
+
+def frozen_class_of(module: Any) -> Any:
+    """None for a subclass of one of ours, as sharding and parametrizing make."""
+    stock: Any = vars(type(module)).get("stock_class") if isinstance(module, ConvertedExperts) else type(module)
+    return None if stock is None else _frozen_class(stock, weight_names(module), module.is_transposed)

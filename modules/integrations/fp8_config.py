@@ -8,12 +8,16 @@ from typing import Any
 from torch import nn
 
 from quantlib.formats import TILE
-from quantlib.modules.frozen import Frozen
+from quantlib.modules.frozen_stacks import FrozenExperts
+from quantlib.modules.frozen_weights import FrozenWeights
+from quantlib.modules.grouped import GroupedLinear
+from quantlib.modules.integrations.save_pretrained import guard_save_pretrained
+from quantlib.modules.survey import holds_experts
 from quantlib.modules.swap import replacements
 
 
 def quantization_config(left: list[str]) -> dict[str, Any]:
-    """`left` names the linear layers that are not FP8. Readers differ in which of the two lists they use."""
+    """`left` names the layers that are not FP8. Readers differ in which of the two lists they use."""
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -40,12 +44,14 @@ def _pretrained_models(module: nn.Module) -> Iterator[Any]:
 
 def note_in_config(model: nn.Module) -> None:
     """Keep each Hugging Face config true, or what `save_pretrained` writes would load without its scales."""
-    linear = tuple(replacements())
+    kinds = (*replacements(), GroupedLinear, FrozenExperts)
     for owner in _pretrained_models(model):
-        layers = {name: layer for name, layer in owner.named_modules() if isinstance(layer, linear)}
-        left = [name for name, layer in layers.items() if not isinstance(layer, Frozen)]
+        guard_save_pretrained(owner)
+        modules = owner.named_modules()
+        layers = {name: layer for name, layer in modules if isinstance(layer, kinds) or holds_experts(layer)}
+        left = [name for name, layer in layers.items() if not isinstance(layer, FrozenWeights)]
         if len(left) < len(layers):
-            names = [name.removesuffix(".base_layer") for name in left if ".lora_" not in name]
+            names = [name.replace(".base_layer", "") for name in left if ".lora_" not in name]
             owner.config.quantization_config = quantization_config(names)
         elif getattr(owner, "hf_quantizer", None) is None:
             vars(owner.config).pop("quantization_config", None)

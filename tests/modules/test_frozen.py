@@ -66,7 +66,7 @@ def test_any_scales_are_used_as_they_are(device):
     weight = ql.QuantizedTensor.from_parts(
         varied(192, 384, E4M3, device, 1), torch.rand(2, 3, device=device), (128, 128)
     )
-    install(layer, weight.data, weight.scale, ql.BlockScaling())
+    install(layer, {"weight": (weight.data, weight.scale)}, ql.BlockScaling())
     x, grad = varied(140, 384, device=device).requires_grad_(), varied(140, 192, device=device)
     y = layer(x)
     y.backward(grad)
