@@ -5,16 +5,15 @@ mapping, through names that it does not promise to keep; tests/checkpoint/test_m
 """
 
 import copy
-import functools
 import json
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +22,37 @@ from quantlib.checkpoint.folder import CONFIG, write_json
 from quantlib.errors import UnsupportedError
 from quantlib.modules.integrations import fp8_config
 
-Conversion = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
-
 _OLDEST = (5, 17)
+
+
+class Conversion(NamedTuple):
+    """Makes the model's tensors from stored ones. `patterns` has the converter's pattern for each stored key."""
+
+    model: Any
+    converter: Any
+    target: str
+    patterns: Mapping[str, str]
+
+    def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.patterns.items():
+            converter.add_tensor(self.target, key, pattern, tensors[key])
+        results = converter.convert(self.target, model=self.model, config=self.model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    @property
+    def only_joins(self) -> bool:
+        return all(type(step).__name__ in ("MergeModulelist", "Concatenate") for step in self.converter.operations)
+
+    @property
+    def only_transposes(self) -> bool:
+        """Each matrix of a stack."""
+        step, *others = self.converter.operations
+        return not others and type(step).__name__ == "Transpose" and {step.dim0 % 3, step.dim1 % 3} == {1, 2}
+
+    def transposes(self, stored: torch.Size, own: torch.Size) -> bool:
+        """One that `only_transposes` may pass a tensor that fits as it is."""
+        return stored != own or not self.converter.operations[0].check_dims
 
 
 def _check_release() -> None:
@@ -67,18 +94,8 @@ def group_keys(model: Any, stored: Collection[str], own: Collection[str]) -> lis
             patterns[target][key] = pattern
     for target, found in patterns.items():
         converter = by_pattern[next(iter(found.values()))]
-        groups.append((list(found), functools.partial(_convert, model, converter, target, found)))
+        groups.append((list(found), Conversion(model, converter, target, found)))
     return groups
-
-
-def _convert(
-    model: Any, converter: Any, target: str, patterns: Mapping[str, str], tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    converter = copy.deepcopy(converter)
-    for key, pattern in patterns.items():
-        converter.add_tensor(target, key, pattern, tensors[key])
-    results = converter.convert(target, model=model, config=model.config)
-    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
 
 def as_published(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

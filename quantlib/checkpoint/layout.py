@@ -11,9 +11,9 @@ from torch import Tensor
 from quantlib.checkpoint.storage import TensorFile
 from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCK, E4M3, TILE, WIDE_DTYPES, dtype_name
+from quantlib.modules.frozen_weights import SCALE
 from quantlib.tensor import QuantizedTensor, ceil_div
 
-SCALE = "_scale_inv"
 _SCALE_SUFFIXES = (SCALE, "_scale")
 _EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
 _REQUANTIZE = "Quantize the 16-bit model with `python -m quantlib quantize` instead."

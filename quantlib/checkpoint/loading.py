@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,15 +11,24 @@ from torch import Tensor, nn
 
 from quantlib.checkpoint import hugging_face, layout
 from quantlib.checkpoint.folder import CONFIG, open_weights, read_config
+from quantlib.checkpoint.pieces import Piece, find_pieces
 from quantlib.checkpoint.routes import Route, match, mismatch
 from quantlib.checkpoint.slots import Slot, find_slots, has_adapters, unwrapped
 from quantlib.checkpoint.storage import Device, TensorFile
 from quantlib.errors import UnsupportedError, check_switch
-from quantlib.modules.convert import revert
+from quantlib.formats import BLOCK, E4M3
 from quantlib.modules.freezing import weight_quantizer
+from quantlib.modules.frozen_weights import FrozenWeights, stored_names
 from quantlib.modules.integrations.fp8_config import note_in_config
-from quantlib.modules.thaw import freeze_obstacle, install
+from quantlib.modules.thaw import freeze_obstacle, install, thaw, weight_names
 from quantlib.recipes.presets import BlockScaling
+from quantlib.tensor import ceil_div
+
+# For each weight of a layer, the piece that each stored key fills.
+_Weights = dict[str, dict[str, Piece]]
+
+_PARTLY_FP8 = "only some of their layer's matrices are FP8"
+_NOT_A_WEIGHT = "they are not the weights of a layer that quantlib.freeze takes"
 
 
 def load_fp8(
@@ -26,9 +36,9 @@ def load_fp8(
 ) -> None:
     """Load an FP8 folder in the layout of DeepSeek-V3 and Qwen3, or of compressed-tensors, into `model`, in place.
 
-    Each layer whose stored weight is FP8 becomes a frozen layer with those very bytes and scales. Other tensors take
-    the model's dtypes, or float32 where transformers insists on it. The whole folder is checked first, so a bad one
-    leaves the model as it was.
+    Each layer whose stored weights are FP8, experts too, becomes a frozen one with those very bytes and scales. Other
+    tensors take the model's dtypes, or float32 where transformers insists on it. The whole folder is checked first, so
+    a bad one leaves the model as it was.
 
     Args:
         model: Stock, converted or frozen. Build it under accelerate's `init_empty_weights`, and its 16-bit weights
@@ -72,27 +82,47 @@ class _Load:
             raise ValueError(
                 f"load_fp8: {fault} Build the model from the folder's config, or pass strict=False to load the rest."
             )
+        self._frozen, causes = self._layers_to_freeze(found.routes, stored)
         self._kept = [route for route in found.routes if self._stays_fp8(route)]
         self._wide = [route for route in found.routes if not self._stays_fp8(route)]
-        for route in self._kept:
-            weight_quantizer(self._slots[route.targets[0]].module)  # Refuses a recipe that could not use the weight.
+        for layer in self._frozen:
+            weight_quantizer(layer)  # Refuses a recipe that could not use the weight.
         self._ties = self._remaining_ties(found.ties)
         self._float32 = hugging_face.kept_in_float32(model, self._slots)
         self._check_ties()
         self._check_meta(model)
         if fault:
             warnings.warn(f"load_fp8: {fault}", stacklevel=3)
-        if widened := [key for route in self._wide for key in route.sources if key in self._scales]:
-            warnings.warn(
-                f"load_fp8: {layout.listing(widened)} load dequantized, at twice the memory or more. Only Linear and "
-                "Conv1D weights that load as they are stored stay in FP8, and stacked experts do not.",
-                stacklevel=3,
-            )
+        widened = defaultdict(list)
+        for route in self._wide:
+            for key in filter(self._scales.__contains__, route.sources):
+                widened[causes.get(self._slots[route.targets[0]].module, _NOT_A_WEIGHT)].append(key)
+        for cause, keys in widened.items():
+            message = f"load_fp8: {layout.listing(keys)} load dequantized, at twice the memory or more, since {cause}."
+            warnings.warn(message, stacklevel=3)
+
+    def _layers_to_freeze(
+        self, routes: list[Route], stored: Mapping[str, Tensor]
+    ) -> tuple[dict[nn.Module, _Weights], dict[nn.Module, str]]:
+        """Each with the pieces of its weights; and for the other layers that have FP8 weights, what stops them."""
+        layers: dict[nn.Module, _Weights] = defaultdict(dict)
+        causes = {}
+        for route in routes:
+            slot, fp8 = self._slots[route.targets[0]], [key in self._scales for key in route.sources]
+            if slot.is_weight and any(fp8):
+                pieces = find_pieces(route, stored, slot.tensor.shape) if all(fp8) else _PARTLY_FP8
+                if obstacle := freeze_obstacle(slot.module):
+                    causes[slot.module] = f"their layer cannot be frozen: {obstacle}"
+                elif isinstance(pieces, str):
+                    causes[slot.module] = pieces
+                else:
+                    layers[slot.module][slot.name] = pieces
+        causes = {layer: _PARTLY_FP8 for layer in layers if len(layers[layer]) < len(weight_names(layer))} | causes
+        return {layer: weights for layer, weights in layers.items() if layer not in causes}, causes
 
     def _stays_fp8(self, route: Route) -> bool:
         slot = self._slots[route.targets[0]]
-        direct = route.convert is None and route.sources[0] in self._scales
-        return direct and slot.name == "weight" and freeze_obstacle(slot.module) is None
+        return slot.module in self._frozen and slot.is_weight and route.sources[0] in self._scales
 
     def _remaining_ties(self, ties: list[list[str]]) -> dict[str, list[str]]:
         """The keys that each key fills. A layer that gets an FP8 weight of its own leaves its tie."""
@@ -114,12 +144,12 @@ class _Load:
     def _check_meta(self, model: nn.Module) -> None:
         keys = [key for route in self._wide for target in route.targets for key in self._ties.get(target, ())]
         filled = {self._slots[key] for key in keys + [route.targets[0] for route in self._kept]}
+        filled |= {Slot(slot.module, part) for slot in filled if slot.frozen for part in stored_names(slot.name)}
         empty = [
             f"{path}.{name}".lstrip(".")
             for path, module in model.named_modules()
             for name, tensor in (module._parameters | module._buffers).items()
             if tensor is not None and tensor.is_meta and Slot(module, name) not in filled
-            if not (Slot(module, "weight").frozen and name != "bias" and Slot(module, "weight") in filled)
         ]
         if empty:
             raise ValueError(
@@ -131,15 +161,25 @@ class _Load:
     def run(self) -> None:
         # The activations get the kind of scales that the weights have, as in training and in servers.
         recipe = BlockScaling(pow2=all(bool((scale.frexp().mantissa == 0.5).all()) for scale in self._scales.values()))
-        for (source,), (target,), _ in self._kept:
-            slot = self._slots[target]
-            data = self._files[source].read(source, self._place(slot))
-            install(slot.module, data, self._scales[source].to(data.device), recipe)
+        for layer, weights in self._frozen.items():
+            install(layer, {name: self._joined(Slot(layer, name), weights[name]) for name in weights}, recipe)
         for sources, targets, convert in self._wide:
             tensors = {key: self._read(key, self._dtype(targets[0])) for key in sources}
             tensors = {targets[0]: tensors[sources[0]]} if convert is None else convert(tensors)
             for key in filter(self._ties.__contains__, targets):
                 self._fill([self._slots[alias] for alias in self._ties[key]], tensors[key], self._dtype(key))
+
+    def _joined(self, slot: Slot, pieces: Mapping[str, Piece]) -> tuple[Tensor, Tensor]:
+        """A weight's values and scales. One stored tensor is in memory beside them at a time."""
+        device, (*groups, rows, columns), first = torch.device(self._place(slot)), slot.tensor.shape, next(iter(pieces))
+        if pieces[first] == Piece():
+            return self._files[first].read(first, device), self._scales[first].to(device)
+        data = torch.empty(*groups, rows, columns, dtype=E4M3, device=device)
+        scale = torch.empty(*groups, ceil_div(rows, BLOCK), ceil_div(columns, BLOCK), dtype=torch.float32, device="cpu")
+        for key, piece in pieces.items():
+            piece.of(data).copy_(self._files[key].read(key))
+            piece.of(scale).copy_(self._scales[key])
+        return data, scale.to(device)
 
     def _dtype(self, key: str) -> torch.dtype:
         own = self._slots[key].tensor
@@ -156,8 +196,8 @@ class _Load:
         return layout.dequantize(tensor, self._scales[key], dtype) if key in self._scales else tensor
 
     def _fill(self, tied: list[Slot], value: Tensor, dtype: torch.dtype) -> None:
-        if tied[0].frozen:
-            revert(tied[0].module)
+        if tied[0].frozen and isinstance(layer := tied[0].module, FrozenWeights):
+            thaw([layer])
         own = tied[0].tensor
         if own.is_meta:
             value = value.to(torch.device(self._place(tied[0])), dtype).contiguous()

@@ -67,7 +67,7 @@ def _check_fit(source: str, stored: Tensor, key: str, own: Tensor) -> None:
             f"the checkpoint's {source} gives shape {tuple(stored.shape)}, but the model's {key} has "
             f"{tuple(own.shape)}. {_ANOTHER_MODEL}"
         )
-    if own.is_floating_point() and not stored.is_floating_point() and own.ndim == 2:
+    if own.is_floating_point() and not stored.is_floating_point() and own.ndim in (2, 3):
         raise ValueError(
             f"the checkpoint's {source} is {dtype_name(stored.dtype)}, but the model's {key} holds floats. Use a "
             "checkpoint whose weights are not quantized to integers."

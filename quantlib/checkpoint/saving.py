@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from quantlib.checkpoint import hugging_face
 from quantlib.checkpoint.export import Plan, entries, make_plan, quantized, unquantized
 from quantlib.checkpoint.folder import CONFIG, SHARD_BYTES, read_json, write_model
-from quantlib.checkpoint.layout import SCALE, listing
+from quantlib.checkpoint.layout import listing
+from quantlib.checkpoint.pieces import find_pieces
 from quantlib.checkpoint.routes import Route, match, mismatch
 from quantlib.checkpoint.slots import Slot, find_slots, has_adapters, unwrapped
 from quantlib.errors import UnsupportedError
-from quantlib.modules.freezing import freezable, weight_quantizer
-from quantlib.modules.frozen import Frozen
+from quantlib.modules.freezing import recipe_of, weight_quantizer
+from quantlib.modules.frozen_stacks import FrozenStacks
+from quantlib.modules.frozen_weights import FrozenWeights
+from quantlib.modules.grouped_products import products_of
 from quantlib.modules.integrations.fp8_config import quantization_config
-from quantlib.modules.selection import Predicate, Selection, Skip
-from quantlib.modules.swap import replacements
+from quantlib.modules.selection import Selection, Skip
 from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
 
 
@@ -34,8 +36,8 @@ def save_fp8(
 ) -> None:
     """Write `model` as a Hugging Face folder in the FP8 layout of DeepSeek-V3 and Qwen3. The model does not change.
 
-    Its converted and frozen layers are stored in FP8, or if it has none, the layers that `freeze` would take. So are
-    its experts. Frozen layers keep their bytes and scales. A failure leaves the folder's old files whole.
+    Its converted and frozen layers and experts are stored in FP8, or if it has none, those that `freeze` would take.
+    Frozen layers keep their bytes and scales. A failure leaves the folder's old files whole.
 
     Args:
         skip: Layers to store unquantized, as for `convert`.
@@ -47,11 +49,12 @@ def save_fp8(
     slots = _slots_to_save(model)
     stored, routes = _published(model, slots)
     skipped = Selection("save_fp8", model, None, skip).skipped
-    plan = make_plan(model, slots, stored, routes, _wanted(model, skipped), skipped)
+    plan = make_plan(model, slots, stored, routes, skipped)
     config = _config(model, folder) | {"quantization_config": quantization_config(plan.left)}
     for caution in plan.cautions:
         warnings.warn(f"save_fp8: {caution}", stacklevel=2)
-    with torch.no_grad(), write_model(folder, config, _groups(model, slots, routes, plan), shard_bytes) as draft:
+    groups = _groups(model, slots, stored, routes, plan)
+    with torch.no_grad(), write_model(folder, config, groups, shard_bytes) as draft:
         hugging_face.write_generation_config(model, draft)
 
 
@@ -75,8 +78,17 @@ def _published(model: nn.Module, slots: Mapping[str, Slot]) -> tuple[dict[str, T
     ties = hugging_face.declared_ties(model).items()
     tied = {key for key, other in ties if {key, other} <= slots.keys() and slots[key].identity == slots[other].identity}
     own = {key: torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta") for key, slot in slots.items()}
-    stored = hugging_face.as_published(model, {key: tensor for key, tensor in own.items() if key not in tied})
-    found = match(model, slots, stored)
+    own = {key: tensor for key, tensor in own.items() if key not in tied}
+    found = match(model, slots, stored := hugging_face.as_published(model, own))
+    # Frozen experts whose blocks the published form would cut are stored as the model has them.
+    cut = {slots[key].module for key in _misaligned_stacks(slots, stored, found.routes)}
+    if whole := {key: own.pop(key) for key in list(own) if slots[key].frozen and slots[key].module in cut}:
+        found = match(model, slots, stored := hugging_face.as_published(model, own) | whole)
+        if keys := _misaligned_stacks(slots, stored, found.routes):
+            raise UnsupportedError(
+                f"save_fp8: transformers rearranges {listing(keys)} on loading, across their 128x128 blocks, so their "
+                "frozen bytes cannot be stored. Call quantlib.revert on those experts first, or use save_file."
+            )
     if fault := mismatch(found):
         raise UnsupportedError(
             f"save_fp8: transformers' names for {type(model).__name__} would not load back, as {fault} Save it with "
@@ -85,9 +97,14 @@ def _published(model: nn.Module, slots: Mapping[str, Slot]) -> tuple[dict[str, T
     return stored, found.routes
 
 
-def _wanted(model: nn.Module, skipped: Predicate) -> set[nn.Module]:
-    layers, ours = set(freezable(model, skipped)), tuple(replacements().values())
-    return {layer for layer in layers if isinstance(layer, ours)} or layers
+def _misaligned_stacks(slots: Mapping[str, Slot], stored: Mapping[str, Tensor], routes: list[Route]) -> list[str]:
+    return [
+        key
+        for route in routes
+        for key in route.targets
+        if slots[key].frozen and isinstance(slots[key].module, FrozenStacks)
+        if isinstance(find_pieces(route, stored, slots[key].tensor.shape), str)
+    ]
 
 
 def _config(model: nn.Module, folder: Path) -> dict[str, Any]:
@@ -97,26 +114,28 @@ def _config(model: nn.Module, folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
 
 
-def _quantizer_for(layer: nn.Module | None) -> Quantizer:
-    """Experts, and layers with row or tensor scales, have never run with the layout's blocks."""
-    if layer is not None:
-        with contextlib.suppress(UnsupportedError):
-            return weight_quantizer(layer)
-    return BlockQuantizer(pow2=False)
+def _quantizer_for(slot: Slot) -> Quantizer:
+    """Dense layers with row or tensor scales have never run with the layout's blocks, but grouped ones have."""
+    with contextlib.suppress(UnsupportedError):
+        return weight_quantizer(slot.module)
+    forward = products_of(recipe_of(slot.module)).forward if slot.tensor.ndim == 3 else None
+    return BlockQuantizer(pow2=forward is not None and forward[1].pow2)
 
 
 def _groups(
-    model: nn.Module, slots: Mapping[str, Slot], routes: list[Route], plan: Plan
+    model: nn.Module, slots: Mapping[str, Slot], stored: Mapping[str, Tensor], routes: list[Route], plan: Plan
 ) -> Iterator[dict[str, Tensor]]:
-    for sources, targets, convert in routes:
-        if isinstance(layer := plan.layers.get(sources[0]), Frozen):
-            state = layer.state_dict()
-            yield entries(sources[0], state["weight"], state["weight" + SCALE])
+    for route in routes:
+        (sources, targets, convert), slot = route, slots[route.targets[0]]
+        if isinstance(layer := plan.layers.get(sources[0]), FrozenWeights):
+            pieces, (data, scale) = find_pieces(route, stored, slot.tensor.shape), layer.fp8_parts(slot.name)
+            assert not isinstance(pieces, str)
+            yield from (entries(key, piece.of(data), piece.of(scale)) for key, piece in pieces.items())
             continue
         own = {key: slots[key].tensor.clone() if slots[key].frozen else slots[key].tensor.detach() for key in targets}
         tensors = {sources[0]: own[targets[0]]} if convert is None else hugging_face.as_published(model, own)
         for key in sources:
             if key in plan.layers:
-                yield quantized(key, tensors[key], _quantizer_for(layer))
+                yield quantized(key, tensors[key], _quantizer_for(slot))
             else:
                 yield unquantized(key, tensors[key])

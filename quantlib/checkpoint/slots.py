@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from quantlib.checkpoint.layout import SCALE
 from quantlib.errors import UnsupportedError
-from quantlib.modules.frozen import Frozen
+from quantlib.modules.frozen_weights import SCALE, FrozenWeights
+from quantlib.modules.thaw import weight_names
 
 # What torch.compile and the activation checkpoint wrapper add to a name.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -25,12 +25,17 @@ class Slot(NamedTuple):
 
     @property
     def frozen(self) -> bool:
-        return self.name == "weight" and isinstance(self.module, Frozen)
+        return isinstance(self.module, FrozenWeights) and self.name in self.module.frozen_names
 
     @property
-    def identity(self) -> int:
+    def is_weight(self) -> bool:
+        """Whether freezing its layer would replace it."""
+        return self.name in weight_names(self.module)
+
+    @property
+    def identity(self) -> object:
         """The same for tied tensors."""
-        return id(self.module if self.frozen else self.tensor)
+        return self if self.frozen else id(self.tensor)
 
 
 def unwrapped(caller: str, model: object) -> nn.Module:
@@ -60,7 +65,7 @@ def find_slots(caller: str, model: nn.Module) -> dict[str, Slot]:
     for key in (_WRAPPERS.sub("", key) for key in model.state_dict()):
         path, _, name = key.rpartition(".")
         module = modules.get(f"{path}.")
-        if isinstance(module, Frozen) and name == "weight" + SCALE:
+        if module is not None and name.endswith(SCALE) and Slot(module, name.removesuffix(SCALE)).frozen:
             continue
         if module is None or not isinstance(getattr(module, name, None), Tensor):
             raise UnsupportedError(

@@ -19,7 +19,6 @@ from quantlib.checkpoint.routes import match, mismatch
 from quantlib.checkpoint.slots import find_slots
 from quantlib.checkpoint.storage import TensorFile
 from quantlib.cli.arguments import UsageError, positive
-from quantlib.modules.freezing import freezable
 from quantlib.modules.integrations.fp8_config import quantization_config
 from quantlib.modules.selection import Selection
 from quantlib.quantize.quantizer import BlockQuantizer
@@ -119,7 +118,7 @@ def _plan(config: dict[str, Any], source: Path, stored: Mapping[str, Tensor], gl
             skipped = Selection("--skip", model, None, globs).skipped
         except UserWarning as warning:
             raise UsageError(f"{warning} Name whole parts, as in down_proj or layers.0.") from None
-    plan = make_plan(model, slots, stored, found.routes, freezable(model, skipped), skipped)
+    plan = make_plan(model, slots, stored, found.routes, skipped)
     if found.unexpected:
         plan.cautions.append(f"{mismatch(found)} They are copied as they are, so load_fp8 needs strict=False.")
     return plan

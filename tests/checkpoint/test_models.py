@@ -12,7 +12,6 @@ from tests.checkpoint.folders import (
     empty_model,
     expanded,
     fp8_keys,
-    fp8_weight,
     language_model,
     loaded_by_transformers,
     stored_in,
@@ -105,9 +104,8 @@ def test_experts_are_stored_one_by_one_under_their_published_names(kind, tmp_pat
     expected = ql.BlockQuantizer(pow2=False).quantize(model.model.layers[0].mlp.experts.gate_up_proj[10].chunk(2)[0])
     assert torch.equal(expanded(stored[key], stored[f"{key}_scale_inv"]), expected.dequantize())
 
-    with pytest.warns(UserWarning, match="experts.* load dequantized"):
-        load_fp8(loaded := empty_model(tmp_path), tmp_path)
-    assert len(fp8_keys(loaded.state_dict())) == 4
+    load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    assert len(fp8_keys(loaded.state_dict())) == 4 + 2
     ql.revert(loaded)
     assert_same_tensors(loaded.state_dict(), loaded_by_transformers(tmp_path).state_dict())
 
@@ -115,7 +113,6 @@ def test_experts_are_stored_one_by_one_under_their_published_names(kind, tmp_pat
         load_fp8(model, write_folder(tmp_path, {name: stored[name] for name in stored if not name.startswith(key)}))
 
 
-@pytest.mark.filterwarnings("ignore:load_fp8.*dequantized")
 def test_deepseeks_routing_bias_stays_in_float32(tmp_path):
     experts = {"n_routed_experts": 8, "moe_intermediate_size": 128, "first_k_dense_replace": 0}
     options = {"q_lora_rank": 128, "kv_lora_rank": 64, "qk_nope_head_dim": 64, "v_head_dim": 64, **experts}
@@ -131,14 +128,6 @@ def test_experts_can_be_skipped(tmp_path):
     save_fp8(language_model("mixtral", num_local_experts=2), tmp_path, skip="experts")
     assert len(fp8_keys(stored_in(tmp_path))) == 4
     assert "model.layers.0.mlp.experts" in config_in(tmp_path)["quantization_config"]["modules_to_not_convert"]
-
-
-def test_experts_that_are_stored_stacked_have_blocks_of_their_own(tmp_path):
-    model, key = language_model("mixtral", num_local_experts=3, intermediate_size=96), "model.layers.0.mlp.experts"
-    stacked = fp8_weight(f"{key}.gate_up_proj", 3, 192, 128)
-    with pytest.warns(UserWarning, match="gate_up_proj load dequantized"):
-        load_fp8(model, write_folder(tmp_path, model.state_dict() | stacked))
-    assert torch.equal(model.get_submodule(key).gate_up_proj, expanded(*stacked.values()).bfloat16())
 
 
 def test_adapters_are_refused_with_a_way_out_that_works(tmp_path):

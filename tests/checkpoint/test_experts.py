@@ -1,0 +1,207 @@
+"""Experts and `GroupedLinear`, to and from FP8 folders."""
+
+import contextlib
+import copy
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import quantlib as ql
+from tests.checkpoint.folders import (
+    assert_same_tensors,
+    config_in,
+    empty_model,
+    expanded,
+    fp8_keys,
+    fp8_weight,
+    language_model,
+    loaded_by_transformers,
+    stored_in,
+    unchanged,
+    write_folder,
+)
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:(load_fp8|save_fp8|freeze)")
+
+TOKENS, EXPERTS = torch.arange(12).view(2, 6), "model.layers.0.mlp.experts"
+OPTIONS = {
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
+        **{"moe_intermediate_size": 128, "q_lora_rank": 128, "kv_lora_rank": 64, "qk_nope_head_dim": 64},
+        "v_head_dim": 64,
+    },
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
+
+
+def mixture(kind, **options):
+    return language_model(kind, **OPTIONS[kind] | options)
+
+
+def cautioned(kind):
+    return pytest.warns(UserWarning, match="stored stacked") if kind == "gpt_oss" else contextlib.nullcontext()
+
+
+def experts_in(model):
+    return model.get_submodule(EXPERTS).state_dict()
+
+
+class LargestWide(TorchDispatchMode):
+    """The most values that any new tensor of 16 bits or more had."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not result.is_meta and result.itemsize > 1:
+            self.count = max(self.count, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_they_load_frozen_and_are_written_back_as_they_came(kind, tmp_path, plain_device):
+    model = mixture(kind).to(plain_device)
+    with cautioned(kind):
+        ql.save_fp8(model, tmp_path / "first")
+    loaded = empty_model(tmp_path / "first")
+    with LargestWide() as largest:
+        ql.load_fp8(loaded, tmp_path / "first", device=plain_device)
+    assert 0 < largest.count < 128 * 128
+    ql.freeze(frozen := copy.deepcopy(model))
+    assert_same_tensors(experts_in(loaded), experts_in(frozen))
+    ql.convert(model, ql.BlockScaling(pow2=False))
+    assert torch.equal(*(each(TOKENS.to(plain_device)).logits for each in (loaded, model)))
+    with cautioned(kind), unchanged(loaded):
+        ql.save_fp8(loaded, tmp_path / "second", skip="experts")
+    stored = [stored_in(tmp_path / name) for name in ("first", "second")]
+    assert_same_tensors(*({key: each[key] for key in each if "correction_bias" not in key} for each in stored))
+
+
+def test_published_bytes_and_scales_are_kept_as_they_are(tmp_path):
+    model, prefix = mixture("mixtral"), "model.layers.0.block_sparse_moe.experts"
+    tensors = {key: tensor for key, tensor in model.state_dict().items() if EXPERTS not in key}
+    for expert in range(3):
+        for name, shape in (("w1", (256, 128)), ("w3", (256, 128)), ("w2", (128, 256))):
+            tensors |= fp8_weight(f"{prefix}.{expert}.{name}.weight", *shape)
+    damaged = tensors | {f"{prefix}.2.w2.weight_scale_inv": torch.ones(2, 2)}
+    with unchanged(model), pytest.raises(ValueError, match=r"2\.w2\.weight_scale_inv.*has shape"):
+        ql.load_fp8(model, write_folder(tmp_path, damaged))
+    ql.load_fp8(model, write_folder(tmp_path, tensors))
+    for suffix in ("", "_scale_inv"):
+        halves = [tensors[f"{prefix}.2.{name}.weight{suffix}"].float() for name in ("w1", "w3")]
+        assert torch.equal(experts_in(model)[f"gate_up_proj{suffix}"][2].float(), torch.cat(halves))
+    ql.save_fp8(model, tmp_path)
+    assert_same_tensors(*({k: t for k, t in each.items() if prefix in k} for each in (stored_in(tmp_path), tensors)))
+
+    tensors[f"{prefix}.1.w2.weight"] = wide = torch.randn(128, 256).bfloat16()
+    del tensors[f"{prefix}.1.w2.weight_scale_inv"]
+    with pytest.warns(UserWarning, match="load dequantized.*only some of their layer's matrices are FP8"):
+        ql.load_fp8(model, write_folder(tmp_path, tensors))
+    assert torch.equal(experts_in(model)["down_proj"][1], wide)
+    assert not hasattr(model.config, "quantization_config")
+
+
+def test_stacks_have_blocks_for_each_matrix_and_freeze_only_together(tmp_path):
+    model = mixture("mixtral", intermediate_size=96)
+    up, down = fp8_weight(f"{EXPERTS}.gate_up_proj", 3, 192, 128), fp8_weight(f"{EXPERTS}.down_proj", 3, 128, 96)
+    with pytest.warns(UserWarning, match="gate_up_proj load dequantized.*only some"):
+        ql.load_fp8(model, write_folder(tmp_path, model.state_dict() | up))
+    assert torch.equal(experts_in(model)["gate_up_proj"], expanded(*up.values()).bfloat16())
+    ql.load_fp8(model, write_folder(tmp_path, model.state_dict() | up | down))
+    assert_same_tensors({key: model.state_dict()[key] for key in up | down}, up | down)
+
+
+def test_stacks_that_transformers_transposes_keep_their_blocks(tmp_path):
+    text = {"hidden_size": 128, "moe_intermediate_size": 192, "num_experts": 2, "num_experts_per_tok": 1}
+    text |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 9}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    model, key = transformers.Qwen3VLMoeForConditionalGeneration(config), "model.language_model.layers.0.mlp.experts"
+    stacks = fp8_weight(f"{key}.gate_up_proj", 2, 128, 384) | fp8_weight(f"{key}.down_proj", 2, 192, 128)
+    ql.load_fp8(model, write_folder(tmp_path, model.state_dict() | stacks))
+    assert_same_tensors({key: model.state_dict()[key].mT for key in stacks}, stacks)
+    with pytest.warns(UserWarning, match="stored stacked|not multiples of 128"):
+        ql.save_fp8(model, tmp_path)
+    ql.load_fp8(other := transformers.Qwen3VLMoeForConditionalGeneration(config), tmp_path)
+    assert_same_tensors(other.state_dict(), model.state_dict())
+
+
+def test_gate_and_up_whose_blocks_do_not_line_up(tmp_path):
+    model = mixture("mixtral", intermediate_size=96)
+    with pytest.warns(UserWarning, match="load_fp8 will dequantize.*96, is not a multiple of 128"):
+        ql.save_fp8(model, tmp_path)
+    with pytest.warns(UserWarning, match="load dequantized.*96, is not a multiple of 128"):
+        ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    assert_same_tensors(experts_in(loaded), experts_in(loaded_by_transformers(tmp_path)))
+    assert EXPERTS in loaded.config.quantization_config["modules_to_not_convert"]
+
+    ql.freeze(model)
+    with pytest.warns(UserWarning, match="stored stacked|not multiples of 128"):
+        ql.save_fp8(model, tmp_path)
+    ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    assert_same_tensors(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("mixtral", {"intermediate_size": 96}), ("qwen3_moe", {}), ("gpt_oss", {})]
+)
+def test_what_save_pretrained_writes_loads_with_its_scales(kind, options, tmp_path):
+    ql.freeze(model := mixture(kind, **options), skip="self_attn")
+    with pytest.warns(UserWarning, match="stored stacked.*load_fp8"):
+        model.save_pretrained(tmp_path)
+    ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    assert_same_tensors(loaded.state_dict(), model.state_dict())
+    with pytest.raises(ql.UnsupportedError, match=r"without their scales.*save_fp8"):
+        loaded.save_pretrained(tmp_path, save_original_format=True)
+    ql.revert(model)
+    assert "save_pretrained" not in vars(model)
+
+
+@pytest.mark.filterwarnings("ignore:save_pretrained")
+def test_a_copy_saves_itself_and_does_not_keep_the_original(tmp_path):
+    ql.freeze(model := mixture("mixtral"))
+    copies, original = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], weakref.ref(model)
+    del model
+    assert original() is None
+    for twin in copies:
+        twin.lm_head.weight.data.normal_()
+        twin.save_pretrained(tmp_path)
+        assert_same_tensors(stored_in(tmp_path), twin.state_dict())
+
+
+@pytest.mark.parametrize("recipe", [None, ql.BlockScaling(pow2=False), ql.RowScaling()], ids=["pow2", "fp32", "rows"])
+def test_converted_experts_are_stored_with_the_scales_that_they_run_with(recipe, tmp_path):
+    ql.convert(model := mixture("mixtral"), recipe, skip="self_attn")
+    ql.save_fp8(model, tmp_path)
+    assert len(fp8_keys(stored_in(tmp_path))) == 3 * 3
+    ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    with ql.fp8_recipe():
+        assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_experts_that_convert_left_are_left(tmp_path):
+    ql.convert(model := mixture("mixtral"), skip="experts")
+    ql.save_fp8(model, tmp_path)
+    assert len(fp8_keys(stored_in(tmp_path))) == 4
+    assert EXPERTS in config_in(tmp_path)["quantization_config"]["modules_to_not_convert"]
+
+
+def test_grouped_linear(tmp_path, plain_device):
+    def build(device):
+        return nn.ModuleList(ql.GroupedLinear(3, 130, 200, True, device) for _ in range(2))
+
+    ql.save_fp8(model := build(plain_device), tmp_path, skip="1")
+    assert config_in(tmp_path)["quantization_config"]["ignored_layers"] == ["1"]
+    ql.load_fp8(loaded := build("meta"), tmp_path, device=plain_device)
+    ql.freeze(model, skip="1")
+    assert fp8_keys(stored_in(tmp_path)) == {"0.weight"}
+    ql.save_fp8(loaded, tmp_path, skip="1")
+    for tensors in (loaded.state_dict(), stored_in(tmp_path)):
+        assert_same_tensors(tensors, model.state_dict())
