@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import quantlib as ql
-from quantlib.modules.read_only import ReadOnly
-from quantlib.modules.stacks import Weight, dequantized
-from quantlib.modules.swap import experts_integration
 from tests.modules.test_experts import decorated, each_kind, layer_of, routed
 from tests.modules.test_numerics import DGRAD, E5M2, FORWARD, WGRAD, expected, figures
 from tests.support.data import varied
@@ -242,27 +238,18 @@ def test_offloaded_experts_are_measured_and_keep_their_wrapper(fails):
     assert vars(layer) == attributes
 
 
-def frozen(weight):
-    parts = [ql.BlockQuantizer().quantize(matrix) for matrix in weight.values]
-    data, scale = torch.stack([part.data.view(torch.uint8) for part in parts]), torch.stack([p.scale for p in parts])
-    return Weight(data, scale.view(torch.int32))
-
-
 def test_frozen_stacks_have_no_weight_figures():
-    layer, integration = decorated(), experts_integration()
-    inputs, experts = routed(layer, 20), integration.experts_of(layer)
-    experts = experts._replace(up=frozen(experts.up), down=frozen(experts.down))
-    layer.up_proj.data, layer.down_proj.data = (dequantized(weight, torch.float32) for weight in experts[:2])
-    wide = experts_report(layer, inputs)
-    with mock.patch.object(integration, "experts_of", return_value=experts):
-        report = experts_report(layer, inputs)
+    layer = decorated()
+    inputs = routed(layer, 20)
+    ql.freeze(layer, ql.BlockScaling())
+    report = experts_report(layer, inputs)
+    ql.revert(layer)
     kept = {("input", "forward"), ("gradient", "dgrad")}
-    assert report.rows == [row for row in wide.rows if (row["tensor"], row["product"]) in kept]
+    assert report.rows == [row for row in experts_report(layer, inputs).rows if (row["tensor"], row["product"]) in kept]
     assert report.omitted == dict.fromkeys(("up_proj", "down_proj"), "the weight alone, which is frozen in FP8")
 
     layer, x, _ = grouped(6)
-    values = layer._parameters.pop("weight").detach()
-    vars(layer)["weight"] = ReadOnly(values, values.device, lambda: values)
+    ql.freeze(layer)
     report = ql.numerics_report(layer, lambda: layer(x, torch.tensor([2, 2, 5, 6])).sum())
     assert (set(figures(report)), report.omitted) == (kept, {"": "the weight alone, which is frozen in FP8"})
 
