@@ -105,7 +105,7 @@ def _adapter(parent: Any, plan: Plan) -> Group:
     if obstacle := lora.obstacle(parent) or (left and "base_layer is left as it is"):
         return _unfused("lora", parent, names, obstacle)
     new_class = lora.fused_class(parent.__class__) if new else None
-    return Group("lora", parent, names, "fused with its adapter", None, new_class)
+    return Group("lora", parent, names, lora.note(parent), None, new_class)
 
 
 def _groups_of(parent: nn.Module, wanted: Collection[object], plan: Plan, recipes: Recipes) -> Iterator[Group]:

@@ -11,6 +11,8 @@ from quantlib.modules.frozen import Frozen
 from quantlib.modules.shared_input import is_unwatched
 from quantlib.modules.swap import FusedLoRA, derived_class, has_foreign_forward
 
+_NOT_FROZEN = "base_layer is not frozen, so call quantlib.freeze first"
+
 
 def _stock() -> Any:
     return getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", ())
@@ -24,31 +26,48 @@ def _active(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
-def _adapter_obstacle(layer: Any) -> str | None:
-    """What may change between two calls."""
-    base, names = layer.base_layer, _active(layer)
-    if not isinstance(base, Frozen):
-        return "base_layer is not frozen, so call quantlib.freeze first"
-    if len(names) != 1:
-        return f"it has {len(names)} active adapters, not one"
-    down, up, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
-    if names[0] in layer.lora_variant or getattr(up, "bias", None) is not None:
+def _adapter_obstacle(layer: Any, name: str) -> str | None:
+    down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    if name in layer.lora_variant or getattr(up, "bias", None) is not None:
         return "its adapter has a bias, or is a variant such as DoRA"
     if type(down) is not nn.Linear or type(up) is not nn.Linear or type(dropout) not in (nn.Dropout, nn.Identity):
         return "a part of its adapter has been converted, wrapped or sharded"
-    if not (is_unwatched(base) and is_unwatched(down) and is_unwatched(up) and is_unwatched(dropout)):
-        return "a part of it has hooks or is sharded"
     return None
 
 
+def _passing_obstacle(layer: Any) -> str | None:
+    """What may change between two calls."""
+    base, names = layer.base_layer, _active(layer)
+    if not isinstance(base, Frozen):
+        return _NOT_FROZEN
+    if len(names) != 1:
+        return f"it has {len(names)} active adapters"
+    down, up, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
+    if not (is_unwatched(base) and is_unwatched(down) and is_unwatched(up) and is_unwatched(dropout)):
+        return "a part of it has hooks or is sharded"
+    return _adapter_obstacle(layer, names[0])
+
+
 def obstacle(layer: Any) -> str | None:
+    """Why no call could be fused, whichever adapter were active."""
     if not isinstance(layer, FusedLoRA) and (type(layer) is not _stock() or has_foreign_forward(layer)):
         return "it is a subclass, or its forward has been replaced"
-    return _adapter_obstacle(layer)
+    if not isinstance(layer.base_layer, Frozen):
+        return _NOT_FROZEN
+    reasons = [_adapter_obstacle(layer, name) for name in layer.lora_A]
+    return reasons[0] if reasons and all(reasons) else None
+
+
+def note(layer: Any) -> str:
+    """For the report, of a layer with no `obstacle`."""
+    if reason := _passing_obstacle(layer):
+        return f"fused with its adapter, but not while {reason}"
+    wide = layer.lora_A[_active(layer)[0]].weight.itemsize > 2
+    return "fused with its adapter" + (", under autocast only" if wide else "")
 
 
 def _fused_output(layer: Any, x: Tensor) -> Tensor | None:
-    if layer.disable_adapters or layer.merged or _adapter_obstacle(layer) is not None:
+    if layer.disable_adapters or layer.merged or _passing_obstacle(layer) is not None:
         return None
     (name,) = _active(layer)
     dropout = layer.lora_dropout[name]

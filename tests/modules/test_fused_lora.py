@@ -105,6 +105,23 @@ def test_what_it_cannot_fuse_is_left_to_peft(change):
         assert_all_equal(step(fused, x), step(stock, x))
 
 
+@pytest.mark.parametrize(
+    ("change", "undo", "note"),
+    [
+        (second_adapter, lambda model: model.set_adapter("other"), "but not while it has 2 active adapters"),
+        (lambda model: model.base_model._cast_adapter_dtype("default"), nn.Module.bfloat16, "under autocast only"),
+    ],
+    ids=["two adapters", "float32"],
+)
+def test_an_obstacle_that_passes_is_reported_and_does_not_last(change, undo, note):
+    model, _, x = pair()
+    change(model)
+    assert note in str(ql.convert(model, fuse="lora"))
+    undo(model)
+    with expect_fused(2):
+        model(x)
+
+
 def test_few_rows_and_mixed_batches_are_left_to_peft():
     stock, fused, x = pair()
     names = {"adapter_names": ["default", "__base__"]}
