@@ -153,7 +153,7 @@ def _checked_dtype(x: Tensor, choices: Tensor, weights: Tensor, up: Tensor) -> t
 def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, products: Products) -> Tensor:
     """A choice past the last expert adds nothing: expert parallelism marks another rank's experts in that way."""
     dtype, count = _checked_dtype(x, choices, weights, experts.up.values), experts.up.values.shape[0]
-    chosen, order = choices.flatten().clamp(-1, count).int().sort(stable=True)
+    chosen, order = choices.flatten().long().clamp(-1, count).int().sort(stable=True)
     torch._assert_async((chosen[:1] >= 0).all(), "experts: the router chose a negative expert. Number them from 0.")
     offsets = torch.searchsorted(chosen, torch.arange(count, device=x.device, dtype=torch.int32), right=True)
     rows = torch.arange(order.shape[0], device=x.device)

@@ -48,6 +48,12 @@ def products_of(recipe: Recipe | None) -> Products:
     return Products(_blockwise(recipe.forward, True), _blockwise(recipe.dgrad, True), _blockwise(recipe.wgrad, False))
 
 
+def scales_note(recipe: Recipe | None) -> str:
+    """For the conversion report."""
+    changed = recipe is not None and products_of(recipe) != (recipe.forward, recipe.dgrad, recipe.wgrad)
+    return "with blockwise scales" if changed else ""
+
+
 class Groups(NamedTuple):
     """Where a call's groups lie: `plan` for its products in FP8, and `ends` for those in high precision."""
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.frozen_weights import FrozenWeights, check_weight_forms
 from quantlib.modules.grouped import GroupedLinear
+from quantlib.modules.grouped_products import scales_note
 from quantlib.modules.head import LinearCrossEntropy, uses_fp8
 from quantlib.modules.integrations import folding
 from quantlib.modules.report import LayerReport
@@ -32,6 +33,7 @@ _FUSED_ENCODER_NOTE = (
 )
 _TRIANGLE_NOTE = "FP8 pays from about N = 1,200, and BlockScaling(triangle=False) turns it off"
 _WIDE_NOTE = "this recipe keeps it out of FP8"
+_UNCHANGED_NOTE = "already a quantlib layer, and unchanged"
 _MAMBA_NOTE = "not in FP8 where Mamba reads its weight without calling it"
 
 
@@ -79,7 +81,7 @@ class Survey:
         if not spared:
             self._check_new_recipe(module, names)
         notes = [
-            "frozen" if frozen else "already a quantlib layer, and unchanged" if spared else "",
+            "frozen" if frozen else _UNCHANGED_NOTE if spared else "",
             self._bypass_notes.get(module, ""),
         ]
         too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
@@ -93,8 +95,10 @@ class Survey:
     def _examine_grouped(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         if not (skipped := any(self._skipped(name, layer) for name in names)):
             self._check_new_recipe(layer, names)
-        note = "frozen" if isinstance(layer, FrozenWeights) else ""
-        return LayerReport(names[0], tuple(layer.weight.shape), True, note=note), None if skipped else type(layer)
+        recipe = (None if skipped else self._recipes.get(layer)) or layer.recipe
+        notes = "frozen" if isinstance(layer, FrozenWeights) else _UNCHANGED_NOTE if skipped else "", scales_note(recipe)
+        entry = LayerReport(names[0], tuple(layer.weight.shape), True, note="; ".join(filter(None, notes)))
+        return entry, None if skipped else type(layer)
 
     def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         ours, skipped = isinstance(module, ConvertedExperts), any(self._skipped(name, module) for name in names)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
+from quantlib.errors import UnsupportedError
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.experts import Experts, fuses, run_experts
 from quantlib.modules.frozen_stacks import FrozenExperts
 from quantlib.modules.frozen_weights import SCALE, weight_properties
-from quantlib.modules.grouped_products import products_of
+from quantlib.modules.grouped_products import products_of, scales_note
 from quantlib.modules.integrations.config_view import NAME, ConfigView
 from quantlib.modules.linear import has_fp8, refuse_fp8_weight
 from quantlib.modules.stacks import Weight
@@ -99,12 +100,9 @@ def experts_of(module: Any) -> Experts:
 
 def describe(module: Any, recipe: Recipe | None) -> tuple[tuple[int, ...], str]:
     """The shape and the note for the conversion report."""
-    experts, recipe = experts_of(module), recipe or DEFAULT_RECIPE
-    products = products_of(recipe)
-    notes = ["MoE experts", "frozen" if isinstance(module, FrozenExperts) else ""]
-    notes.append("fused with their activation" if fuses(experts, products) else "")
-    if products != (recipe.forward, recipe.dgrad, recipe.wgrad):
-        notes.append("with blockwise scales")
+    experts = experts_of(module)
+    fused = "fused with their activation" if fuses(experts, products_of(recipe or DEFAULT_RECIPE)) else ""
+    notes = "MoE experts", "frozen" if isinstance(module, FrozenExperts) else "", fused, scales_note(recipe)
     return tuple(experts.up.values.shape), ", ".join(filter(None, notes))
 
 
@@ -116,11 +114,23 @@ def _stock_implementation(module: Any) -> Callable[..., Tensor]:
     return moe.ALL_EXPERTS_FUNCTIONS.get_interface(name, module.eager_forward)
 
 
+def _refuse_adapters(parametrizations: nn.Module) -> None:
+    """PEFT parametrizes a stack for the length of one call."""
+    if any(type(part).__module__.startswith("peft.") for part in parametrizations.modules()):
+        raise UnsupportedError(
+            "experts: PEFT adds an adapter to their weights, and quantizing the sum would round the update away. "
+            "Call quantlib.revert(model) and convert it again, which leaves adapted experts out; or name only Linear "
+            'layers in target_modules, since "all-linear" includes the experts.'
+        )
+
+
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     recipe = self.current_recipe() if isinstance(self, ConvertedExperts) else active_recipe(None, self)
     # The stock implementations would dequantize a frozen stack each time that they index it.
     if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
         return _stock_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
+    if "parametrizations" in self._modules:
+        _refuse_adapters(self.parametrizations)
     return run_experts(experts_of(self), hidden_states, top_k_index, top_k_weights, products_of(recipe))
 
 

@@ -7,7 +7,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCK, SUBCHANNEL, TILE
 from quantlib.matmul.api import check_operand, check_options
 from quantlib.matmul.grouped_op import Stack, contract_groups, multiply_groups
-from quantlib.matmul.problem import scaling_refusal
+from quantlib.matmul.problem import grouped_scaling_refusal
 from quantlib.quantize.grouped_tensor import GroupedTensor
 from quantlib.quantize.groups import ROW, check_offsets, plan_groups
 from quantlib.tensor import QuantizedTensor, matrix_shape
@@ -51,7 +51,7 @@ def grouped_gemm(
     check_operand("grouped_gemm", "b", b)
     _check_pair(a, b, (len(a.shape), len(b.shape)) == (2, 3) and a.shape[1] == b.shape[2])
     check_offsets("grouped_gemm", offsets, a.device, b.shape[0])
-    if reason := scaling_refusal((a._block, b._block)):
+    if reason := grouped_scaling_refusal((a._block, b._block)):
         raise UnsupportedError(f"grouped_gemm {reason}.")
     n, matrix = b.shape[1], QuantizedTensor(b._data, b._scale, matrix_shape(b.shape), b._block)
     stack = Stack(_by_rows(matrix) if n % BLOCK else matrix, n, max(n, 1))

@@ -1,12 +1,15 @@
-"""Grouped products and sums in high precision, on packed rows: PyTorch's grouped matmul, for any size and offsets.
+"""Grouped products and sums in high precision, on packed rows: PyTorch's grouped matmul, for any widths and offsets.
 
 That function needs strides that are multiples of 16 bytes, does not check its offsets, and leaves the rows past the
 last one unwritten. Its meta function takes only bfloat16, so these are ops of their own.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from quantlib.launch import launch
 from quantlib.library import direct_op
@@ -23,9 +26,9 @@ def _checked_ends(offsets: Tensor, rows: int) -> Tensor:
     if not offsets.is_cuda:
         check_ends(offsets.tolist(), rows)
         return offsets.to(torch.int32, copy=True)
-    valid = (offsets >= F.pad(offsets[:-1], (1, 0))).all() & (offsets[-1] <= rows)
-    torch._assert_async(valid, f"offsets {offsets_rule(rows)}")
-    return (offsets * valid).to(torch.int32)
+    ends = offsets.clamp(0, rows).cummax(0).values
+    torch._assert_async((ends == offsets).all(), f"offsets {offsets_rule(rows)}")
+    return ends.int()
 
 
 def _padded(matrix: Tensor, axes: int) -> Tensor:
@@ -36,6 +39,13 @@ def _padded(matrix: Tensor, axes: int) -> Tensor:
     return matrix.contiguous()
 
 
+def _unpadded(out: Tensor, *sides: int) -> Tensor:
+    """Never a view, since one that an autograd Function returns cannot be changed in place."""
+    if out.shape[1:] == sides:
+        return out.contiguous()
+    return out[(..., *map(slice, sides))].clone(memory_format=torch.contiguous_format)
+
+
 def _without_tail(out: Tensor, ends: Tensor) -> Tensor:
     target = target_of(out.device)
     if triton_refusal(target, fp8=False):
@@ -43,7 +53,7 @@ def _without_tail(out: Tensor, ends: Tensor) -> Tensor:
     from quantlib.matmul.grouped_wide_kernel import zero_tail_kernel
 
     programs = min(2 * target.sms, ceil_div(out.numel(), _CONFIG.tile_n))
-    launch(zero_tail_kernel, programs, _CONFIG, (out, ends[-1:]), (*out.shape, _CONFIG.tile_n))
+    launch(zero_tail_kernel, programs, _CONFIG, (out, ends), (len(ends), *out.shape, _CONFIG.tile_n))
     return out
 
 
@@ -53,7 +63,7 @@ def _rows(a: Tensor, stack: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor
     if rows == 0:
         return a.new_empty(0, n)
     right = _padded(stack.mT, 2) if stack.mT.is_contiguous() else _padded(stack, 2).mT
-    out = F.grouped_mm(_padded(a, 1), right, offs=ends)[:, :n].contiguous()
+    out = _unpadded(F.grouped_mm(_padded(a, 1), right, offs=ends), n)
     if bias is not None:
         row = torch.arange(rows, device=a.device, dtype=torch.int32)
         out += bias[torch.searchsorted(ends, row, right=True).clamp_(max=count - 1)]
@@ -65,7 +75,7 @@ def _terms(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     (rows, m), n = a.shape, b.shape[1]
     if rows == 0:
         return a.new_zeros(ends.shape[0], m, n)
-    return F.grouped_mm(_padded(a, 1).t(), _padded(b, 1), offs=ends)[:, :m, :n].contiguous()
+    return _unpadded(F.grouped_mm(_padded(a, 1).t(), _padded(b, 1), offs=ends), m, n)
 
 
 @torch.no_grad()
@@ -75,7 +85,7 @@ def _sums(x: Tensor, ends: Tensor) -> Tensor:
     return torch.segment_reduce(x.float(), "sum", offsets=F.pad(ends, (1, 0)), unsafe=True, initial=0)
 
 
-# As int32. Bad offsets raise, on CUDA through a device-side assert; the result then makes every group empty.
+# As int32. Bad offsets raise, on CUDA through a device-side assert; the result then stays within the rows.
 checked_ends = direct_op(
     "checked_ends(Tensor offsets, SymInt rows) -> Tensor",
     _checked_ends,
@@ -98,3 +108,8 @@ group_sums = direct_op(
     _sums,
     lambda x, ends: x.new_empty(ends.shape[0], x.shape[1], dtype=torch.float32),
 )
+
+
+@register_flop_formula([torch.ops.quantlib.multiply_wide, torch.ops.quantlib.contract_wide])
+def _flops(a: torch.Size, b: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * a[0] * a[1] * b[1]

@@ -89,12 +89,18 @@ def scaling_refusal(blocks: tuple[Block, Block]) -> str | None:
     return f"cannot multiply {block_name(blocks[0])} by {block_name(blocks[1])} scales: {fix}"
 
 
+def grouped_scaling_refusal(blocks: tuple[Block, Block]) -> str | None:
+    if blocks[0] in COARSE or blocks[1] in COARSE:
+        return "takes groups only with blockwise scales: use SubchannelQuantizer and BlockQuantizer"
+    return scaling_refusal(blocks)
+
+
 def common_refusal(problem: Problem) -> str | None:
     """What no backend takes. The reference keeps to it too, so that a program that runs on a CPU runs on a GPU."""
     if problem.out_dtype not in WIDE_DTYPES:
         return f"cannot write {problem.out_dtype} output: ask for bfloat16, float16 or float32, and convert that"
     if problem.batch > 1 and (problem.epilogue or problem.m % BLOCK or problem.n % BLOCK):
         return "takes a batch only without an epilogue, and with M and N padded to multiples of 128"
-    if problem.grouping is not None and (problem.blocks[0] in COARSE or problem.blocks[1] in COARSE):
-        return "takes groups only with blockwise scales: use SubchannelQuantizer and BlockQuantizer"
+    if problem.grouping is not None and (reason := grouped_scaling_refusal(problem.blocks)):
+        return reason
     return scaling_refusal(problem.blocks)

@@ -114,11 +114,12 @@ def test_each_group_equals_the_dense_gemm_at_full_size(backend):
         lengths = lengths[5:] + lengths[:5]
 
 
-def test_a_nan_stays_in_its_group(real_device):
+@pytest.mark.parametrize(("n", "by"), [(128, TILES), (72, ROWS)], ids=["tiles", "rows"])
+def test_a_nan_stays_in_its_group(real_device, n, by):
     x, offsets = torch.ones(12, 8, device=real_device), offsets_of((5, 2, 5), real_device)
-    w = torch.ones(3, 128, 8, device=real_device)
+    w = torch.ones(3, n, 8, device=real_device)
     x[6] = w[1, 0] = torch.nan
-    out = ql.grouped_gemm(ROWS.quantize(x), TILES.quantize(w), offsets)
+    out = ql.grouped_gemm(ROWS.quantize(x), by.quantize(w), offsets)
     assert out.isnan().any(1).tolist() == [False] * 5 + [True] * 2 + [False] * 5
     out = ql.grouped_gemm(*[ql.quantize_groups(x, offsets, quantizer) for quantizer in (ROWS, TILES)], offsets)
     assert out.isnan().flatten(1).any(1).tolist() == [False, True, False]
@@ -181,6 +182,7 @@ A, B, GROUPED = ROWS.quantize(X), TILES.quantize(W), ql.quantize_groups(X, OFFSE
         ((GROUPED, GROUPED, torch.tensor([3, 6])), {}, ValueError, "quantized with the offsets that it is given"),
         ((GROUPED, ql.quantize_groups(X, OFFSETS[1:], ROWS), OFFSETS), {}, ValueError, "quantized with the offsets"),
         ((TILES.quantize(X), B, OFFSETS), {}, ql.UnsupportedError, "cannot multiply 128x128 by 128x128"),
+        ((WHOLE_ROWS.quantize(X), B, OFFSETS), {}, ql.UnsupportedError, "only with blockwise"),
         ((WHOLE_ROWS.quantize(X), WHOLE_ROWS.quantize(W), OFFSETS), {}, ql.UnsupportedError, "only with blockwise"),
         (
             (A, B, OFFSETS),

@@ -100,6 +100,14 @@ def test_a_choice_past_the_last_expert_adds_nothing(plain_device, kind):
     assert_all_equal(actual, [*expected[:-1], nn.functional.pad(expected[-1], (0, 1))])
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
+def test_choices_of_any_integer_dtype(dtype):
+    layer = layer_of("mixtral")
+    ql.convert(layer, ql.BlockScaling())
+    x, choices, weights = routed(layer, 9)
+    assert torch.equal(layer(x, choices.to(dtype), weights), layer(x, choices, weights))
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize(("trained", "gemms"), [("x", 4), ("weights", 2), ("down_proj", 3), ("gate_up_proj", 4)])
 def test_only_the_needed_products_run(kind, trained, gemms):

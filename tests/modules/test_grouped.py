@@ -100,6 +100,18 @@ def test_no_rows_in_any_group_and_a_gradient_of_stride_0(plain_device, recipe, r
     assert not any(result.any() for result in (y, x.grad, layer.weight.grad, layer.bias.grad))
 
 
+@pytest.mark.parametrize("recipe", [ql.BlockScaling(), None], ids=["fp8", "none"])
+@pytest.mark.parametrize(("rows", "width"), [(4, 8), (4, 5), (1, 5)])
+def test_the_output_can_change_in_place_and_its_products_are_counted(recipe, rows, width):
+    layer, x, offsets = ql.GroupedLinear(2, 8, width, recipe=recipe), torch.randn(rows, 8), offsets_of((0, rows))
+    expected = step(layer, x, None, lambda x: layer(x, offsets).relu())
+    assert_all_equal(step(layer, x, None, lambda x: layer(x, offsets).relu_()), expected)
+    with FlopCounterMode(display=False) as counter:
+        grouped_step(layer, x, offsets)
+    products = counter.get_total_flops() / (2 * rows * 8 * width)
+    assert products == 3 if recipe is None else products > 3  # In FP8, the weight gradient's padding counts.
+
+
 def test_only_the_needed_products_run():
     layer, x, offsets = make(recipe=ql.BlockScaling())
     with expect_gemms(2):
@@ -142,6 +154,8 @@ def test_compiled_with_changing_rows(plain_device, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["default", "none"])
 def test_a_step_has_no_host_sync(name):
+    if name == "none" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("PyTorch's grouped matmul reads the offsets on the host here")
     case = make("cuda", dtype=torch.bfloat16, recipe=RECIPES[name])
     expected = grouped_step(*case)
     torch.cuda.set_sync_debug_mode("error")
@@ -158,6 +172,7 @@ def test_convert_binds_a_recipe_and_revert_takes_it_away():
     with FlopCounterMode(display=False) as counter:
         copy.deepcopy(layer)(x, offsets)
     assert counter.get_total_flops() == 2 * len(x) * 130 * 140
+    assert "with blockwise scales" in str(ql.convert(layer, ql.RowScaling()))
     ql.revert(layer)
     assert layer.recipe is None
 

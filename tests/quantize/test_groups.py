@@ -55,12 +55,21 @@ def test_bad_offsets_raise_and_leave_every_group_empty(loss_device, ends):
 
 
 @pytest.mark.gpu
-def test_on_cuda_bad_offsets_end_in_a_device_side_assert():
+@pytest.mark.parametrize(
+    ("call", "ends"),
+    [
+        ("ql.quantize_groups(x, offsets, ql.BlockQuantizer())", [5, 11]),
+        ("ql.GroupedLinear(2, 8, 8).to(x)(x, offsets)", [5, 11]),
+        ("ql.GroupedLinear(2, 8, 8).to(x)(x, offsets)", [5, 4]),
+    ],
+    ids=["fp8", "bf16, past the end", "bf16, decreasing"],
+)
+def test_on_cuda_bad_offsets_end_in_a_device_side_assert(call, ends):
     script = (
         "import torch, quantlib as ql\n"
-        "x = torch.ones(10, 8, device='cuda')\n"
+        f"x, offsets = torch.ones(10, 8, device='cuda').bfloat16(), torch.tensor({ends}, device='cuda')\n"
         "try:\n"
-        "    ql.quantize_groups(x, torch.tensor([5, 11], device='cuda'), ql.BlockQuantizer())\n"
+        f"    {call}\n"
         "    torch.cuda.synchronize()\n"
         "except Exception as error:\n"
         "    print(error, flush=True)\n"
