@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantlib.modules.frozen_weights import FrozenWeights, weight_properties
 from quantlib.modules.grouped import GroupedLinear, grouped_linear
-from quantlib.modules.integrations.parameter_adapters import refuse_if_targeted
+from quantlib.modules.integrations.parameter_adapters import maps_targets, refuse_if_targeted
 from quantlib.modules.stacks import Weight, dequantized
 from quantlib.modules.swap import ConvertedExperts
 
@@ -22,7 +22,9 @@ class FrozenStacks(FrozenWeights):
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            refuse_if_targeted(self.frozen_names, sys._getframe(1))
+            refuse_if_targeted(self, caller := sys._getframe(1))
+            if maps_targets(caller):
+                return ((name, self.stand_in(name)) for name in self.frozen_names)
         return super().named_parameters(*args, **kwargs)
 
 

@@ -5,6 +5,7 @@ Such an adapter is added to the weight on each call, and quantizing the sum woul
 
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
@@ -20,19 +21,30 @@ def adapted_parameters(modules: Iterable[nn.Module]) -> dict[nn.Module, str]:
     }
 
 
-def refuse_if_targeted(names: Iterable[str], caller: FrameType) -> None:
-    """`caller` is listing a frozen layer's parameters.
+def maps_targets(caller: FrameType) -> bool:
+    """Whether it is PEFT, which looks for parameters with the names in `target_modules`, to adapt those as well."""
+    return caller.f_globals.get("__name__") == "peft.utils.transformers_weight_conversion"
 
-    PEFT would not find the weights `names` among them, and would go on without those adapters, even to load a trained
-    one. Its search has no hook, so this reads its variables; tests/modules/test_frozen_experts.py shows when they move.
+
+def refuse_if_targeted(layer: Any, caller: FrameType) -> None:
+    """`caller` is listing a frozen layer's parameters, as PEFT's `inject_adapter` does before it changes anything.
+
+    PEFT would not find the weights among them, and would go on without those adapters, even to load a trained one. Its
+    search has no hook, so this reads its arguments; tests/modules/test_frozen_experts.py shows when they move.
     """
-    if caller.f_code.co_name != "_inject_parameters":
+    if caller.f_code.co_name not in ("inject_adapter", "_inject_parameters"):
         return
-    path, targets = caller.f_locals.get("unwrapped_module_name"), caller.f_locals.get("target_names", ())
-    for key in (f"{path}.{name}" for name in names):
+    if not (targets := getattr(caller.f_locals.get("peft_config"), "target_parameters", None)):
+        return
+    model = caller.f_locals["model"]
+    paths = [path for path, module in model.named_modules() if module is layer]
+    for key in (f"{path}.{name}".replace(".base_layer", "") for path in paths for name in layer.frozen_names):
         if any(f".{key}".endswith(f".{target}") for target in targets):
+            if not hasattr(model, "peft_config"):  # transformers' `add_adapter` sets this before it has any.
+                vars(model).pop("_hf_peft_config_loaded", None)
             raise UnsupportedError(
-                f"PEFT's target_parameters cannot adapt {key}, which is frozen in FP8: quantizing the sum would round "
-                f"the update away. Adapt only Linear layers; or call quantlib.revert on {path}, or `skip` it when you "
-                "freeze."
+                f"PEFT cannot adapt {key}, which is frozen in FP8: quantizing the sum would round the update away. It "
+                'is in target_parameters, where PEFT also puts experts for target_modules="all-linear" and for names '
+                'such as down_proj. Make a new config that names other layers, as in target_modules=["q_proj", '
+                '"o_proj"]; or call quantlib.revert(model) and then quantlib.freeze(model, skip="experts").'
             )

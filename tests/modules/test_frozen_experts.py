@@ -199,6 +199,27 @@ def test_a_model_generates_and_trains_adapters_as_a_converted_one_does(plain_dev
     assert_all_equal(*(train_once(model, torch.enable_grad()) for model in adapted))
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3"])
+def test_all_linear_is_refused_before_anything_changes_and_the_advice_works(kind):
+    def adapted(model):
+        return {name.split(".lora_")[0].rpartition(".")[2] for name, _ in model.named_modules() if ".lora_" in name}
+
+    ql.freeze(model := mixture(kind))
+    before = list(model.modules()), [parameter.requires_grad for parameter in model.parameters()]
+    with pytest.raises(ql.UnsupportedError, match=r'"all-linear".*\["q_proj", "o_proj"\].*skip="experts"'):
+        with_lora(model, target_modules="all-linear")
+    with pytest.raises(ql.UnsupportedError, match="cannot adapt"):
+        model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules="all-linear"))
+    assert (list(model.modules()), [parameter.requires_grad for parameter in model.parameters()]) == before
+    assert not {"peft_config", "_hf_peft_config_loaded"} & vars(model).keys()
+    assert adapted(with_lora(copy.deepcopy(model), target_modules=["q_proj", "o_proj"])) - {"q_proj"} == {"o_proj"}
+    if kind == "deepseek_v3":
+        assert adapted(with_lora(copy.deepcopy(model), target_modules=["shared_experts.down_proj"])) == {"down_proj"}
+    ql.revert(model)
+    ql.freeze(model, skip="experts")
+    assert "experts" in adapted(with_lora(model, target_modules="all-linear"))
+
+
 def test_adapters_on_the_experts_are_refused_in_either_order_with_a_way_out():
     options = {"target_modules": ["q_proj"], "target_parameters": ["mlp.gate.weight", "experts.down_proj"]}
     ql.freeze(frozen := mixture("mixtral"))
