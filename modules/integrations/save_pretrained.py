@@ -1,68 +1,74 @@
 """transformers' `save_pretrained`, for a model with frozen experts.
 
-By default it splits each stack into the published matrices, and then misnames or misshapes their scales.
+It splits each stack into the published matrices, but their scales only in some releases, and rightly only for whole
+blocks. Otherwise the stacks are written as they are, with a config that `from_pretrained` rejects.
 """
 
+import functools
 import warnings
-import weakref
 from typing import Any
 
+import torch
+
 from quantlib.errors import UnsupportedError
-from quantlib.modules.frozen_stacks import FrozenExperts
+from quantlib.formats import BLOCK
+from quantlib.modules.frozen_stacks import FrozenStacks
+from quantlib.modules.frozen_weights import SCALE
 
 STACKED_CAUTION = (
-    "transformers drops the scales of FP8 experts that are stored stacked when it dequantizes, and on a GPU has no FP8 "
-    "layer for those with biases or transposed weights."
+    "the frozen experts are stored stacked, a form whose scales transformers drops, so its from_pretrained will refuse "
+    "this folder. Load it with quantlib.load_fp8; or for transformers, call quantlib.revert(model) and save again."
 )
 
 
-def _frozen_keys(model: Any) -> list[str]:
-    layers = ((path, layer) for path, layer in model.named_modules() if isinstance(layer, FrozenExperts))
-    return [f"{path}.{name}" for path, layer in layers for name in layer.frozen_names]
+def _stacks(model: Any) -> dict[str, torch.Tensor]:
+    """Meta tensors of the first two matrices of each frozen stack, and of their scales."""
+    return {
+        f"{path}.{name}{suffix}": torch.empty(part[:2].shape, device="meta")
+        for path, layer in model.named_modules()
+        if isinstance(layer, FrozenStacks)
+        for name in layer.frozen_names
+        for suffix, part in zip(("", SCALE), layer.fp8_parts(name), strict=True)
+    }
 
 
-def _loads_as_it_is(model: Any, keys: list[str]) -> bool:
-    """A step with `check_dims` passes a tensor that fits."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
+def stays_stacked(model: Any) -> bool:
+    """Whether transformers would fail to write each frozen matrix with the scales of its own whole blocks."""
+    if not (stacks := _stacks(model)):
+        return False
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
 
-    return not any(
-        transform.rename_source_key(key)[1] is not None
-        for transform in get_model_conversion_mapping(model)
-        if not all(getattr(step, "check_dims", False) for step in getattr(transform, "operations", ()))
-        for key in keys
-    )
+        saved = revert_weight_conversion(model, stacks)
+    except Exception:  # Each model's conversion fails in its own way.
+        return True
+    covered = {key: tuple(BLOCK * size for size in tensor.shape) for key, tensor in saved.items()}
+    weights = {key: tensor.shape for key, tensor in saved.items() if not key.endswith(SCALE)}
+    return any(len(shape) != 2 or shape != covered.get(key + SCALE) for key, shape in weights.items())
 
 
-class _SaveStacked:
-    """Stands in for one model's method. A strong reference would keep the model's memory after `del`."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _SaveStacked, (self._model(),)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (model := self._model()) is None:
-            raise ReferenceError("save_pretrained: the model has been freed. Keep it in a variable while you save it.")
-        only_adapters = getattr(model, "_hf_peft_config_loaded", False)
-        if not only_adapters and (keys := _frozen_keys(model)):
-            if kwargs.setdefault("save_original_format", False) or not _loads_as_it_is(model, keys):
-                raise UnsupportedError(
-                    "save_pretrained: transformers would rearrange this model's frozen experts without their scales. "
-                    "Export the model with quantlib.save_fp8, or call quantlib.revert(model) first."
-                )
-            warnings.warn(
-                f"save_pretrained: {STACKED_CAUTION} Load this folder with quantlib.load_fp8, or export the model "
-                "with quantlib.save_fp8, which writes the published form.",
-                stacklevel=2,
+def _save_stacked(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    only_adapters = getattr(model, "_hf_peft_config_loaded", False)
+    if not only_adapters and _stacks(model):
+        if kwargs.setdefault("save_original_format", False):
+            raise UnsupportedError(
+                "save_pretrained: transformers would rearrange this model's frozen experts without their scales. "
+                "Export the model with quantlib.save_fp8, or call quantlib.revert(model) first."
             )
-        return type(model).save_pretrained(model, *args, **kwargs)
+        warnings.warn(
+            f"save_pretrained: {STACKED_CAUTION} Or try quantlib.save_fp8, which stacks experts only where it must.",
+            stacklevel=2,
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
 
 
-def guard_save_pretrained(model: Any) -> None:
-    """For as long as the model has frozen experts."""
-    if _frozen_keys(model):
-        model.save_pretrained = _SaveStacked(model)
-    elif isinstance(vars(model).get("save_pretrained"), _SaveStacked):
+def is_guarded(model: Any) -> bool:
+    return getattr(vars(model).get("save_pretrained"), "func", None) is _save_stacked
+
+
+def guard_save_pretrained(model: Any, stacked: bool) -> None:
+    """The guard is a reference cycle. With a weak reference, `load().save_pretrained(...)` would find no model."""
+    if stacked:
+        model.save_pretrained = functools.partial(_save_stacked, model)
+    elif is_guarded(model):
         del model.save_pretrained

@@ -13,6 +13,7 @@ from quantlib.checkpoint.slots import Slot
 from quantlib.formats import BLOCK, WIDE_DTYPES, dtype_name, is_finite
 from quantlib.modules.freezing import freezable, is_converted
 from quantlib.modules.frozen_weights import SCALE
+from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.integrations.save_pretrained import STACKED_CAUTION
 from quantlib.modules.selection import Predicate
 from quantlib.modules.stacks import quantize_matrices
@@ -23,51 +24,71 @@ from quantlib.quantize.quantizer import Quantizer
 
 
 class Plan(NamedTuple):
-    """`layers` has the stored key of each FP8 weight, with its layer."""
+    """`layers` has the stored key of each FP8 weight, with its layer. If `stacked`, transformers cannot read them."""
 
     layers: dict[str, nn.Module]
     left: list[str]
     cautions: list[str]
+    stacked: bool
 
 
 def make_plan(
     model: nn.Module, slots: Mapping[str, Slot], stored: Mapping[str, Tensor], routes: list[Route], skipped: Predicate
 ) -> Plan:
-    layers: dict[str, nn.Module] = {}
-    wanted, done, rearranged, misaligned = _wanted(model, skipped), set(), [], dict[str, str]()
+    wanted, pretrained = _wanted(model, skipped), hugging_face.is_pretrained(model)
+    chosen, rearranged, unreadable = [], [], dict[nn.Module, str]()
     for route in routes:
         slot = slots[route.targets[0]]
         if slot.module not in wanted:
             continue
         freezes = slot.is_weight and freeze_obstacle(slot.module) is None
         pieces = find_pieces(route, stored, slot.tensor.shape) if freezes else None
-        if isinstance(pieces, dict) or _stacks_experts(route, slot, stored):
-            layers.update(dict.fromkeys(route.sources, slot.module))
-            done.update(route.targets)
-            misaligned |= {route.targets[0]: pieces} if isinstance(pieces, str) else {}
+        if pretrained and freezes and not slot.frozen and stored[route.sources[0]].ndim == 3:
+            unreadable[slot.module] = "they are stored stacked, a form whose FP8 scales transformers drops"
+        elif isinstance(pieces, str) and _stacks_experts(route, slot, stored):
+            unreadable[slot.module] = pieces
+        elif isinstance(pieces, dict) or _stacks_experts(route, slot, stored):
+            chosen.append((route, slot.module))
         elif freezes:
             rearranged += route.sources
+    chosen = [(route, layer) for route, layer in chosen if layer not in unreadable]
+    layers = {key: layer for route, layer in chosen for key in route.sources}
+    cautions = _reasons_to_leave(model, unreadable, rearranged)
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no layer to store in FP8, which takes a plain nn.Linear or Conv1D, or "
-            "experts, that are not skipped. quantlib.convert(model) gives the reason for each layer."
+            "experts, that are not skipped. "
+            + (" ".join(cautions) or "quantlib.convert(model) gives the reason for each layer.")
         )
-    cautions = _transformers_faults(model, layers, stored) if hugging_face.is_pretrained(model) else []
+    if stacked := pretrained and any(stored[key].ndim == 3 for key in layers):
+        cautions.append(STACKED_CAUTION)
+    elif pretrained:
+        cautions += _transformers_faults(model, layers, stored)
+    done = {key for route, _ in chosen for key in route.targets}
+    return Plan(layers, _left(slots, stored, routes, done), cautions, stacked)
+
+
+def _reasons_to_leave(model: nn.Module, experts: Mapping[nn.Module, str], rearranged: list[str]) -> list[str]:
+    reasons = []
+    if names := [name for name, layer in model.named_modules() if layer in experts]:
+        reasons.append(
+            f"{listing(names)} are not stored in FP8, since {next(iter(experts.values()))}. For a folder that has "
+            "them in FP8, which only quantlib.load_fp8 reads, call quantlib.freeze on the model and then save_fp8."
+        )
     if rearranged:
-        cautions.append(f"{listing(rearranged)} are not stored in FP8, since transformers rearranges them on loading.")
-    if misaligned:
-        cautions.append(
-            f"load_fp8 will dequantize {listing(misaligned)}, since {next(iter(misaligned.values()))}. To keep them in "
-            "FP8, call quantlib.freeze on the model and then save_fp8."
-        )
-    return Plan(layers, _left(slots, stored, routes, done), cautions)
+        reasons.append(f"{listing(rearranged)} are not stored in FP8, since transformers rearranges them on loading.")
+    return reasons
 
 
 def _wanted(model: nn.Module, skipped: Predicate) -> set[nn.Module]:
     """The converted layers. If there are none, those that `freeze` would take, and experts that it would not."""
     layers = set(freezable(model, skipped))
+    converted = set(filter(is_converted, layers))
+    # A GroupedLinear has no stock class, so without a recipe it is no sign that the model was converted.
+    if any(not isinstance(layer, GroupedLinear) or layer.recipe is not None for layer in converted):
+        return converted
     experts = {layer for name, layer in model.named_modules() if holds_experts(layer) and not skipped(name, layer)}
-    return set(filter(is_converted, layers)) or layers | experts
+    return layers | experts
 
 
 def _owner(key: str) -> str:
@@ -104,8 +125,6 @@ def _transformers_faults(model: nn.Module, layers: Mapping[str, nn.Module], stor
             f"transformers misreads or refuses FP8 weights whose sizes are not multiples of 128, such as {ragged[0]}, "
             f"{tuple(stored[ragged[0]].shape)}. Load this folder with quantlib.load_fp8."
         )
-    if any(stored[key].ndim == 3 for key in layers):
-        faults.append(f"{STACKED_CAUTION} Load this folder with quantlib.load_fp8, or leave them with skip.")
     if any(isinstance(layer, tuple(replacements())) and not isinstance(layer, nn.Linear) for layer in layers.values()):
         faults.append(
             "transformers has no FP8 Conv1D, so on a GPU it drops the scales. Load this folder with quantlib.load_fp8, "

@@ -12,6 +12,7 @@ from quantlib.checkpoint.storage import TensorFile
 from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCK, E4M3, TILE, WIDE_DTYPES, dtype_name
 from quantlib.modules.frozen_weights import SCALE
+from quantlib.modules.integrations.fp8_config import STACKED_FORMAT
 from quantlib.tensor import QuantizedTensor, ceil_div
 
 _SCALE_SUFFIXES = (SCALE, "_scale")
@@ -62,6 +63,16 @@ def check_config(config: Mapping[str, Any], path: Path) -> None:
 
 def is_fp8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize == 1
+
+
+def check_stacks(config: Mapping[str, Any], files: Mapping[str, TensorFile], path: Path) -> None:
+    """Scales that were cut across their blocks can still have the right shapes."""
+    stacks = (key for key, file in files.items() if is_fp8(tensor := file.describe(key)) and tensor.ndim == 3)
+    if declared_quantization(config).get("scale_fmt") == STACKED_FORMAT and not any(stacks):
+        raise ValueError(
+            f"{path} says that the experts are stacked, but they were split, which spoils their scales. "
+            "save_pretrained does that if only a part of the model was frozen: export it with quantlib.save_fp8."
+        )
 
 
 def scale_keys(stored: Mapping[str, Tensor]) -> dict[str, str]:

@@ -54,8 +54,9 @@ def load_fp8(
         raise ValueError("load_fp8: device is meta, which holds no values. Name a real device, or leave it unset.")
     if any(tensor.is_inference() for tensor in model.parameters()) and not torch.is_inference_mode_enabled():
         raise ValueError("load_fp8: the model was built under inference_mode. Load it there too, or build it outside.")
-    layout.check_config(read_config(folder), folder / CONFIG)
+    layout.check_config(config := read_config(folder), folder / CONFIG)
     with open_weights(folder) as files, torch.no_grad():
+        layout.check_stacks(config, files, folder / CONFIG)
         _Load(model, files, device, strict).run()
     if device is not None:
         model.to(device)

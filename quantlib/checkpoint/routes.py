@@ -1,5 +1,6 @@
 """Matches the tensors of a checkpoint to those of a model, from their names and shapes alone."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from quantlib.checkpoint.slots import Slot
 from quantlib.formats import dtype_name
 
 _ANOTHER_MODEL = "Check that the model is built from this checkpoint's config."
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 class Route(NamedTuple):
@@ -42,6 +44,7 @@ def match(model: nn.Module, slots: Mapping[str, Slot], stored: Mapping[str, Tens
         if targets := [key for key in arriving if key in slots]:
             routes.append(Route(sources, targets, None if isinstance(way, str) else way))
         for key in targets:
+            _check_floats({source: stored[source] for source in sources}, key, slots[key].tensor)
             _check_fit(listing(sources), arriving[key], key, slots[key].tensor)
             if filled.setdefault(key, sources[0]) != sources[0]:
                 raise ValueError(f"the checkpoint's {filled[key]} and {sources[0]} both load as {key}. Remove one.")
@@ -51,6 +54,7 @@ def match(model: nn.Module, slots: Mapping[str, Slot], stored: Mapping[str, Tens
 
 
 def _rehearse(convert: hugging_face.Conversion, sources: list[str], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    _check_numbering(sources)
     try:
         return convert(
             {key: stored[key].float() if stored[key].is_floating_point() else stored[key] for key in sources}
@@ -61,17 +65,36 @@ def _rehearse(convert: hugging_face.Conversion, sources: list[str], stored: Mapp
         ) from error
 
 
+def _check_numbering(sources: list[str]) -> None:
+    """transformers stacks experts in the order of their keys, whatever their numbers."""
+    families = defaultdict(set)
+    for key in sources:
+        if number := _EXPERT_NUMBER.search(key):
+            families[key[: number.start()], key[number.end() :]].add(number[0])
+    for (before, after), numbers in families.items():
+        if gaps := [number for number in range(len(numbers)) if str(number) not in numbers]:
+            raise ValueError(
+                f"the checkpoint lacks {before}{gaps[0]}{after}, but has experts with higher numbers, which would load "
+                "in the wrong places. Download or write the folder again."
+            )
+
+
 def _check_fit(source: str, stored: Tensor, key: str, own: Tensor) -> None:
     if stored.shape != own.shape:
         raise ValueError(
             f"the checkpoint's {source} gives shape {tuple(stored.shape)}, but the model's {key} has "
             f"{tuple(own.shape)}. {_ANOTHER_MODEL}"
         )
-    if own.is_floating_point() and not stored.is_floating_point() and own.ndim in (2, 3):
-        raise ValueError(
-            f"the checkpoint's {source} is {dtype_name(stored.dtype)}, but the model's {key} holds floats. Use a "
-            "checkpoint whose weights are not quantized to integers."
-        )
+
+
+def _check_floats(sources: Mapping[str, Tensor], key: str, own: Tensor) -> None:
+    """One by one, since stacking would promote a matrix of integers among floats."""
+    for source, stored in sources.items():
+        if own.is_floating_point() and not stored.is_floating_point() and own.ndim in (2, 3):
+            raise ValueError(
+                f"the checkpoint's {source} is {dtype_name(stored.dtype)}, but the model's {key} holds floats. Use a "
+                "checkpoint whose weights are not quantized to integers."
+            )
 
 
 def _ties(model: nn.Module, slots: Mapping[str, Slot]) -> list[list[str]]:

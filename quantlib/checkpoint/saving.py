@@ -37,7 +37,8 @@ def save_fp8(
     """Write `model` as a Hugging Face folder in the FP8 layout of DeepSeek-V3 and Qwen3. The model does not change.
 
     Its converted and frozen layers and experts are stored in FP8, or if it has none, those that `freeze` would take.
-    Frozen layers keep their bytes and scales. A failure leaves the folder's old files whole.
+    Frozen layers keep their bytes and scales. Experts that transformers cannot read in FP8 are stored so only if they
+    are frozen. A failure leaves the folder's old files whole.
 
     Args:
         skip: Layers to store unquantized, as for `convert`.
@@ -50,7 +51,7 @@ def save_fp8(
     stored, routes = _published(model, slots)
     skipped = Selection("save_fp8", model, None, skip).skipped
     plan = make_plan(model, slots, stored, routes, skipped)
-    config = _config(model, folder) | {"quantization_config": quantization_config(plan.left)}
+    config = _config(model, folder) | {"quantization_config": quantization_config(plan.left, plan.stacked)}
     for caution in plan.cautions:
         warnings.warn(f"save_fp8: {caution}", stacklevel=2)
     groups = _groups(model, slots, stored, routes, plan)

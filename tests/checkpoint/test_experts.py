@@ -1,6 +1,5 @@
 """Experts and `GroupedLinear`, to and from FP8 folders."""
 
-import contextlib
 import copy
 import pickle
 import weakref
@@ -38,15 +37,25 @@ OPTIONS = {
         "v_head_dim": 64,
     },
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 3},
 }
+UNREADABLE = [("gpt_oss", {}), ("granitemoe", {}), ("mixtral", {"intermediate_size": 96})]
 
 
 def mixture(kind, **options):
     return language_model(kind, **OPTIONS[kind] | options)
 
 
-def cautioned(kind):
-    return pytest.warns(UserWarning, match="stored stacked") if kind == "gpt_oss" else contextlib.nullcontext()
+def dequantized_state(model):
+    ql.revert(twin := copy.deepcopy(model))
+    return twin.state_dict()
+
+
+def assert_only_load_fp8_reads(folder, model):
+    ql.load_fp8(loaded := empty_model(folder), folder)
+    assert_same_tensors(loaded.state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match=r"only quantlib\.load_fp8 reads"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 def experts_in(model):
@@ -65,11 +74,10 @@ class LargestWide(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "deepseek_v3"])
 def test_they_load_frozen_and_are_written_back_as_they_came(kind, tmp_path, plain_device):
     model = mixture(kind).to(plain_device)
-    with cautioned(kind):
-        ql.save_fp8(model, tmp_path / "first")
+    ql.save_fp8(model, tmp_path / "first")
     loaded = empty_model(tmp_path / "first")
     with LargestWide() as largest:
         ql.load_fp8(loaded, tmp_path / "first", device=plain_device)
@@ -78,7 +86,7 @@ def test_they_load_frozen_and_are_written_back_as_they_came(kind, tmp_path, plai
     assert_same_tensors(experts_in(loaded), experts_in(frozen))
     ql.convert(model, ql.BlockScaling(pow2=False))
     assert torch.equal(*(each(TOKENS.to(plain_device)).logits for each in (loaded, model)))
-    with cautioned(kind), unchanged(loaded):
+    with unchanged(loaded):
         ql.save_fp8(loaded, tmp_path / "second", skip="experts")
     stored = [stored_in(tmp_path / name) for name in ("first", "second")]
     assert_same_tensors(*({key: each[key] for key in each if "correction_bias" not in key} for each in stored))
@@ -127,53 +135,119 @@ def test_stacks_that_transformers_transposes_keep_their_blocks(tmp_path):
     stacks = fp8_weight(f"{key}.gate_up_proj", 2, 128, 384) | fp8_weight(f"{key}.down_proj", 2, 192, 128)
     ql.load_fp8(model, write_folder(tmp_path, model.state_dict() | stacks))
     assert_same_tensors({key: model.state_dict()[key].mT for key in stacks}, stacks)
-    with pytest.warns(UserWarning, match="stored stacked|not multiples of 128"):
+    with pytest.warns(UserWarning, match="stored stacked"):
         ql.save_fp8(model, tmp_path)
-    ql.load_fp8(other := transformers.Qwen3VLMoeForConditionalGeneration(config), tmp_path)
-    assert_same_tensors(other.state_dict(), model.state_dict())
+    with pytest.warns(UserWarning, match="stored stacked"):
+        model.save_pretrained(tmp_path / "stock")
+    for folder in (tmp_path, tmp_path / "stock"):
+        ql.load_fp8(other := transformers.Qwen3VLMoeForConditionalGeneration(config), folder)
+        assert_same_tensors(other.state_dict(), model.state_dict())
 
 
-def test_gate_and_up_whose_blocks_do_not_line_up(tmp_path):
+def test_gate_and_up_whose_blocks_do_not_line_up_load_dequantized(tmp_path):
     model = mixture("mixtral", intermediate_size=96)
-    with pytest.warns(UserWarning, match="load_fp8 will dequantize.*96, is not a multiple of 128"):
-        ql.save_fp8(model, tmp_path)
+    tensors = {key: tensor for key, tensor in model.state_dict().items() if EXPERTS not in key}
+    for expert in range(3):
+        for name, shape in (("w1", (96, 128)), ("w3", (96, 128)), ("w2", (128, 96))):
+            tensors |= fp8_weight(f"{EXPERTS}.{expert}.{name}.weight", *shape)
     with pytest.warns(UserWarning, match="load dequantized.*96, is not a multiple of 128"):
-        ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
-    assert_same_tensors(experts_in(loaded), experts_in(loaded_by_transformers(tmp_path)))
-    assert EXPERTS in loaded.config.quantization_config["modules_to_not_convert"]
+        ql.load_fp8(model, write_folder(tmp_path, tensors))
+    up = expanded(*(tensors[f"{EXPERTS}.2.w3.weight{suffix}"] for suffix in ("", "_scale_inv")))
+    assert torch.equal(experts_in(model)["gate_up_proj"][2, 96:], up.bfloat16())
+
+
+def test_damaged_experts_are_refused(tmp_path):
+    ql.save_fp8(model := mixture("mixtral"), tmp_path)
+    stored, key = stored_in(tmp_path), "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    rest = {name: tensor for name, tensor in stored.items() if not name.startswith(key)}
+    for tensors, message in (
+        ({name.replace("experts.1.", "experts.3."): stored[name] for name in stored}, r"lacks .*experts\.1\.w"),
+        ({name.replace(".1.w3", ".3.w3"): stored[name] for name in stored}, f"lacks {key}"),
+        (rest, f"lacks {key}"),
+        (rest | {key: stored[key].view(torch.int8)}, f"{key} is int8"),
+        (rest | {key: stored[key].bfloat16(), f"{key}_scale_inv": stored[f"{key}_scale_inv"]}, "_scale_inv, for"),
+    ):
+        with unchanged(model), pytest.raises(ValueError, match=message):
+            ql.load_fp8(model, write_folder(tmp_path, tensors))
+
+
+@pytest.mark.parametrize(("kind", "options"), UNREADABLE)
+def test_those_that_transformers_cannot_read_are_stored_in_fp8_only_if_frozen(kind, options, tmp_path):
+    model, left = mixture(kind, **options), "experts are not stored in FP8, since.*freeze.*save_fp8"
+    with pytest.warns(UserWarning, match=left):
+        ql.save_fp8(model, tmp_path)
+    ql.freeze(dense := copy.deepcopy(model), skip="experts")
+    assert_same_tensors(loaded_by_transformers(tmp_path).state_dict(), dequantized_state(dense))
+    declared = config_in(tmp_path)["quantization_config"]
+    assert any(name.endswith(".experts") for name in declared["modules_to_not_convert"])
+    with pytest.raises(ValueError, match=f"no layer to store.*{left}"):
+        ql.save_fp8(model, tmp_path, skip="self_attn")
 
     ql.freeze(model)
-    with pytest.warns(UserWarning, match="stored stacked|not multiples of 128"):
+    with pytest.warns(UserWarning, match="stored stacked.*load_fp8.*revert"):
         ql.save_fp8(model, tmp_path)
-    ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
-    assert_same_tensors(loaded.state_dict(), model.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"), [("mixtral", {"intermediate_size": 96}), ("qwen3_moe", {}), ("gpt_oss", {})]
-)
-def test_what_save_pretrained_writes_loads_with_its_scales(kind, options, tmp_path):
-    ql.freeze(model := mixture(kind, **options), skip="self_attn")
-    with pytest.warns(UserWarning, match="stored stacked.*load_fp8"):
-        model.save_pretrained(tmp_path)
-    ql.load_fp8(loaded := empty_model(tmp_path), tmp_path)
-    assert_same_tensors(loaded.state_dict(), model.state_dict())
-    with pytest.raises(ql.UnsupportedError, match=r"without their scales.*save_fp8"):
-        loaded.save_pretrained(tmp_path, save_original_format=True)
+    assert_only_load_fp8_reads(tmp_path, model)
     ql.revert(model)
-    assert "save_pretrained" not in vars(model)
+    with pytest.warns(UserWarning, match=left):
+        ql.save_fp8(model, tmp_path)
+    loaded_by_transformers(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:save_pretrained")
-def test_a_copy_saves_itself_and_does_not_keep_the_original(tmp_path):
-    ql.freeze(model := mixture("mixtral"))
-    copies, original = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], weakref.ref(model)
+def test_save_pretrained_is_transformers_own_wherever_that_is_right(tmp_path):
+    ql.freeze(model := mixture("mixtral", hidden_size=256, intermediate_size=384))
+    ql.save_fp8(model, exported := tmp_path / "exported")
+    assert_same_tensors(loaded_by_transformers(exported).state_dict(), dequantized_state(model))
+    type(model).save_pretrained(model, stock := tmp_path / "stock")
+    model.save_pretrained(tmp_path)
+    if stored_in(stock).keys() != stored_in(exported).keys():  # Newer releases split the values and not the scales.
+        assert_only_load_fp8_reads(tmp_path, model)
+        return
+    assert_same_tensors(stored_in(tmp_path), stored_in(exported))
+    assert_same_tensors(loaded_by_transformers(tmp_path).state_dict(), dequantized_state(model))
+    reference = weakref.ref(model)
     del model
-    assert original() is None
-    for twin in copies:
-        twin.lm_head.weight.data.normal_()
-        twin.save_pretrained(tmp_path)
-        assert_same_tensors(stored_in(tmp_path), twin.state_dict())
+    assert reference() is None
+
+
+@pytest.mark.parametrize(("kind", "options"), UNREADABLE)
+def test_otherwise_save_pretrained_writes_stacks(kind, options, tmp_path):
+    ql.freeze(model := mixture(kind, **options), skip="self_attn")
+    with pytest.warns(UserWarning, match="stored stacked.*load_fp8"):
+        model.save_pretrained(tmp_path)
+    assert_only_load_fp8_reads(tmp_path, model)
+    with pytest.raises(ql.UnsupportedError, match=r"without their scales.*save_fp8"):
+        model.save_pretrained(tmp_path, save_original_format=True)
+    ql.revert(model)
+    assert not any("save_pretrained" in vars(module) for module in model.modules())
+
+
+@pytest.mark.filterwarnings("ignore:save_pretrained")
+def test_a_copy_or_an_inner_model_saves_itself(tmp_path):
+    ql.freeze(model := mixture("mixtral", intermediate_size=96))
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    while copies:
+        copies[-1].lm_head.weight.data.normal_()
+        state = copies[-1].state_dict()
+        copies.pop().save_pretrained(tmp_path)  # Nothing else holds it.
+        assert_same_tensors(stored_in(tmp_path), state)
+    model.model.save_pretrained(tmp_path)
+    assert_same_tensors(stored_in(tmp_path), model.model.state_dict())
+
+
+def test_scales_that_an_outer_model_cut_are_not_loaded(tmp_path):
+    model = mixture("mixtral", hidden_size=256, intermediate_size=224)
+    with pytest.warns(UserWarning, match="part of a larger model.*Pass the whole model"):
+        ql.freeze(model.model)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"they were split.*save_fp8"):
+        ql.load_fp8(empty_model(tmp_path), tmp_path)
+    with pytest.raises(ValueError, match="stacked experts"):
+        loaded_by_transformers(tmp_path)
+    ql.freeze(model)
+    with pytest.warns(UserWarning, match="stored stacked"):
+        model.save_pretrained(tmp_path)
+    assert_only_load_fp8_reads(tmp_path, model)
 
 
 @pytest.mark.parametrize("recipe", [None, ql.BlockScaling(pow2=False), ql.RowScaling()], ids=["pow2", "fp32", "rows"])
@@ -191,6 +265,15 @@ def test_experts_that_convert_left_are_left(tmp_path):
     ql.save_fp8(model, tmp_path)
     assert len(fp8_keys(stored_in(tmp_path))) == 4
     assert EXPERTS in config_in(tmp_path)["quantization_config"]["modules_to_not_convert"]
+
+
+def test_a_plain_grouped_linear_does_not_make_a_model_converted(tmp_path):
+    model = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8), ql.GroupedLinear(2, 8, 8)])
+    ql.save_fp8(model, tmp_path)
+    assert fp8_keys(stored_in(tmp_path)) == {"0.weight", "1.weight", "2.weight"}
+    ql.convert(model, skip="1")
+    ql.save_fp8(model, tmp_path)
+    assert fp8_keys(stored_in(tmp_path)) == {"0.weight", "2.weight"}
 
 
 def test_grouped_linear(tmp_path, plain_device):

@@ -73,15 +73,17 @@ def test_it_writes_what_save_fp8_does_and_transformers_loads_it(kind, options, q
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
-def test_experts_load_frozen_and_give_the_logits_of_converting_in_memory(kind, quantize, tmp_path, plain_device):
+def test_experts_that_transformers_reads_in_fp8_load_frozen_and_others_are_left(kind, quantize, tmp_path, plain_device):
     model, tokens = language_model(kind, num_local_experts=3, num_experts_per_tok=2), torch.arange(9).view(1, 9)
     model.save_pretrained(tmp_path / "source")
     status, _, notes = quantize(tmp_path / "source", tmp_path / "result", "--device", plain_device)
-    assert (status, "stored stacked" in notes) == (0, kind == "gpt_oss")
+    assert (status, "experts are not stored in FP8" in notes) == (0, kind == "gpt_oss")
     load_fp8(loaded := empty_model(tmp_path / "result"), tmp_path / "result")
-    assert len(fp8_keys(loaded.state_dict())) == 4 + 2
-    ql.convert(model, ql.BlockScaling(pow2=False))
+    assert len(fp8_keys(loaded.state_dict())) == 4 + 2 * (kind == "mixtral")
+    ql.convert(model, ql.BlockScaling(pow2=False), skip="experts" if kind == "gpt_oss" else ())
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+    ql.revert(loaded)
+    assert_same_tensors(loaded_by_transformers(tmp_path / "result").state_dict(), loaded.state_dict())
 
 
 def test_power_of_two_scales_are_those_of_block_scaling_and_load_with_it(quantize, source, tmp_path):
