@@ -11,7 +11,6 @@ from quantlib.modules.frozen import POST_TRAINING_RECIPE
 from quantlib.modules.frozen_weights import FrozenWeights, check_weight_forms, stored_names
 from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_part
-from quantlib.modules.integrations.parameter_adapters import adapted_parameters
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip
 from quantlib.modules.stacks import quantize_matrices
@@ -124,16 +123,15 @@ def _freezable(selection: Selection) -> dict[nn.Module, list[str]]:
         if module not in layers
         for name, parameter in module.named_parameters(recurse=False)
     }
-    adapted = adapted_parameters(selection.names)
     for layer, names in layers.items():
-        reason = freeze_obstacle(layer) or _other_use(layer, elsewhere, adapted.get(layer))
+        reason = freeze_obstacle(layer) or _other_use(layer, elsewhere)
         if reason and not isinstance(layer, FrozenWeights):
             raise UnsupportedError(f"{names[0] or 'The model'} cannot hold an FP8 weight: {reason}. Add it to `skip`.")
     return layers
 
 
-def _other_use(layer: nn.Module, elsewhere: dict[int, str], adapted: str | None) -> str | None:
+def _other_use(layer: nn.Module, elsewhere: dict[int, str]) -> str | None:
     for name in weight_names(layer):
         if tied := elsewhere.get(id(layer._parameters.get(name))):
             return f"its {name} is also {tied}, which stays as it is"
-    return adapted and f"PEFT's target_parameters adapts its {adapted}, and quantizing would round the update away"
+    return None

@@ -10,6 +10,7 @@ from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.grouped_products import scales_note
 from quantlib.modules.head import LinearCrossEntropy, uses_fp8
 from quantlib.modules.integrations import folding
+from quantlib.modules.integrations.parameter_adapters import adapted_parameters
 from quantlib.modules.report import LayerReport
 from quantlib.modules.roles import Roles
 from quantlib.modules.selection import Selection
@@ -43,7 +44,7 @@ class Survey:
     def __init__(self, selection: Selection, fused_heads: dict[nn.Module, Recipe | None]) -> None:
         model, self._fused_heads, self._recipes = selection.model, fused_heads, selection.recipes
         self._skipped, self._roles, self._replacements = selection.skipped, Roles(model), replacements()
-        self._experts = experts_integration()
+        self._experts, self._adapted = experts_integration(), adapted_parameters(selection.names)
         self._bypass_notes = {
             layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
         }
@@ -96,13 +97,14 @@ class Survey:
         if not (skipped := any(self._skipped(name, layer) for name in names)):
             self._check_new_recipe(layer, names)
         recipe = (None if skipped else self._recipes.get(layer)) or layer.recipe
-        notes = "frozen" if isinstance(layer, FrozenWeights) else _UNCHANGED_NOTE if skipped else "", scales_note(recipe)
-        entry = LayerReport(names[0], tuple(layer.weight.shape), True, note="; ".join(filter(None, notes)))
-        return entry, None if skipped else type(layer)
+        state = "frozen" if isinstance(layer, FrozenWeights) else _UNCHANGED_NOTE if skipped else ""
+        note = "; ".join(filter(None, [state, scales_note(recipe)]))
+        return LayerReport(names[0], tuple(layer.weight.shape), True, note=note), None if skipped else type(layer)
 
     def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         ours, skipped = isinstance(module, ConvertedExperts), any(self._skipped(name, module) for name in names)
-        if reason := self._experts.obstacle(module) or (skipped and not ours and "matched `skip`"):
+        obstacle = self._experts.obstacle(module) or self._adapter_obstacle(module)
+        if reason := obstacle or (skipped and not ours and "matched `skip`"):
             return LayerReport(names[0], (), False, note=f"MoE experts: {reason}"), None
         if not skipped:
             self._check_new_recipe(module, names)
@@ -154,7 +156,11 @@ class Survey:
             return "its forward has been replaced"
         if isinstance(layer.weight, Tensor) and layer.weight.dtype not in WIDE_DTYPES:
             return f"its weight is {layer.weight.dtype}"
-        return None
+        return self._adapter_obstacle(layer)
+
+    def _adapter_obstacle(self, layer: nn.Module) -> str | None:
+        name = None if isinstance(layer, FrozenWeights) else self._adapted.get(layer)
+        return name and f"PEFT adds an adapter to its {name}, and quantizing the sum would round the update away"
 
 
 def _bypass_note(parent: nn.Module) -> str | None:

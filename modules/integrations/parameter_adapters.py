@@ -1,4 +1,4 @@
-"""PEFT's `target_parameters`, which frozen stacks refuse. Nothing here imports PEFT.
+"""PEFT's `target_parameters`, which no FP8 layer takes. Nothing here imports PEFT.
 
 Such an adapter is added to the weight on each call, and quantizing the sum would round most of the update away.
 """

@@ -43,7 +43,7 @@ def _unpadded(out: Tensor, *sides: int) -> Tensor:
     """Never a view, since one that an autograd Function returns cannot be changed in place."""
     if out.shape[1:] == sides:
         return out.contiguous()
-    return out[(..., *map(slice, sides))].clone(memory_format=torch.contiguous_format)
+    return out[(slice(None), *map(slice, sides))].clone(memory_format=torch.contiguous_format)
 
 
 def _without_tail(out: Tensor, ends: Tensor) -> Tensor:

@@ -221,6 +221,20 @@ def test_what_would_compute_something_else_is_left_and_named():
     assert "it uses has_magic" in left["2"]
 
 
+def test_no_weight_is_quantized_with_an_adapter_added_to_it():
+    peft, model = pytest.importorskip("peft"), mixture("mixtral")
+    ql.convert(model, ql.BlockScaling())
+    targets = ["experts.down_proj", "q_proj.weight"]
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=[], target_parameters=targets))
+    with pytest.raises(ql.UnsupportedError, match=r"round the update away. Call quantlib\.revert"):
+        model(TOKENS)
+    ql.revert(model)
+    left = [note for note in notes(ql.convert(model, ql.BlockScaling())).values() if "PEFT adds an adapter" in note]
+    assert len(left) == 2 * len(targets)
+    with expect_gemms(2 * 3):
+        model(TOKENS)
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_compiled_under_autocast_with_changing_tokens(plain_device, kind):
     torch.compiler.reset()

@@ -220,14 +220,12 @@ def test_all_linear_is_refused_before_anything_changes_and_the_advice_works(kind
     assert "experts" in adapted(with_lora(model, target_modules="all-linear"))
 
 
-def test_adapters_on_the_experts_are_refused_in_either_order_with_a_way_out():
+def test_frozen_experts_refuse_adapters_and_adapted_experts_are_not_frozen():
     options = {"target_modules": ["q_proj"], "target_parameters": ["mlp.gate.weight", "experts.down_proj"]}
     ql.freeze(frozen := mixture("mixtral"))
     with pytest.raises(ql.UnsupportedError, match=r"cannot adapt model\.layers\.0\.mlp\.experts\.down_proj.*skip"):
         with_lora(frozen, **options)
     adapted = with_lora(mixture("mixtral"), **options)
-    with pytest.raises(ql.UnsupportedError, match=r"target_parameters adapts its down_proj.*skip"):
-        ql.freeze(adapted)
-    ql.freeze(adapted, skip="experts")
+    assert "PEFT adds an adapter to its down_proj" in str(ql.freeze(adapted))
     assert "model.layers.1.mlp.experts" in adapted.config.quantization_config["modules_to_not_convert"]
     assert all(gradient.any() for gradient in train_once(adapted, torch.enable_grad()))
