@@ -155,6 +155,12 @@ def each_gpu_backend(request):
 
 
 @pytest.fixture
+def _nothing_compiled(monkeypatch):
+    """Once a process has compiled a layer, `fp8_recipe` no longer warns of a block that had no effect."""
+    monkeypatch.setattr("quantlib.recipes.context._compiled_a_layer", False)
+
+
+@pytest.fixture
 def no_launches():
     """Fails the test if it reaches a GEMM backend."""
     from quantlib.matmul.op import launches

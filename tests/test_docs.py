@@ -13,7 +13,7 @@ from tests.support.training import expect_gemms
     [
         ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
         ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
-        ("fusion", 9 + 3 * 7 + 2),  # an MLP, and a model of one block
+        ("fusion", 9 + (3 * 7 + 2) + (7 + 1)),  # an MLP, a model of one block, and its forward with adapters
         ("finetuning", 3 * 7 + (7 + 4) + 2 * 21 + 7),  # generating, LoRA, two micro-batches and a token
         ("experts", 3 * (4 + 2) + 3 + 2),  # a model of one block, a layer, and the two forms
         ("report", 0),  # It measures in high precision.

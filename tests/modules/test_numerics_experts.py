@@ -209,6 +209,7 @@ def test_a_checkpoint_changes_no_figure_and_frees_its_activations(options):
     assert experts_report(layer, inputs, wrap=wrap).rows == experts_report(layer, inputs).rows
 
 
+@pytest.mark.usefixtures("_nothing_compiled")
 def test_a_block_that_run_opens_takes_effect_only_in_converted_experts():
     layer = decorated()
     inputs = routed(layer, 20)

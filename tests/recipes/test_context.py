@@ -95,11 +95,6 @@ def test_bind_recipe_carries_on_off_and_unset():
     assert (on(bound=BOUND), active()) == (GIVEN, None)
 
 
-@pytest.fixture
-def _nothing_compiled(monkeypatch):
-    monkeypatch.setattr(context, "_compiled_a_layer", False)
-
-
 @pytest.mark.usefixtures("_nothing_compiled")
 def test_a_block_around_an_unconverted_model_warns():
     with pytest.warns(UserWarning, match=r"no quantlib layer ran.*quantlib\.convert") as caught, ql.fp8_recipe():
