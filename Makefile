@@ -16,7 +16,7 @@ test: $(VENV)/installed-test
 	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal --ignore tests/test_offline_compile.py \
 		-m "not slow" $(ARGS)
 
-# Downloads two small published models, and checks their loss in FP8.
+# Downloads two small published models, and checks their loss and gradients in FP8.
 accuracy: $(VENV)/installed-test
 	$(RUN) -m pytest -q -rs -m slow
 

@@ -5,6 +5,7 @@ it stands in for the device tier.
 """
 
 import contextlib
+import gc
 import importlib.util
 import os
 import tempfile
@@ -44,6 +45,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all of torch, transformers and the test items.
 
 
 def pytest_runtest_setup(item):

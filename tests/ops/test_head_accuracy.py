@@ -108,6 +108,7 @@ def trained(name, tokens=512):
     return Case(hidden.detach().bfloat16(), model.lm_head.weight.detach().bfloat16(), ids[1:], trunk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_trained_models(name):
     gpu = torch.cuda.is_available()

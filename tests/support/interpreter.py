@@ -40,7 +40,7 @@ def _wide_product(left, right, out_dtype, *, out):
 
 
 def _speed_up():
-    """Drop two kinds of work that change no result, and take much of the time."""
+    """Drop work that changes no result, and takes much of the time."""
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):  # The stock one patches the language again for every call of a jit helper.
@@ -53,6 +53,14 @@ def _speed_up():
         patched.clear()
         return launch(self, *args, **kwargs)
 
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def remembered_dtype(dtype):  # The stock one builds its table on every call.
+        if dtype.name not in known:
+            known[dtype.name] = look_up(dtype)
+        return known[dtype.name]
+
+    interpreter._get_np_dtype = remembered_dtype
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
     # It redoes each integer operation in 64 bits, for an assertion that is off.
     builder = interpreter.interpreter_builder
