@@ -89,6 +89,10 @@ class Survey:
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
         return entry, None if spared else self._replacements.get(type(module), type(module))
 
+    def _recipe_after(self, layer: nn.Module, skipped: bool) -> Recipe | None:
+        """The one that will be bound to the layer."""
+        return (None if skipped else self._recipes.get(layer)) or getattr(layer, "recipe", None)
+
     def _check_new_recipe(self, module: nn.Module, names: list[str]) -> None:
         if isinstance(module, FrozenWeights) and module in self._recipes:
             check_weight_forms(names[0] or "The model", self._recipes[module])
@@ -96,9 +100,8 @@ class Survey:
     def _examine_grouped(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         if not (skipped := any(self._skipped(name, layer) for name in names)):
             self._check_new_recipe(layer, names)
-        recipe = (None if skipped else self._recipes.get(layer)) or layer.recipe
         state = "frozen" if isinstance(layer, FrozenWeights) else _UNCHANGED_NOTE if skipped else ""
-        note = "; ".join(filter(None, [state, scales_note(recipe)]))
+        note = "; ".join(filter(None, [state, scales_note(self._recipe_after(layer, skipped))]))
         return LayerReport(names[0], tuple(layer.weight.shape), True, note=note), None if skipped else type(layer)
 
     def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
@@ -108,8 +111,7 @@ class Survey:
             return LayerReport(names[0], (), False, note=f"MoE experts: {reason}"), None
         if not skipped:
             self._check_new_recipe(module, names)
-        recipe = (None if skipped else self._recipes.get(module)) or getattr(module, "recipe", None)
-        shape, note = self._experts.describe(module, recipe)
+        shape, note = self._experts.describe(module, self._recipe_after(module, skipped))
         new_class = None if skipped else type(module) if ours else self._experts.converted_class(type(module))
         return LayerReport(names[0], shape, True, note=note), new_class
 
@@ -120,7 +122,7 @@ class Survey:
                 f"convert: `skip` matches {names[0]}, which is a fused head. Take it out of `skip`; to keep it out of "
                 "FP8, use BlockScaling(head=False)."
             )
-        recipe = ((None if skipped else self._recipes.get(head)) or head.recipe) if own else self._fused_heads[head]
+        recipe = self._recipe_after(head, skipped) if own else self._fused_heads[head]
         fp8 = recipe is None or uses_fp8(recipe)
         note = "fused with the loss" + ("" if fp8 else f"; {_WIDE_NOTE}")
         entry = LayerReport(names[0], tuple(head.weight.shape), True, note=note, fp8=fp8)
@@ -134,7 +136,7 @@ class Survey:
             if isinstance(found, str):
                 return LayerReport(names[0], shape, False, note=f"triangle update, with its Linears: {found}"), None
             new_class = found
-        recipe = (None if skipped else self._recipes.get(layer)) or getattr(layer, "recipe", None)
+        recipe = self._recipe_after(layer, skipped)
         fp8 = recipe is None or contracts_in_fp8(recipe)
         note = f"fused triangle update; {_TRIANGLE_NOTE if fp8 else _WIDE_NOTE}"
         return LayerReport(names[0], shape, True, note=note, fp8=fp8), new_class

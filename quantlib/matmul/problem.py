@@ -101,6 +101,4 @@ def common_refusal(problem: Problem) -> str | None:
         return f"cannot write {problem.out_dtype} output: ask for bfloat16, float16 or float32, and convert that"
     if problem.batch > 1 and (problem.epilogue or problem.m % BLOCK or problem.n % BLOCK):
         return "takes a batch only without an epilogue, and with M and N padded to multiples of 128"
-    if problem.grouping is not None and (reason := grouped_scaling_refusal(problem.blocks)):
-        return reason
-    return scaling_refusal(problem.blocks)
+    return scaling_refusal(problem.blocks) if problem.grouping is None else grouped_scaling_refusal(problem.blocks)
