@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from quantlib.errors import UnsupportedError
+from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.frozen_weights import FrozenWeights
 from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.groups import find_groups, noted
 from quantlib.modules.head import LinearCrossEntropy
 from quantlib.modules.integrations.fp8_config import note_in_config, warn_if_part
+from quantlib.modules.parallel.gathers import forget_gathers, plan_gathers
 from quantlib.modules.report import ConversionReport
 from quantlib.modules.selection import RecipeChoice, Selection, Skip, check_model, listed
 from quantlib.modules.survey import Survey
@@ -45,6 +46,7 @@ def convert(
     *,
     skip: Skip = (),
     fuse: str | Iterable[str] = (),
+    fp8_all_gather: bool = False,
 ) -> ConversionReport:
     """Make `model`'s `nn.Linear` and GPT-2 `Conv1D` layers, and transformers' experts, follow `fp8_recipe`, in place.
 
@@ -59,6 +61,8 @@ def convert(
             labels in training computes its loss with `linear_cross_entropy`, and returns no logits. With "mlp", gated
             MLPs run as `GatedMLP` does. With "qkv", an attention's projections quantize and save their input once.
             With "lora", PEFT's adapters on frozen layers are added inside those layers' GEMMs.
+        fp8_all_gather: Have FSDP2 gather the layers' weights in FP8, wherever no tile would straddle two ranks. Such a
+            layer then runs only in FP8.
 
     Returns:
         A report of every layer, which prints as a table.
@@ -68,10 +72,11 @@ def convert(
         raise ValueError(
             f'convert: fuse is {fuse!r}. Name any of "head", "mlp", "qkv" and "lora", as in fuse=("mlp", "qkv").'
         )
-    return apply(selection, wanted)
+    check_switch("convert", "fp8_all_gather", fp8_all_gather)
+    return apply(selection, wanted, fp8_all_gather)
 
 
-def apply(selection: Selection, wanted: Collection[object]) -> ConversionReport:
+def apply(selection: Selection, wanted: Collection[object], fp8_all_gather: bool = False) -> ConversionReport:
     """Everything is decided before anything changes, so an error leaves the model as it was."""
     model, names, chosen = selection.model, selection.names, selection.recipes
     fusions = _head_fusions(model, "head" in wanted)
@@ -86,6 +91,7 @@ def apply(selection: Selection, wanted: Collection[object]) -> ConversionReport:
             f"your own, call quantlib.linear.\n{ConversionReport(entries)}"
         )
     groups = find_groups(model, wanted, plan, chosen)
+    reported, set_gathers = plan_gathers(selection, plan, fp8_all_gather)
     for group in groups:
         group.fuse()
     for module, (_, new_class) in plan.items():
@@ -93,13 +99,14 @@ def apply(selection: Selection, wanted: Collection[object]) -> ConversionReport:
             swap_class(module, new_class)
             if module in chosen:
                 vars(module)["recipe"] = chosen[module]
+    set_gathers()
     for owner, head, fused_class in fusions:
         swap_class(owner, fused_class)
         vars(owner)["head_recipe"] = head_recipes[head]
     recipes = (
         head_recipes.get(module, getattr(module, "recipe", None)) for module in plan if plan[module][0].converted
     )
-    return ConversionReport(noted(plan, groups), all(bound is not None for bound in recipes))
+    return ConversionReport(noted(reported, groups), all(bound is not None for bound in recipes))
 
 
 def _head_fusions(model: nn.Module, wanted: bool) -> list[tuple[nn.Module, nn.Module, type[nn.Module]]]:
@@ -130,6 +137,7 @@ def revert(model: nn.Module) -> None:
                 f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
                 "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."
             )
+    forget_gathers(model)
     if frozen := [module for module in model.modules() if isinstance(module, FrozenWeights)]:
         thaw(frozen)
         note_in_config(model)

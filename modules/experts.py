@@ -31,7 +31,7 @@ class Experts(NamedTuple):
     after: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
-class _Combine(torch.autograd.Function):
+class Combine(torch.autograd.Function):
     """A `link` has the result's shape and no values. It gets the result's gradient, in place of the rows."""
 
     @staticmethod
@@ -54,7 +54,7 @@ class _FusedExperts(torch.autograd.Function):
     """All its rows are aligned, so the dense gated kernels' blocks restart at each expert. As `GatedMLP` does, backward
     recomputes the second projection's input and the transposed weights.
 
-    It returns the unweighted rows and a link for `_Combine`, which then frees those rows before this backward starts.
+    It returns the unweighted rows and a link for `Combine`, which then frees those rows before this backward starts.
     """
 
     @staticmethod
@@ -130,7 +130,7 @@ def fuses(experts: Experts, products: Products) -> bool:
     return plain and whole and experts.activation is not None and all(pair is not None for pair in products)
 
 
-def _checked_dtype(x: Tensor, choices: Tensor, weights: Tensor, up: Tensor) -> torch.dtype:
+def checked_call(x: Tensor, choices: Tensor, weights: Tensor, up: Tensor) -> torch.dtype:
     check_wide("experts", "the input", x)
     check_wide("experts", "the routing weights", weights)
     if choices.is_floating_point():
@@ -150,12 +150,18 @@ def _checked_dtype(x: Tensor, choices: Tensor, weights: Tensor, up: Tensor) -> t
     return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
-def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, products: Products) -> Tensor:
-    """A choice past the last expert adds nothing: expert parallelism marks another rank's experts in that way."""
-    dtype, count = _checked_dtype(x, choices, weights, experts.up.values), experts.up.values.shape[0]
+def sorted_choices(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The choices by expert, the (token, pick) pair of each, and where each expert's end. The rest come last."""
     chosen, order = choices.flatten().long().clamp(-1, count).int().sort(stable=True)
     torch._assert_async((chosen[:1] >= 0).all(), "experts: the router chose a negative expert. Number them from 0.")
-    offsets = torch.searchsorted(chosen, torch.arange(count, device=x.device, dtype=torch.int32), right=True)
+    experts = torch.arange(count, device=choices.device, dtype=torch.int32)
+    return chosen, order, torch.searchsorted(chosen, experts, right=True)
+
+
+def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, products: Products) -> Tensor:
+    """A choice past the last expert adds nothing: transformers' expert parallelism marks another rank's experts in that way."""
+    dtype, count = checked_call(x, choices, weights, experts.up.values), experts.up.values.shape[0]
+    chosen, order, offsets = sorted_choices(choices, count)
     rows = torch.arange(order.shape[0], device=x.device)
 
     def routing(targets: Tensor) -> Routing:
@@ -166,10 +172,10 @@ def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, p
         aligned = routing(rows + (plan.groups[:, OUT_ROW] - plan.groups[:, ROW])[chosen])
         settings = Groups(plan, None), aligned, experts.activation, products, dtype, torch.is_grad_enabled()
         results, link = _FusedExperts.apply(x, weights.detach(), *experts.up[:2], *experts.down[:2], *settings)
-        return _Combine.apply(results, link, weights, aligned.places, x.dtype)
+        return Combine.apply(results, link, weights, aligned.places, x.dtype)
     groups, packed = groups_of(offsets, order.shape[0], products), routing(rows)
     hidden = experts.between(grouped_product(x, experts.up, groups, products, dtype, packed))
     results = grouped_product(hidden, experts.down, groups, products, dtype)
     if experts.after is not None:
         results = experts.after(results, chosen.clamp(max=count - 1).long())
-    return _Combine.apply(results, None, weights, packed.places, x.dtype)
+    return Combine.apply(results, None, weights, packed.places, x.dtype)

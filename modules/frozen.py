@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantlib.errors import UnsupportedError
 from quantlib.library import refuse_double_backward
 from quantlib.modules.frozen_weights import FrozenWeights, weight_properties
 from quantlib.modules.linear import Linear, checked_dtype
+from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import Form, Operand, forms, operands, product
 from quantlib.quantize import repack
 from quantlib.quantize.quantizer import Quantizer
@@ -74,14 +76,13 @@ class Frozen(FrozenWeights):
     _dequantize = staticmethod(_dequantized)
 
     def forward(self, input: Tensor) -> Tensor:
-        recipe, stored = self.current_recipe(), self.weight_bytes
-        settings = (
-            stored,
-            self.weight_scale_bits,
-            self.bias,
-            recipe,
-            checked_dtype("linear", input, stored, self.bias, True),
-        )
+        recipe, (stored, bits) = self.current_recipe(), self.stored("weight")
+        if is_dtensor(stored) or is_dtensor(input):
+            raise UnsupportedError(
+                "linear: a frozen layer does not take tensor parallelism, which could cut its tiles. Shard it with "
+                "fully_shard, or call quantlib.revert before parallelize_module."
+            )
+        settings = stored, bits, self.bias, recipe, checked_dtype("linear", input, stored, self.bias, True)
         run = _FrozenProduct.apply if torch.is_grad_enabled() else _output  # Decoding is bound by the host's time.
         if input.ndim == 2:
             return run(input, *settings)

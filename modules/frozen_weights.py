@@ -59,8 +59,13 @@ class FrozenWeights(nn.Module):
         return recipe
 
     def stored(self, name: str) -> tuple[Tensor, Tensor]:
-        values, bits = stored_names(name)
-        return getattr(self, values), getattr(self, bits)
+        values, bits = (getattr(self, part) for part in stored_names(name))
+        if values.is_floating_point() or bits.is_floating_point():
+            raise UnsupportedError(
+                f"{self._subject}: FSDP2's mixed-precision policy has cast this frozen weight's bytes. Leave "
+                "param_dtype unset and use autocast, or use torch 2.13 or later."
+            )
+        return values, bits
 
     def _oriented(self, matrices: Tensor) -> Tensor:
         return matrices.mT if self.transposed else matrices

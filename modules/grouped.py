@@ -17,6 +17,8 @@ from quantlib.modules.grouped_products import (
     stack_gradient,
 )
 from quantlib.modules.linear import common_dtype, refuse_fp8_weight
+from quantlib.modules.parallel.fsdp import Shardable
+from quantlib.modules.parallel.gathered import may_be_sharded
 from quantlib.modules.products import forms, from_saved, to_saved
 from quantlib.modules.projection import projection_of
 from quantlib.modules.stacks import Weight, stack_from_saved, stack_operands, stack_to_saved
@@ -56,11 +58,12 @@ class _GroupedProduct(torch.autograd.Function):
         x_plain, x_t, _ = row_operands(
             x, groups, x_form, layer.wgrad[1], IN_ORDER if routing is None else routing.picks()
         )
-        # As for a frozen Linear, a second copy of the weight would take back the memory that FP8 saved.
-        plain, transposed = stack_operands(Weight(values, bits), weight_form, layer.dgrad[1] if bits is None else None)
-        kept, outline = stack_to_saved(transposed) if bits is None else ((values, bits), None)
+        # A second copy of the weight would take back the memory that freezing or sharding saved.
+        again = bits is not None or may_be_sharded()
+        plain, transposed = stack_operands(Weight(values, bits), weight_form, None if again else layer.dgrad[1])
+        kept, outline = ((values, bits), None) if again else stack_to_saved(transposed)
         ctx.save_for_backward(*to_saved(x_t), *kept)
-        ctx.layer, ctx.groups, ctx.routing, ctx.outline, ctx.frozen = layer, groups, routing, outline, bits is not None
+        ctx.layer, ctx.groups, ctx.routing, ctx.outline, ctx.again = layer, groups, routing, outline, again
         return row_product(x_plain, plain, groups, dtype, None if bias is None else bias.to(dtype))
 
     @staticmethod
@@ -71,8 +74,8 @@ class _GroupedProduct(torch.autograd.Function):
             grad, groups, layer.dgrad[0], layer.wgrad[0], sums=layer.bias_dtype is not None
         )
         if plain is not None:
-            if ctx.frozen:
-                weight = stack_operands(Weight(data, scale), None, layer.dgrad[1], grad)[1]
+            if ctx.again:
+                weight = stack_operands(Weight(data.detach(), scale), None, layer.dgrad[1], grad)[1]
             else:
                 weight = stack_from_saved(data, scale, ctx.outline, layer.dgrad[1])
             x_grad = row_product(plain, weight, groups, layer.x_dtype if ctx.routing is None else grad.dtype)
@@ -106,7 +109,7 @@ def grouped_linear(recipe: Recipe | None, x: Tensor, weight: Weight, offsets: Te
     return grouped_product(x, weight, groups_of(offsets, x.shape[0], products), products, dtype)
 
 
-class GroupedLinear(nn.Module):
+class GroupedLinear(Shardable):
     """A linear layer for each group of rows, as for the experts of a mixture. Call it as `layer(x, offsets)`.
 
     `x` is (rows, in_features), and `offsets` (groups,) holds the row at which each group ends. Rows past the last

@@ -18,6 +18,7 @@ from quantlib.modules.loss_arguments import (
     checked_options,
     refuse_double_backward,
 )
+from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.ops.cross_entropy.objective import Options
 from quantlib.ops.head.op import losses_and_gradients
 from quantlib.ops.rescale.api import rescale_
@@ -54,9 +55,18 @@ def checked_settings(
     return Settings(options, reduction, shift, workspace_bytes)
 
 
+def _sharded() -> Any:
+    from quantlib.modules.parallel import vocabulary  # PyTorch may lack torch.distributed.
+
+    return vocabulary
+
+
 def _sweep(inputs: tuple[Any, ...], needs: list[bool], plan: tuple[Any, ...]) -> list[Tensor]:
     hidden, weight, bias, labels, class_weight, upstream = inputs
-    return losses_and_gradients(hidden, weight, needs, bias, labels, class_weight, upstream, *plan)
+    arguments = hidden, weight, needs, bias, labels, class_weight, upstream, *plan[1:]
+    return (
+        losses_and_gradients(*arguments) if plan[0] is None else _sharded().losses_and_gradients(*plan[0], *arguments)
+    )
 
 
 def _scaled(grad: Tensor, upstream: Tensor) -> Tensor:
@@ -128,9 +138,13 @@ def head_under(
 ) -> Tensor:
     """`factor` is a float32 scalar for a reduced loss. Given here, it costs backward no pass over the gradients."""
     caller, (options, reduction, shift, workspace_bytes) = "linear_cross_entropy", settings
+    sharing = None
+    if is_dtensor(weight) or is_dtensor(hidden):
+        tensors, sharing = _sharded().local_head(hidden, weight, bias, target, class_weight)
+        hidden, weight, bias, target, class_weight = tensors
     dtype = checked_dtype(caller, hidden, weight, bias)
     labels = checked_labels(caller, target, "hidden", hidden)
-    check_classes(caller, weight.shape[0], class_weight, hidden.device)
+    check_classes(caller, weight.shape[0] if sharing is None else sharing[1], class_weight, hidden.device)
     if shift:
         if labels.ndim == 0:
             raise ValueError(f"{caller}: shift=True needs a sequence axis, but hidden is {tuple(hidden.shape)}.")
@@ -140,7 +154,7 @@ def head_under(
     if recipe is not None and recipe.wgrad is not None and uses_fp8(recipe):
         fp8_height = BLOCK if recipe.wgrad[1].block == TILE else 1
 
-    plan, reduced = (dtype, fp8_height, workspace_bytes, *options), reduction != "none"
+    plan, reduced = (sharing, dtype, fp8_height, workspace_bytes, *options), reduction != "none"
     inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), class_weight, factor
     loss = _Head.apply(*inputs, plan, reduced, torch.is_grad_enabled())
     if reduced:

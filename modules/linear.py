@@ -1,5 +1,6 @@
 """`linear` and `Linear`."""
 
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from quantlib.formats import FP8_DTYPES, check_wide
 from quantlib.library import refuse_double_backward
+from quantlib.modules.parallel.fsdp import Shardable
+from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import forms, operands, to_saved
 from quantlib.modules.projection import gradients, output, projection_of
 from quantlib.recipes.context import active_recipe
@@ -71,6 +74,10 @@ def has_fp8(recipe: Recipe | None) -> TypeGuard[Recipe]:
 def linear_under(recipe: Recipe | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not has_fp8(recipe):
         return F.linear(x, weight, bias)
+    if is_dtensor(weight) or is_dtensor(x):
+        from quantlib.modules.parallel.tensor import sharded_linear  # PyTorch may lack torch.distributed.
+
+        return sharded_linear(partial(linear_under, recipe), x, weight, bias)
     dtype = checked_dtype("linear", x, weight, bias)
     if x.ndim == 2:
         return _FP8Linear.apply(x, weight, bias, recipe, dtype, torch.is_grad_enabled())
@@ -93,7 +100,7 @@ def refuse_fp8_weight(state_dict: Any, prefix: str, name: str = "weight") -> Non
         )
 
 
-class Linear(nn.Linear):
+class Linear(Shardable, nn.Linear):
     """An `nn.Linear` that runs in FP8 inside `fp8_recipe`, or wherever it is called if it has a bound `recipe`.
 
     With no recipe active it is `nn.Linear`, bit for bit. The recipe is not part of the state dict.

@@ -14,6 +14,7 @@ from torch import Tensor
 from quantlib.library import needs_dispatcher
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.op import multiply
+from quantlib.modules.parallel.gathered import GatheredWeight, check_forms, may_be_sharded, tiles_of
 from quantlib.quantize.cache import Deferred, scopes, weight_buffers
 from quantlib.quantize.op import quantize_buffers
 from quantlib.quantize.quantizer import Fill, Quantizer, quantize_orientations
@@ -54,6 +55,12 @@ def operands(
 
 def weight_operands(weight: Tensor, plain: Form, transposed: Form) -> tuple[Operand | None, Operand | None]:
     """The same for a weight. Fused optimizers and FSDP2 change one unnoticed, so only `quantize_once` keeps it."""
+    if isinstance(weight, GatheredWeight):
+        check_forms(weight, plain, transposed)
+    if isinstance(transposed, Quantizer) and may_be_sharded():
+        return weight_operands(weight, plain, None)[0], Deferred(weight.t(), transposed)
+    if isinstance(weight, GatheredWeight):
+        return None if plain is None else tiles_of(weight.stored, weight.scale), None
     if not scopes.any_open:
         return operands(weight, plain, transposed)
     if not needs_dispatcher(weight):
@@ -64,10 +71,16 @@ def weight_operands(weight: Tensor, plain: Form, transposed: Form) -> tuple[Oper
     return first, operands(weight, None, transposed)[1]
 
 
+def _fp8_product(a: QuantizedTensor, b: QuantizedTensor | Deferred, fusion: Fusion, out_dtype: torch.dtype) -> Tensor:
+    if isinstance(b, Deferred) and isinstance(b.matrix, GatheredWeight):
+        b = tiles_of(b.matrix.stored, b.matrix.scale, a._data)
+    return multiply(a, b, fusion, out_dtype, None)
+
+
 def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """`a @ b.T + bias`, for two matrices that are both quantized or both not."""
     if isinstance(a, QuantizedTensor) and isinstance(b, (QuantizedTensor, Deferred)):
-        return multiply(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out_dtype, None)
+        return _fp8_product(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out_dtype)
     assert isinstance(a, Tensor)
     assert isinstance(b, Tensor)
     # The operands are already cast; an autocast around `backward()` must not cast them again.
@@ -80,7 +93,7 @@ def product(a: Operand | None, b: Operand | None, out_dtype: torch.dtype, bias: 
 def accumulate(a: Operand | None, b: Operand | None, into: Tensor) -> Tensor:
     """`into`, after `into += a @ b.T`."""
     if isinstance(a, QuantizedTensor) and isinstance(b, (QuantizedTensor, Deferred)):
-        multiply(a, b, Fusion("Accumulate", written=into), into.dtype, None)
+        _fp8_product(a, b, Fusion("Accumulate", written=into), into.dtype)
         return into
     return into.add_(product(a, b, into.dtype))
 

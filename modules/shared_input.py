@@ -91,7 +91,7 @@ def _noted_version() -> str:
     return _traced_version
 
 
-def _version(x: Tensor) -> str:
+def version_of(x: Tensor) -> str:
     """Changes when `x` is changed in place. It is empty for an inference tensor, whose changes nothing counts."""
     if torch.compiler.is_dynamo_compiling():
         # Dynamo cannot branch on `x._version`, but the fake tensor that it traces with keeps the same count.
@@ -118,7 +118,7 @@ class SharedInput:
             return layer(x)
         dtype, training = checked_dtype("linear", x, layer.weight, layer.bias), torch.is_grad_enabled()
         plain, transposed = forms(recipe.forward, dtype)[0], forms(recipe.wgrad, dtype, training)[1]
-        state = plain, transposed if self._weights_train else None, training, _version(x)
+        state = plain, transposed if self._weights_train else None, training, version_of(x)
         if x is not self._x or state != self._state or not state[3]:
             self._x, self._state, self._link = x, state, x.reshape(matrix_shape(x.shape))
             self._operands = operands(self._link.detach(), state[0], state[1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK
 from quantlib.matmul.grouped_op import Stack
+from quantlib.modules.parallel.gathered import GatheredWeight, check_forms
 from quantlib.modules.products import Form, from_saved, to_saved, weight_operands
 from quantlib.quantize import repack
 from quantlib.quantize.gather import gather_stack
@@ -88,7 +89,10 @@ def stack_operands(weight: Weight, plain: Form, transposed: Form, after: Tensor 
     """For forward and for dgrad. `after` is as for `repack`."""
     values = weight.values
     if weight.bits is None and values.stride(1) == 1 and values.stride(2) != 1:
-        return stack_operands(Weight(values.mT), transposed, plain)[::-1]
+        return stack_operands(Weight(values.mT), transposed, plain, after)[::-1]
+    if isinstance(values, GatheredWeight):
+        check_forms(values, plain, transposed)
+        weight = Weight(values.stored, values.scale.view(torch.int32))
     quantizer, quantizer_t = (form if isinstance(form, Quantizer) else None for form in (plain, transposed))
     results: list[StackOperand] = [None, None]
     if quantizer is not None or quantizer_t is not None:

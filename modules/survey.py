@@ -46,7 +46,7 @@ class Survey:
         self._skipped, self._roles, self._replacements = selection.skipped, Roles(model), replacements()
         self._experts, self._adapted = experts_integration(), adapted_parameters(selection.names)
         self._bypass_notes = {
-            layer: note for parent in model.modules() if (note := _bypass_note(parent)) for layer in parent.children()
+            layer: note for parent in model.modules() if (note := bypass_note(parent)) for layer in parent.children()
         }
         self._triangles = {layer: form for layer in model.modules() if (form := folding.form_of(layer))}
         self._in_triangles = {
@@ -165,7 +165,7 @@ class Survey:
         return name and f"PEFT adds an adapter to its {name}, and quantizing the sum would round the update away"
 
 
-def _bypass_note(parent: nn.Module) -> str | None:
+def bypass_note(parent: nn.Module) -> str | None:
     """For modules that are known to use their layers' weights directly on some paths."""
     if isinstance(parent, nn.TransformerEncoderLayer):
         return _FUSED_ENCODER_NOTE

@@ -9,6 +9,8 @@ from torch import nn
 
 from quantlib.modules.integrations.config_view import ConfigView
 from quantlib.modules.linear import Linear
+from quantlib.modules.parallel.fsdp import Shardable
+from quantlib.modules.parallel.styled import StyledForward
 from quantlib.recipes.recipe import Recipe
 
 # Accelerate's hooks store the bound `forward` under the second name, and under the first once they are removed.
@@ -49,7 +51,7 @@ class FusedLoRA(nn.Module):
     stock_class: type[nn.Module]
 
 
-class ConvertedExperts(nn.Module):
+class ConvertedExperts(Shardable):
     """Marks transformers' stacked experts, whose class has been swapped for one that selects our implementation."""
 
     stock_class: type[nn.Module]
@@ -104,7 +106,9 @@ def _is_own_forward(layer: nn.Module, stored: object) -> bool:
 def has_foreign_forward(layer: nn.Module) -> bool:
     """Whether something has replaced this instance's `forward`, so that a new class would not take effect."""
     stored = vars(layer)
-    return "forward" in stored and not any(_is_own_forward(layer, stored.get(name)) for name in _STORED_FORWARDS)
+    if "forward" not in stored or isinstance(stored["forward"], StyledForward):
+        return False
+    return not any(_is_own_forward(layer, stored.get(name)) for name in _STORED_FORWARDS)
 
 
 def has_hooks(layer: nn.Module) -> bool:

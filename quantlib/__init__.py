@@ -1,5 +1,8 @@
 """Blockwise FP8 training for PyTorch. These names are the whole public interface."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from quantlib.checkpoint.file import load_file, save_file
 from quantlib.checkpoint.loading import load_fp8
 from quantlib.checkpoint.saving import save_fp8
@@ -24,15 +27,38 @@ from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
 from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import QuantizedTensor
 
+if TYPE_CHECKING:
+    from quantlib.modules.parallel.experts import ExpertParallel
+    from quantlib.modules.parallel.styles import AllGatherGemm, GemmReduceScatter
+    from quantlib.modules.parallel.vocabulary import VocabParallel
+
+# These need torch.distributed, which some builds of PyTorch lack.
+_STYLES = {
+    "AllGatherGemm": "styles",
+    "ExpertParallel": "experts",
+    "GemmReduceScatter": "styles",
+    "VocabParallel": "vocabulary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _STYLES:
+        raise AttributeError(f"module 'quantlib' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"quantlib.modules.parallel.{_STYLES[name]}"), name)
+
+
 __all__ = [
     "Accumulate",
+    "AllGatherGemm",
     "Bias",
     "BiasGrad",
     "BlockQuantizer",
     "BlockScaling",
     "DGelu",
+    "ExpertParallel",
     "GatedMLP",
     "Gelu",
+    "GemmReduceScatter",
     "GroupedLinear",
     "Linear",
     "LinearCrossEntropy",
@@ -46,6 +72,7 @@ __all__ = [
     "TensorScaling",
     "TriangleMultiplicativeUpdate",
     "UnsupportedError",
+    "VocabParallel",
     "bind_recipe",
     "convert",
     "cross_entropy",

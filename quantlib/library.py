@@ -26,9 +26,9 @@ def refuse_double_backward(caller: str, reason: str = _QUANTIZED) -> None:
         raise UnsupportedError(f"{caller}: double backward (create_graph=True) does not work {reason}.")
 
 
-def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Callable[..., Any]:
     """Define an op without a derivative. `run` must not record autograd history itself."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op = getattr(torch.ops.quantlib, name).default
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)

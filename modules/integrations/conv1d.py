@@ -7,11 +7,12 @@ from transformers import pytorch_utils
 
 from quantlib.modules.frozen import Frozen
 from quantlib.modules.linear import linear_under, refuse_fp8_weight
+from quantlib.modules.parallel.fsdp import Shardable
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
 
 
-class Conv1D(pytorch_utils.Conv1D):
+class Conv1D(Shardable, pytorch_utils.Conv1D):
     recipe: Recipe | None = None
 
     def forward(self, x: Tensor) -> Tensor:

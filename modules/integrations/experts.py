@@ -114,9 +114,11 @@ def _stock_implementation(module: Any) -> Callable[..., Tensor]:
     return moe.ALL_EXPERTS_FUNCTIONS.get_interface(name, module.eager_forward)
 
 
-def _refuse_adapters(parametrizations: nn.Module) -> None:
+def refuse_adapters(module: Any) -> None:
     """PEFT parametrizes a stack for the length of one call."""
-    if any(type(part).__module__.startswith("peft.") for part in parametrizations.modules()):
+    if "parametrizations" not in module._modules:
+        return
+    if any(type(part).__module__.startswith("peft.") for part in module.parametrizations.modules()):
         raise UnsupportedError(
             "experts: PEFT adds an adapter to their weights, and quantizing the sum would round the update away. "
             "Call quantlib.revert(model) and convert it again, which leaves adapted experts out; or name only Linear "
@@ -129,8 +131,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     # The stock implementations would dequantize a frozen stack each time that they index it.
     if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
         return _stock_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
-    if "parametrizations" in self._modules:
-        _refuse_adapters(self.parametrizations)
+    refuse_adapters(self)
     return run_experts(experts_of(self), hidden_states, top_k_index, top_k_weights, products_of(recipe))
 
 

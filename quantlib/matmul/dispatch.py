@@ -32,9 +32,10 @@ class GroupedBackend(Protocol):
         b: QuantizedTensor,
         bias: Tensor | None,
         table: Tensor,
+        out: Tensor,
         target: Target,
-    ) -> Tensor:
-        """`table` is the plan's `tiles` for a kernel whose rows are grouped, and otherwise its `groups`."""
+    ) -> None:
+        """Write `out`. `table` is the plan's `tiles` for a kernel whose rows are grouped, and otherwise its `groups`."""
 
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "triton": portable, "reference": reference}

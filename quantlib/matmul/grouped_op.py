@@ -9,6 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 from quantlib.library import define_op, needs_dispatcher
 from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
 from quantlib.matmul.op import OPERANDS, flattened, launches, unflattened
+from quantlib.matmul.outputs import grouped_output
 from quantlib.matmul.problem import Grouping, Problem
 from quantlib.quantize.cache import Deferred
 from quantlib.quantize.groups import Plan
@@ -42,7 +43,9 @@ def _multiply(
     launches[backend] += 1
     bias = None if bias is None else bias.detach().contiguous()
     table = tables[0] if pitch is None or backend == "reference" else tables[1]
-    return GROUPED_BACKENDS[backend].run_grouped(problem, a, b, bias, table.contiguous(), target)
+    out = grouped_output(problem, a.device)
+    GROUPED_BACKENDS[backend].run_grouped(problem, a, b, bias, table.contiguous(), out, target)
+    return out
 
 
 def _run(

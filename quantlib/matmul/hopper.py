@@ -9,7 +9,7 @@ from torch import Tensor
 from quantlib.formats import BLOCK, TILE
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.outputs import Outputs, grouped_output
+from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Grouping, Problem, common_refusal
 from quantlib.quantize.groups import TILE_START
 from quantlib.target import Target, gluon_refusal
@@ -135,9 +135,13 @@ def _grouped_launch(problem: Problem, target: Target) -> Launch:
 
 
 def run_grouped(
-    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, table: Tensor, target: Target
-) -> Tensor:
-    out = grouped_output(problem, a.device)
+    problem: Problem,
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None,
+    table: Tensor,
+    out: Tensor,
+    target: Target,
+) -> None:
     descriptors = *_operands(a, a._scale, b, b._scale), _boxes(out, problem.n, _TILE_N // 2)
     _grouped_launch(problem, target)(a._scale, b._scale, out, bias, table, descriptors=descriptors)
-    return out

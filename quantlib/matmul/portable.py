@@ -9,7 +9,7 @@ from quantlib.formats import BLOCK
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch
 from quantlib.matmul import few_rows
 from quantlib.matmul.epilogues import Fusion
-from quantlib.matmul.outputs import Outputs, grouped_output
+from quantlib.matmul.outputs import Outputs
 from quantlib.matmul.problem import Extent, Problem, common_refusal
 from quantlib.quantize.groups import TILE_ROWS
 from quantlib.target import Target, triton_refusal
@@ -70,11 +70,13 @@ def _grouped_launch(problem: Problem, widths: tuple[int, int], target: Target) -
 
 
 def run_grouped(
-    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, table: Tensor, target: Target
-) -> Tensor:
-    out, launch = (
-        grouped_output(problem, a.device),
-        _grouped_launch(problem, (a._data.shape[1], b._data.shape[1]), target),
-    )
+    problem: Problem,
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None,
+    table: Tensor,
+    out: Tensor,
+    target: Target,
+) -> None:
+    launch = _grouped_launch(problem, (a._data.shape[1], b._data.shape[1]), target)
     launch(a._data, a._scale, b._data, b._scale, out, bias, table)
-    return out

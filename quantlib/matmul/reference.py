@@ -49,18 +49,24 @@ def run(
 
 @torch.no_grad()
 def run_grouped(
-    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, table: Tensor, target: Target
-) -> Tensor:
+    problem: Problem,
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None,
+    table: Tensor,
+    out: Tensor,
+    target: Target,
+) -> None:
     assert problem.grouping is not None
-    (m, n, k), pitch, groups = problem[:3], problem.grouping.pitch, table[:-1].tolist()
+    (n, k), pitch, groups = problem[1:3], problem.grouping.pitch, table[:-1].tolist()
     left = a.dequantize(torch.float64)
     right = QuantizedTensor(b._data, b._scale, (b.shape[0], b._data.shape[1]), b._block).dequantize(torch.float64)
     if pitch is None:
         spans = (slice(block * BLOCK, block * BLOCK + length) for _, length, block, *_ in groups)
-        return torch.stack([left[:, span] @ right[:, span].t() for span in spans]).to(problem.out_dtype)
-    result = left.new_zeros(m, n)
+        out.copy_(torch.stack([left[:, span] @ right[:, span].t() for span in spans]))
+        return
+    out.zero_()
     for group, (*_, a_row, out_row, out_end, _) in enumerate(groups):
         row, column = group * pitch, 0 if pitch else group * round_up(k, BLOCK)
         product = left[a_row : a_row + out_end - out_row] @ right[row : row + n, column : column + k].t()
-        result[out_row:out_end] = product if bias is None else product + bias[group]
-    return result.to(problem.out_dtype)
+        out[out_row:out_end] = product if bias is None else product + bias[group]

@@ -16,6 +16,7 @@ from quantlib.tuning.limits import CHOICES, config_refusal
 
 FORMAT = 1
 VARIABLE = "QUANTLIB_TUNING_TABLE"
+KINDS_OF_CHUNKS, MOST_CHUNKS = ("gather", "scatter"), 64
 _MOST_BYTES = 2**20
 
 
@@ -105,6 +106,17 @@ def checked_configs(entries: Mapping[str, Any], target: Target) -> dict[str, Con
     return {name: _config(name, entry, target) for name, entry in entries.items() if name in CHOICES}
 
 
+def checked_chunks(entries: Any) -> dict[str, dict[str, int]]:
+    def is_valid(ranks: str, entry: Any) -> bool:
+        named = ranks.isdecimal() and isinstance(entry, dict) and set(entry) <= set(KINDS_OF_CHUNKS)
+        return named and all(type(count) is int and 1 <= count <= MOST_CHUNKS for count in entry.values())
+
+    if not isinstance(entries, dict) or not all(itertools.starmap(is_valid, entries.items())):
+        example = '{"8": {"gather": 4, "scatter": 4}}'
+        raise TableError(f'has "chunks" that are not like {example}, with counts from 1 to {MOST_CHUNKS}')
+    return entries
+
+
 def table_text(entries: Mapping[str, Any], target: Target, old: Mapping[str, Any] | None = None) -> str:
     """JSON, with a line for each entry. It keeps any keys that the user added to the `old` table."""
     keys = {**(old or {}), **_header(target)}
@@ -114,21 +126,30 @@ def table_text(entries: Mapping[str, Any], target: Target, old: Mapping[str, Any
 
 
 @functools.cache
-def _load(target: Target) -> dict[str, Config]:
+def _load(target: Target) -> tuple[dict[str, Config], dict[str, dict[str, int]]]:
     path = table_path(target)
     if not os.environ.get(VARIABLE) and not os.path.exists(path):
-        return {}
+        return {}, {}
     try:
-        return checked_configs(read_table(path, target)["configs"], target)
+        table = read_table(path, target)
+        return checked_configs(table["configs"], target), checked_chunks(table.get("chunks", {}))
     except TableError as error:
         fix = f"Correct or unset {VARIABLE}, or" if os.environ.get(VARIABLE) else "Correct or delete it, or"
         message = f"quantlib uses its shipped launch configs, since the tuning table {path} {error}."
         warnings.warn(f"{message} {fix} write a new table with `python -m quantlib tune`.", stacklevel=1)
-        return {}
+        return {}, {}
+
+
+def _loaded(target: Target) -> tuple[dict[str, Config], dict[str, dict[str, int]]]:
+    """Read once for each GPU model, so that a bad table warns once."""
+    if target.vendor not in ("nvidia", "amd") or not target.triton:
+        return {}, {}
+    return _load(target._replace(sms=0, disabled=frozenset(), forced=frozenset()))
 
 
 def user_table(target: Target) -> dict[str, Config]:
-    """Read once for each GPU model, so that a bad table warns once."""
-    if target.vendor not in ("nvidia", "amd") or not target.triton:
-        return {}
-    return _load(target._replace(sms=0, disabled=frozenset(), forced=frozenset()))
+    return _loaded(target)[0]
+
+
+def user_chunks(target: Target) -> dict[str, dict[str, int]]:
+    return _loaded(target)[1]

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from quantlib.matmul import hopper, portable
+from quantlib.matmul import grouped_op
 from quantlib.matmul.outputs import grouped_output
 
 # Empty at both ends and in the middle, tiny, one past a block and a tile, and starting at every remainder of 4.
@@ -26,5 +26,5 @@ def poisoned_results():
     def poisoned(*arguments):
         return grouped_output(*arguments).fill_(torch.nan)
 
-    with mock.patch.object(hopper, "grouped_output", poisoned), mock.patch.object(portable, "grouped_output", poisoned):
+    with mock.patch.object(grouped_op, "grouped_output", poisoned):
         yield

@@ -7,6 +7,7 @@ With `z` the logits after the softcap, `y` the label, `w` the class weights and 
 Both shares are 1, except in a mean: `F.cross_entropy` divides by the sum of `w[y]`, and the z-loss by the rows kept.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,21 @@ class Objective(NamedTuple):
     class_weight: Tensor | None  # (classes,) float32
     totals: Tensor  # float32: the divisors for `share` and `z_share`, and the sum of the class weights
     upstream: Tensor | None  # (rows,) float32: the gradient of each row's loss, if it is not 1
+
+
+class Share(NamedTuple):
+    """The logits at hand are those of the classes from `first` on, and other ranks have the rest."""
+
+    first: int
+    classes: int  # on all ranks together
+    most: int  # on any one rank
+    stack: Callable[[Tensor], Tensor]  # every rank's tensor, along a new first axis
+    total: Callable[[Tensor], Tensor]  # their sum, in place
+
+    def labels(self, target: Tensor, count: int, foreign: int) -> Tensor:
+        """Among the `count` classes at hand. Another rank's label becomes `foreign`, and an ignored one stays -1."""
+        own = target - self.first
+        return torch.where((own >= 0) & (own < count), own, torch.where(target < 0, -1, foreign))
 
 
 def objective_for(

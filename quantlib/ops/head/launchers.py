@@ -14,7 +14,12 @@ from quantlib.ops.cross_entropy.objective import Options
 from quantlib.ops.head.correction_kernels import center_kernel, exact_terms_kernel
 from quantlib.ops.head.gemm_kernels import logits_kernel, product_kernel
 from quantlib.ops.head.row_kernels import gather_kernel, scatter_kernel
-from quantlib.ops.head.softmax_kernels import gradient_kernel, losses_kernel
+from quantlib.ops.head.softmax_kernels import (
+    gradient_kernel,
+    losses_kernel,
+    own_statistics_kernel,
+    shared_losses_kernel,
+)
 from quantlib.ops.head.stages import Chunk, ExactRows, Needs, Scores, SplitGradient, WideGradient
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor, buffer_shapes, ceil_div, round_up
@@ -46,7 +51,8 @@ def gather(source: Tensor, index: Tensor, center: Tensor | None, target: Target)
 
 def scatter(out: Tensor, chunk: Chunk, product: Tensor, exact: ExactRows | None, target: Target) -> None:
     config = config_for("head_rows", target)
-    tensors = out, chunk.tokens, chunk.objective.target, product, *(exact or [None] * 4)
+    labels = chunk.objective.target if exact is None else chunk.labels(len(exact.weight), 0)
+    tensors = out, chunk.tokens, labels, product, *(exact or [None] * 4)
     launch(scatter_kernel, len(chunk.tokens), config, tensors, (out.shape[1], config.tile_n))
 
 
@@ -80,7 +86,8 @@ def _half_of_logits(hidden: Tensor, classes: int) -> Tensor:
 
 
 def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: bool, target: Target) -> Scores:
-    hidden, objective, _, live = chunk
+    hidden, objective, _, live, share = chunk
+    labels = chunk.labels(len(weight), round_up(len(weight), 2 * BLOCK))  # No tile holds another rank's.
     options, rows, (classes, width) = objective.options, len(hidden), weight.shape
     stored = stored_t = None
     if any(needs) and fp8:  # Two allocations, since the transposed gradient may outlive the other.
@@ -94,25 +101,44 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     config = _gemm_config("head_logits", weight, target)
     operands = [(hidden, [config.tile_m, config.tile_k]), (weight, [config.tile_n, config.tile_k])]
     smoothing_weight = None if block_sums is None else objective.class_weight
-    tensors = live, bias, smoothing_weight, objective.target, stored, stored_t, block_lse, block_sums
+    if smoothing_weight is not None and share is not None:
+        smoothing_weight = smoothing_weight[share.first :][:classes].clone()
+    tensors = live, bias, smoothing_weight, labels, stored, stored_t, block_lse, block_sums
     scalars: tuple[Hashable, ...] = rows, classes, width, options.softcap, options.softcap > 0
     _launch_gemm(logits_kernel, config, (rows, classes), operands, tensors, scalars, target)
 
-    config, results = config_for("head_losses", target), block_lse.new_empty((5, rows))
-    scalars = rows, classes, width, *options[2:], options.softcap > 0, config.tile_m, config.tile_n
-    inputs = hidden, weight, bias, *objective[1:], block_lse, block_sums
-    launch(losses_kernel, rows // config.tile_m, config, (*inputs, results), scalars)
+    results = _row_terms(chunk, weight, bias, labels, (block_lse, block_sums), target)
     if stored is None:
         return Scores(results[0], None, None)
 
     bias_sums = block_lse.new_zeros((rows // BLOCK, classes)) if needs.bias else None
-    logits = _Logits(stored, stored_t, live, objective.target, smoothing_weight, block_lse, results, bias_sums)
+    logits = _Logits(stored, stored_t, live, labels, smoothing_weight, block_lse, results, bias_sums)
     gradient: SplitGradient | WideGradient
     if fp8:
         gradient = _split_gradient(logits, classes, options, target)
     else:
         gradient = _wide_gradient(logits, classes, options, weight.dtype, target)
     return Scores(results[0], gradient, None if bias_sums is None else bias_sums.sum(0))
+
+
+def _row_terms(
+    chunk: Chunk, weight: Tensor, bias: Tensor | None, labels: Tensor, blocks: tuple[Tensor | None, ...], target: Target
+) -> Tensor:
+    hidden, objective, _, _, share = chunk
+    options, rows, config = objective.options, len(hidden), config_for("head_losses", target)
+    results, sizes = hidden.new_empty((5, rows), dtype=torch.float32), (rows, *weight.shape)
+    programs, constants = rows // config.tile_m, (options.softcap > 0, config.tile_m, config.tile_n)
+    if share is None:
+        tensors = hidden, weight, bias, *objective[1:], *blocks, results
+        launch(losses_kernel, programs, config, tensors, (*sizes, *options[2:], *constants))
+        return results
+    tensors = hidden, weight, bias, labels, *blocks, results
+    launch(own_statistics_kernel, programs, config, tensors, (*sizes, options.softcap, *constants))
+    every = share.stack(results[:3])
+    flags = options.label_smoothing > 0, options.softcap > 0
+    scalars = rows, len(every), share.first, len(weight), share.classes, *options[2:], *flags
+    launch(shared_losses_kernel, rows // BLOCK, Config(warps=4), (every, *objective[1:], results), scalars)
+    return results
 
 
 def _replace_logits(

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCK
 from quantlib.library import define_op
-from quantlib.ops.cross_entropy.objective import OPTIONS_SCHEMA, Options, objective_for
+from quantlib.ops.cross_entropy.objective import OPTIONS_SCHEMA, Options, Share, objective_for
 from quantlib.ops.head import reference
 from quantlib.ops.head.stages import Stages
 from quantlib.ops.head.sweep import sweep
@@ -37,7 +37,7 @@ def _grad_dtypes(hidden: Tensor, weight: Tensor, needs: list[bool]) -> tuple[tor
     return tuple(dtype if needed else None for dtype, needed in zip((*wide, torch.float32), needs, strict=True))
 
 
-def _empty_results(hidden: Tensor, weight: Tensor, needs: list[bool], *_: Any) -> list[Tensor]:
+def empty_results(hidden: Tensor, weight: Tensor, needs: list[bool], *_: Any) -> list[Tensor]:
     shapes = hidden.shape, weight.shape, weight.shape[:1]
     wanted = zip(shapes, _grad_dtypes(hidden, weight, needs), strict=True)
     grads = [hidden.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
@@ -55,7 +55,7 @@ def _operand(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return matrix
 
 
-def _run(
+def run(
     hidden: Tensor,
     weight: Tensor,
     needs: list[bool],
@@ -67,13 +67,14 @@ def _run(
     fp8_height: int,
     workspace_bytes: int,
     *options: Any,
+    share: Share | None = None,
 ) -> list[Tensor]:
     """Each token's loss, then the gradients that `needs` names: of `hidden`, `weight` and `bias`."""
-    (classes, width), target = weight.shape, target_of(hidden.device)
+    classes, width, target = len(weight) if share is None else share.classes, weight.shape[1], target_of(hidden.device)
     quantizer = _QUANTIZERS[fp8_height] if any(needs[:2]) else None
     stages = _stages(target, quantizer is not None)
     if len(hidden) == 0:
-        return [result.zero_() for result in _empty_results(hidden, weight, needs)]
+        return [result.zero_() for result in empty_results(hidden, weight, needs)]
     losses, *grads = sweep(
         _operand(hidden, dtype),
         _operand(weight, dtype),
@@ -84,6 +85,7 @@ def _run(
         workspace_bytes,
         stages,
         target,
+        share,
     )
     return [losses, *(_unpadded(grad, width) for grad in grads if grad is not None)]
 
@@ -94,10 +96,8 @@ def _unpadded(grad: Tensor, width: int) -> Tensor:
     return grad.new_empty(len(grad), width).copy_(grad[:, :width])
 
 
-losses_and_gradients = define_op(
-    "linear_cross_entropy(Tensor hidden, Tensor weight, bool[] needs, Tensor? bias, Tensor labels, "
-    "Tensor? class_weight, Tensor? upstream, ScalarType dtype, int fp8_height, SymInt workspace_bytes, "
-    f"{OPTIONS_SCHEMA}) -> Tensor[]",
-    _run,
-    _empty_results,
+ARGUMENTS = (
+    "Tensor hidden, Tensor weight, bool[] needs, Tensor? bias, Tensor labels, Tensor? class_weight, Tensor? upstream, "
+    f"ScalarType dtype, int fp8_height, SymInt workspace_bytes, {OPTIONS_SCHEMA}"
 )
+losses_and_gradients = define_op(f"linear_cross_entropy({ARGUMENTS}) -> Tensor[]", run, empty_results)

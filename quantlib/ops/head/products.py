@@ -66,8 +66,9 @@ class FP8Products:
 
     def hidden_grad(self, chunk: Chunk, gradient: SplitGradient, out: Tensor) -> None:
         if self._weight_t is None:
-            labels = chunk.objective.target
-            mean = _mean_of_kept(self._stages.gather(self._weight, labels, None, self._target), labels)
+            rows = self._stages.gather(self._weight, chunk.labels(len(self._weight), -1), None, self._target)
+            mean = _mean_of_kept(rows, chunk.objective.target)
+            mean = mean if chunk.share is None else chunk.share.total(mean)
             self._weight_center = mean.to(self._weight.dtype)
             self._weight_t = self._stages.quantize_centered(self._weight, self._weight_center, self._target)
         product = dispatch_and_run(gradient.rest, self._weight_t, NO_FUSION, torch.float32, None, Extent(chunk.live))

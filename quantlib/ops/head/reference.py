@@ -23,6 +23,7 @@ def gather(source: Tensor, index: Tensor, center: Tensor | None, target: Target)
 def scatter(out: Tensor, chunk: Chunk, product: Tensor, exact: ExactRows | None, target: Target) -> None:
     labels = chunk.objective.target
     if exact is not None:
+        labels = chunk.labels(len(exact.weight), 0)
         product = product + torch.outer(exact.sums, exact.offset) + exact.own[:, None] * exact.weight[labels]
     out[chunk.tokens] = product.masked_fill(labels[:, None] < 0, 0)[: len(chunk.tokens)].to(out.dtype)
 
@@ -31,17 +32,18 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     logits = chunk.hidden.double() @ weight.double().t()
     if bias is not None:
         logits += bias
-    losses, grad = loss_and_gradient(logits, chunk.objective, any(needs))
+    losses, grad = loss_and_gradient(logits, chunk.objective, any(needs), chunk.share)
     if grad is None:
         return Scores(losses, None, None)
     bias_grad = grad.sum(0) if needs.bias else None
     if not fp8:
         unit = grad.abs().max().clamp(min=1e-30) / 2**15 if weight.dtype == torch.float16 else None
         return Scores(losses, WideGradient((grad if unit is None else grad / unit).to(weight.dtype), unit), bias_grad)
-    label = chunk.objective.target.clamp(min=0)[:, None]
-    own = grad.gather(1, label)[:, 0]
-    rest, rest_t = SubchannelQuantizer().quantize_with_transpose(grad.scatter_(1, label, 0).bfloat16())
-    return Scores(losses, SplitGradient(own, rest, rest_t, grad.sum(1), grad.sum(0)), bias_grad)
+    labels = chunk.labels(len(weight), -1)[:, None]
+    own = grad.gather(1, labels.clamp(min=0)).where(labels >= 0, 0)
+    grad.scatter_add_(1, labels.clamp(min=0), -own)
+    rest, rest_t = SubchannelQuantizer().quantize_with_transpose(grad.bfloat16())
+    return Scores(losses, SplitGradient(own[:, 0], rest, rest_t, grad.sum(1), grad.sum(0)), bias_grad)
 
 
 def multiply(

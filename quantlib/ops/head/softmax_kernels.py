@@ -9,6 +9,73 @@ from quantlib.ops.head.storage import grouped, stored_pointers
 from quantlib.quantize.primitives import ROW_MULTIPLE, interleaved, round_up, store_quantized
 
 
+@triton.jit
+def _statistics(
+    inputs: tl.tuple,
+    row: tl.tensor,
+    label: tl.tensor,
+    here: tl.tensor,
+    sizes: tl.tuple,
+    softcap: tl.tensor,
+    CAPPED: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """The log-sum-exp of the classes but the label, the label's logit where it is `here`, and the sum of `w z`."""
+    hidden, weight, bias, block_lse, block_sums = inputs[0], inputs[1], inputs[2], inputs[3], inputs[4]
+    rows, classes, width = sizes
+    ROWS: tl.constexpr = row.shape[0]
+    kept = label >= 0
+    terms = tl.zeros((ROWS, STEP), tl.float32)
+    for start in range(0, width, STEP):
+        column = start + tl.arange(0, STEP)[None, :]
+        inside = here[:, None] & (column < width)
+        x = tl.load(hidden + row[:, None] * width + column, mask=inside, other=0.0)
+        terms += x.to(tl.float32) * tl.load(weight + label[:, None] * width + column, inside, 0.0).to(tl.float32)
+    own = tl.sum(terms, 1)
+    if bias is not None:
+        own += tl.load(bias + label, mask=here, other=0.0)
+    own = capped(own, softcap, CAPPED)
+
+    top, total, weighted_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros_like(own), tl.zeros_like(own)
+    for start in range(0, tl.cdiv(classes, 128), STEP):
+        block = start + tl.arange(0, STEP)[:, None]
+        offsets, present = block.to(tl.int64) * rows + row[None, :], kept[None, :] & (block < tl.cdiv(classes, 128))
+        part = tl.load(block_lse + offsets, mask=present, other=LOWEST)
+        new_top = tl.maximum(top, tl.max(part, 0))
+        top, total = new_top, total * exp(top - new_top) + tl.sum(exp(part - new_top[None, :]), 0)
+        if block_sums is not None:
+            weighted_sum += tl.sum(tl.load(block_sums + offsets, mask=present, other=0.0), 0)
+    return top + tl.log(total), own, weighted_sum
+
+
+@triton.jit
+def _store_terms(
+    statistics: tl.tuple,
+    objective: tl.tuple,
+    results: tl.tensor,
+    row: tl.tensor,
+    label: tl.tensor,
+    here: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    options: tl.tuple,
+    SMOOTHED: tl.constexpr,
+    CAPPED: tl.constexpr,
+) -> None:
+    others, own, weighted_sum = statistics
+    class_weight, totals, upstream = objective[0], objective[1], objective[2]
+    smoothing, softcap, z_loss = options
+    kept = label >= 0
+    own_weight = class_weights(class_weight, label, kept)
+    loss, lse, mass, floor, miss = row_terms(
+        others, own, weighted_sum, own_weight, totals, classes, smoothing, z_loss, SMOOTHED
+    )
+    factor = 1.0 if upstream is None else tl.load(upstream + row)
+    values = loss, lse, mass * factor, floor * factor, through_cap(miss, own, softcap, CAPPED) * factor
+    for index in tl.static_range(5):
+        tl.store(results + index * rows + row, tl.where(here if index == 4 else kept, values[index], 0.0))
+
+
 @triton.jit(do_not_specialize=["rows", "classes"])
 def losses_kernel(
     hidden: tl.tensor,
@@ -34,37 +101,72 @@ def losses_kernel(
     """`results` is (5, rows): the five `row_terms`, and zeros for a row that is ignored."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     label = tl.load(target + row)
-    kept = label >= 0
-
-    terms = tl.zeros((ROWS, STEP), tl.float32)
-    for start in range(0, width, STEP):
-        column = start + tl.arange(0, STEP)[None, :]
-        inside = kept[:, None] & (column < width)
-        x = tl.load(hidden + row[:, None] * width + column, mask=inside, other=0.0)
-        terms += x.to(tl.float32) * tl.load(weight + label[:, None] * width + column, inside, 0.0).to(tl.float32)
-    own = tl.sum(terms, 1)
-    if bias is not None:
-        own += tl.load(bias + label, mask=kept, other=0.0)
-    own = capped(own, softcap, CAPPED)
-
-    top, total, weighted_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros_like(own), tl.zeros_like(own)
-    for start in range(0, tl.cdiv(classes, 128), STEP):
-        block = start + tl.arange(0, STEP)[:, None]
-        offsets, present = block.to(tl.int64) * rows + row[None, :], kept[None, :] & (block < tl.cdiv(classes, 128))
-        part = tl.load(block_lse + offsets, mask=present, other=LOWEST)
-        new_top = tl.maximum(top, tl.max(part, 0))
-        top, total = new_top, total * exp(top - new_top) + tl.sum(exp(part - new_top[None, :]), 0)
-        if block_sums is not None:
-            weighted_sum += tl.sum(tl.load(block_sums + offsets, mask=present, other=0.0), 0)
-
-    own_weight = class_weights(class_weight, label, kept)
-    loss, lse, mass, floor, miss = row_terms(
-        top + tl.log(total), own, weighted_sum, own_weight, totals, classes, smoothing, z_loss, block_sums is not None
+    inputs, objective = (hidden, weight, bias, block_lse, block_sums), (class_weight, totals, upstream)
+    statistics = _statistics(inputs, row, label, label >= 0, (rows, classes, width), softcap, CAPPED, STEP)
+    options = smoothing, softcap, z_loss
+    _store_terms(
+        statistics, objective, results, row, label, label >= 0, rows, classes, options, block_sums is not None, CAPPED
     )
-    factor = 1.0 if upstream is None else tl.load(upstream + row)
-    values = loss, lse, mass * factor, floor * factor, through_cap(miss, own, softcap, CAPPED) * factor
-    for index in tl.static_range(5):
-        tl.store(results + index * rows + row, tl.where(kept, values[index], 0.0))
+
+
+@triton.jit(do_not_specialize=["rows", "classes"])
+def own_statistics_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    target: tl.tensor,
+    block_lse: tl.tensor,
+    block_sums: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    width: tl.tensor,
+    softcap: tl.tensor,
+    CAPPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The first half of `losses_kernel`, for one rank's classes. Another rank's label is past them. `out` is (3, rows)."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    label, inputs = tl.load(target + row), (hidden, weight, bias, block_lse, block_sums)
+    here = (label >= 0) & (label < classes)
+    statistics = _statistics(inputs, row, label, here, (rows, classes, width), softcap, CAPPED, STEP)
+    for index in tl.static_range(3):
+        tl.store(out + index * rows + row, statistics[index])
+
+
+@triton.jit(do_not_specialize=["rows", "ranks", "first", "count", "classes"])
+def shared_losses_kernel(
+    statistics: tl.tensor,
+    target: tl.tensor,
+    class_weight: tl.tensor,
+    totals: tl.tensor,
+    upstream: tl.tensor,
+    results: tl.tensor,
+    rows: tl.tensor,
+    ranks: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    classes: tl.tensor,
+    smoothing: tl.tensor,
+    softcap: tl.tensor,
+    z_loss: tl.tensor,
+    SMOOTHED: tl.constexpr,
+    CAPPED: tl.constexpr,
+) -> None:
+    """The second half, from every rank's statistics. This rank has `count` classes from `first` on."""
+    row = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
+    top, total = tl.full((128,), LOWEST, tl.float32), tl.zeros((128,), tl.float32)
+    own, weighted_sum = tl.zeros_like(total), tl.zeros_like(total)
+    for rank in range(ranks):
+        theirs = statistics + rank * 3 * rows + row
+        part = tl.load(theirs)
+        new_top = tl.maximum(top, part)
+        top, total = new_top, total * exp(top - new_top) + exp(part - new_top)
+        own, weighted_sum = own + tl.load(theirs + rows), weighted_sum + tl.load(theirs + 2 * rows)
+    label, objective, options = tl.load(target + row), (class_weight, totals, upstream), (smoothing, softcap, z_loss)
+    here, merged = (label >= first) & (label < first + count), (top + tl.log(total), own, weighted_sum)
+    _store_terms(merged, objective, results, row, label, here, rows, classes, options, SMOOTHED, CAPPED)
 
 
 @triton.jit(do_not_specialize=["rows", "classes"])

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from quantlib.matmul.problem import Extent
-from quantlib.ops.cross_entropy.objective import Objective
+from quantlib.ops.cross_entropy.objective import Objective, Share
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor
 
@@ -25,6 +25,11 @@ class Chunk(NamedTuple):
     objective: Objective
     tokens: Tensor  # where each row came from; shorter than the chunk if that was padded
     live: Tensor  # int32 scalar, a multiple of 128: no row from here on is kept, so no kernel need look at it
+    share: Share | None = None  # if the weight has only some of the classes that the objective counts
+
+    def labels(self, count: int, foreign: int) -> Tensor:
+        """As rows of a weight of `count` classes, with `foreign` for another rank's."""
+        return self.objective.target if self.share is None else self.share.labels(self.objective.target, count, foreign)
 
 
 class WideGradient(NamedTuple):
@@ -37,7 +42,7 @@ class WideGradient(NamedTuple):
 class SplitGradient(NamedTuple):
     """The logits' gradient as each row's entry for its label, and the rest in FP8 with its unquantized sums."""
 
-    own: Tensor
+    own: Tensor  # 0 where another rank has the label
     rest: QuantizedTensor
     rest_t: QuantizedTensor
     row_sums: Tensor  # means nothing for a row that is ignored

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.formats import BLOCK
-from quantlib.ops.cross_entropy.objective import Objective
+from quantlib.ops.cross_entropy.objective import Objective, Share
 from quantlib.ops.head.products import FP8Products, WideProducts
 from quantlib.ops.head.stages import Chunk, Needs, Stages
 from quantlib.quantize.quantizer import Quantizer
@@ -26,9 +26,9 @@ _MOST_ROUNDINGS = 8
 _BYTES_PER_HIDDEN_VALUE = 12
 
 
-def chunk_rows(tokens: int, weight: Tensor, workspace_bytes: int, stages: Stages) -> int:
-    """The length of the fewest equal chunks that fit the workspace."""
-    classes, width = (round_up(side, BLOCK) for side in weight.shape)
+def chunk_rows(tokens: int, weight: Tensor, workspace_bytes: int, stages: Stages, share: Share | None) -> int:
+    """The length of the fewest equal chunks that fit the workspace, on every rank."""
+    classes, width = round_up(len(weight) if share is None else share.most, BLOCK), round_up(weight.shape[1], BLOCK)
     block_bytes = int(BLOCK * (classes * stages.bytes_per_logit(weight.itemsize) + width * _BYTES_PER_HIDDEN_VALUE))
     if workspace_bytes < block_bytes:
         raise ValueError(
@@ -40,7 +40,7 @@ def chunk_rows(tokens: int, weight: Tensor, workspace_bytes: int, stages: Stages
 
 
 def _chunks(
-    hidden: Tensor, objective: Objective, order: Tensor, rows: int, stages: Stages, target: Target
+    hidden: Tensor, objective: Objective, order: Tensor, rows: int, stages: Stages, target: Target, share: Share | None
 ) -> Iterator[Chunk]:
     tokens = len(order)
     padding = 0, -tokens % BLOCK
@@ -53,7 +53,7 @@ def _chunks(
         part = slice(start, start + rows)
         own = objective._replace(target=labels[part], upstream=None if upstream is None else upstream[part])
         live = (end - start).clamp(0, len(own.target))
-        yield Chunk(stages.gather(hidden, sources[part], None, target), own, order[part], live)
+        yield Chunk(stages.gather(hidden, sources[part], None, target), own, order[part], live, share)
 
 
 def sweep(
@@ -66,6 +66,7 @@ def sweep(
     workspace_bytes: int,
     stages: Stages,
     target: Target,
+    share: Share | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Each token's loss, and the gradients of `hidden`, `weight` and `bias`, for those that are given a dtype.
 
@@ -76,15 +77,17 @@ def sweep(
     products: Any = (
         WideProducts(stages, target, weight) if quantizer is None else FP8Products(stages, target, weight, quantizer)
     )
-    rows = chunk_rows(len(hidden), weight, workspace_bytes, stages)
+    rows = chunk_rows(len(hidden), weight, workspace_bytes, stages, share)
     total_dtype = weight_dtype if len(hidden) <= _MOST_ROUNDINGS * rows else torch.float32
 
     order = (objective.target < 0).to(torch.uint8).argsort(stable=True)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-    hidden_grad = None if hidden_dtype is None else hidden.new_empty(hidden.shape, dtype=hidden_dtype)
+    hidden_grad = None
+    if hidden_dtype is not None:  # The ranks' parts of it are large terms that cancel.
+        hidden_grad = hidden.new_empty(hidden.shape, dtype=hidden_dtype if share is None else torch.float32)
     weight_grad = bias_grad = None
     chunks_left = ceil_div(len(hidden), rows)
-    for chunk in _chunks(hidden, objective, order, rows, stages, target):
+    for chunk in _chunks(hidden, objective, order, rows, stages, target, share):
         scores = stages.score(chunk, weight, bias, needs, quantizer is not None, target)
         losses.index_copy_(0, chunk.tokens, scores.losses[: len(chunk.tokens)])
         if needs.hidden:
@@ -98,7 +101,10 @@ def sweep(
         if needs.weight:
             weight_grad = products.weight_grad(weight_grad, total_dtype, chunks_left)
     if weight_grad is not None:
-        products.finish(weight_grad, hidden, objective.target, order)
+        labels = objective.target if share is None else share.labels(objective.target, len(weight), -1)
+        products.finish(weight_grad, hidden, labels, order)
         del products
         weight_grad = weight_grad.to(weight_dtype)
+    if hidden_grad is not None and share is not None:
+        hidden_grad = share.total(hidden_grad).to(hidden_dtype)
     return losses, hidden_grad, weight_grad, bias_grad

@@ -1,0 +1,192 @@
+"""`ExpertParallel`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from quantlib.errors import UnsupportedError, check_switch
+from quantlib.formats import check_wide
+from quantlib.matmul.grouped_wide import checked_ends
+from quantlib.modules.experts import Combine, checked_call, run_experts, sorted_choices
+from quantlib.modules.frozen_weights import FrozenWeights
+from quantlib.modules.grouped import GroupedLinear, Routing, grouped_linear
+from quantlib.modules.grouped_products import Products, products_of
+from quantlib.modules.parallel.local import check_styleable, distribute, spans
+from quantlib.modules.parallel.routes import Collect, Dispatch, route_of, wire_quantizer
+from quantlib.modules.parallel.styled import StyledForward
+from quantlib.modules.parallel.wire import Wire
+from quantlib.modules.products import forms
+from quantlib.modules.stacks import Weight
+from quantlib.modules.swap import ConvertedExperts, experts_integration
+from quantlib.quantize.groups import check_offsets
+from quantlib.quantize.quantizer import Quantizer
+from quantlib.recipes.context import active_recipe
+from quantlib.recipes.recipe import Recipe
+
+_CALLER = "ExpertParallel"
+
+
+class _Averaged(torch.autograd.Function):
+    """The gradient comes straight from a product of ours, so it may be overwritten."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad.div_(ctx.ranks), None
+
+
+def _refuse_dtensors(*arguments: object) -> None:
+    if any(isinstance(argument, DTensor) for argument in arguments):
+        raise TypeError(f"{_CALLER}: an argument is a DTensor. Each rank passes its own tokens, so use .to_local().")
+
+
+def _wire_quantizers(first: Products, last: Products, up: Weight, down: Weight) -> list[Quantizer | None]:
+    """For the rows, and for their results' gradient. A bias's gradient is summed from the unquantized one."""
+    training = torch.is_grad_enabled()
+    x_t = forms(first.wgrad, torch.float32, training and up.values.requires_grad)[1]
+    grad_t = forms(last.wgrad, torch.float32, down.values.requires_grad)[0]
+    biased = down.bias is not None and down.bias.requires_grad
+    return [wire_quantizer(first.forward, x_t), None if biased else wire_quantizer(last.dgrad, grad_t)]
+
+
+class _Sharded(StyledForward):
+    def __init__(self, module: nn.Module, group: str, divisor: int) -> None:
+        super().__init__(module)
+        self.group, self.divisor = group, divisor
+
+    def own(self, weight: Weight) -> Weight:
+        def part(tensor: Any) -> Any:
+            values = None if tensor is None else tensor.to_local()
+            averaged = values is not None and values.requires_grad and self.divisor > 1
+            return _Averaged.apply(values, self.divisor) if averaged else values
+
+        return Weight(*map(part, weight))
+
+
+class _StackedExperts(_Sharded):
+    @torch.compiler.disable
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        _refuse_dtensors(hidden_states, top_k_index, top_k_weights)
+        module, integration = self.module, experts_integration()
+        integration.refuse_adapters(module)
+        products = products_of(module.current_recipe() if isinstance(module, ConvertedExperts) else None)
+        experts = integration.experts_of(module)
+        dtype, count = (
+            checked_call(hidden_states, top_k_index, top_k_weights, experts.up.values),
+            len(experts.up.values),
+        )
+        there, back = _wire_quantizers(products, products, experts.up, experts.down)
+        _, order, offsets = sorted_choices(top_k_index, count)
+        routing = Routing(order, order.argsort().view(top_k_index.shape))
+        route = route_of(offsets.diff(prepend=offsets.new_zeros(1)), Wire(self.group))
+        rows = Dispatch.apply(hidden_states, routing, route, there, dtype)
+        experts = experts._replace(up=self.own(experts.up), down=self.own(experts.down))
+        results = run_experts(experts, rows, route.experts[:, None], rows.new_ones(len(rows), 1), products)
+        results = Collect.apply(results, route, back, len(order))
+        return Combine.apply(results, None, top_k_weights, routing.places, hidden_states.dtype)
+
+
+def _weight(layer: Any) -> Weight:
+    frozen = isinstance(layer, FrozenWeights)
+    return Weight(*layer.stored("weight"), layer.bias) if frozen else Weight(layer.weight, None, layer.bias)
+
+
+def _recipe(layer: Any) -> Recipe | None:
+    return layer.current_recipe() if isinstance(layer, FrozenWeights) else active_recipe(layer.recipe, layer)
+
+
+class _OwnGroups(_Sharded):
+    """A `GroupedLinear` of this rank's groups alone."""
+
+    def __call__(self, input: Tensor, offsets: Tensor) -> Tensor:
+        return grouped_linear(_recipe(self.module), input, self.own(_weight(self.module)), offsets)
+
+
+class _GroupedExperts(_Sharded):
+    @torch.compiler.disable
+    def __call__(self, input: Tensor, offsets: Tensor) -> Tensor:
+        _refuse_dtensors(input, offsets)
+        module, layers = self.module, _grouped_layers(self.module)
+        check_wide(_CALLER, "the input", input)
+        check_offsets(_CALLER, offsets, input.device, layers[0].groups)
+        if input.ndim != 2:
+            raise ValueError(f"{_CALLER}: the input must be (rows, in), sorted by group, not {tuple(input.shape)}.")
+        ends, (first, last) = checked_ends(offsets, len(input)), (layers[0], layers[-1])
+        there, back = _wire_quantizers(*map(products_of, map(_recipe, (first, last))), _weight(first), _weight(last))
+        route = route_of(ends.diff(prepend=ends.new_zeros(1)), Wire(self.group))
+        chosen, order = route.experts.sort(stable=True)
+        own = torch.arange(len(spans(first.groups, route.wire.size)[route.wire.rank]), device=input.device)
+        rows = Dispatch.apply(input, None, route, there, input.dtype).index_select(0, order)
+        arguments = rows, torch.searchsorted(chosen, own, right=True)
+        if module is first:
+            results = _OwnGroups(module, self.group, self.divisor)(*arguments)
+        else:
+            results = type(module).forward(module, *arguments)
+        return Collect.apply(results.index_select(0, order.argsort()), route, back, len(input))
+
+
+def _grouped_layers(module: nn.Module) -> list[GroupedLinear]:
+    return [layer for layer in module.modules() if isinstance(layer, GroupedLinear)]
+
+
+def _check_parameters(module: nn.Module, owners: Sequence[nn.Module], mesh: DeviceMesh) -> None:
+    """Every parameter must have a first axis of experts, or its gradient would lack the other ranks' tokens."""
+    sharded = [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
+    count, known = len(sharded[0]), {id(parameter) for parameter in sharded}
+    for name, parameter in module.named_parameters():
+        if id(parameter) not in known or parameter.ndim < 2 or len(parameter) != count:
+            raise UnsupportedError(
+                f"{_CALLER}: {name} is not a weight or bias of the {count} experts. Give the style to a module that "
+                "holds the experts alone, without their router or a shared expert."
+            )
+    if not spans(count, mesh.size())[-1]:
+        raise ValueError(f"{_CALLER}: {count} experts leave some of {mesh.size()} ranks without any. Use fewer ranks.")
+
+
+class ExpertParallel(ParallelStyle):
+    """Gives each rank some of the experts. Each rank's own tokens go to them by all-to-all, as FP8, and come back wide.
+
+    Give it to transformers' stacked experts, to a `GroupedLinear`, or to a module of those that is called as
+    `(x, offsets)`, whose first one reads `x` and whose last one gives the result.
+
+    Args:
+        average_gradients: Divide the experts' gradients by the number of ranks, as DDP and FSDP2 do with the others.
+            Pass False if the ranks' losses are parts of one sum, as with sequence parallelism.
+    """
+
+    def __init__(self, *, average_gradients: bool = True) -> None:
+        check_switch(_CALLER, "average_gradients", average_gradients)
+        self.average_gradients = average_gradients
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        integration = experts_integration()
+        stacked = integration is not None and integration.is_experts(module)
+        owners: Sequence[nn.Module] = [module] if stacked else _grouped_layers(module)
+        if not owners:
+            raise TypeError(
+                f"{_CALLER}: the module is a {type(module).__name__}. Give it to transformers' experts, as in "
+                '"layers.*.mlp.experts", or to a module of quantlib.GroupedLinear layers.'
+            )
+        for owner in (module, *owners):
+            check_styleable(_CALLER, owner, device_mesh)
+        if stacked and not isinstance(module, FrozenWeights):
+            normed = getattr(module, "has_post_expert_norm", False) and "it normalizes each expert's result"
+            if reason := integration.obstacle(module) or normed:
+                raise UnsupportedError(f"{_CALLER}: cannot shard this {type(module).__name__}: {reason}.")
+        _check_parameters(module, owners, device_mesh)
+        settings = device_mesh.get_group().group_name, device_mesh.size() if self.average_gradients else 1
+        for owner in owners:
+            for name in list(owner._parameters):
+                distribute(owner, name, device_mesh, Shard(0), self.src_data_rank)
+            owner.forward = _OwnGroups(owner, *settings)
+        module.forward = (_StackedExperts if stacked else _GroupedExperts)(module, *settings)
+        return module

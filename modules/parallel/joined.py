@@ -1,0 +1,53 @@
+"""Several weights that read one input, as one operand. Each but the last is padded to whole tiles, and keeps its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantlib.formats import BLOCK, TILE
+from quantlib.modules.parallel.gathered import tiles_of
+from quantlib.modules.products import Form, operands
+from quantlib.quantize.quantizer import Quantizer
+from quantlib.tensor import TILE_SCALE_MULTIPLE, QuantizedTensor, round_up
+
+
+def pieces(widths: Sequence[int]) -> list[int]:
+    """The joined width, as each weight's and the padding between them in turn."""
+    return [size for width in widths for size in (width, -width % BLOCK)][:-1]
+
+
+def join_rows(parts: Sequence[Tensor]) -> Tensor:
+    padded = [_padded(part, round_up(part.shape[0], BLOCK)) for part in parts[:-1]]
+    return torch.cat([*padded, parts[-1]]) if padded else parts[0]
+
+
+def _padded(part: Tensor, rows: int) -> Tensor:
+    return part if part.shape[0] == rows else F.pad(part, (0, 0) * (part.ndim - 1) + (0, rows - part.shape[0]))
+
+
+def joined(weights: Sequence[Tensor], scales: Sequence[Tensor | None], form: Form, transposed: bool) -> Any:
+    """A weight that has a scale is FP8 bytes, which FSDP2 has gathered."""
+    if not isinstance(form, Quantizer) or form.block != TILE:
+        matrix = join_rows(weights)
+        return operands(matrix.t() if transposed else matrix, form, None)[0]
+
+    def tiles(weight: Tensor, scale: Tensor | None) -> QuantizedTensor:
+        if scale is None:
+            return form.quantize(weight.t() if transposed else weight)
+        return tiles_of(weight.t(), scale.t()) if transposed else tiles_of(weight, scale)
+
+    parts = [tiles(weight, scale) for weight, scale in zip(weights, scales, strict=True)]
+    if len(parts) == 1:
+        return parts[0]
+    shape = sum(pieces([weight.shape[0] for weight in weights])), weights[0].shape[1]
+    words = [part._data.view(torch.int64) for part in parts if part._data.numel() > 0]  # Wide elements copy faster.
+    if not words:
+        return parts[-1]
+    if not transposed:
+        return QuantizedTensor(join_rows(words).view(form.dtype), torch.cat([p._scale for p in parts]), shape, TILE)
+    scale = torch.cat([part.scale for part in parts], 1)
+    scale = F.pad(scale, (0, -scale.shape[1] % TILE_SCALE_MULTIPLE), value=1.0)
+    return QuantizedTensor(torch.cat(words, 1).view(form.dtype), scale, shape[::-1], TILE)

@@ -1,0 +1,158 @@
+"""A product that runs beside its collective, a chunk at a time.
+
+AllGather+GEMM starts every chunk's gather, and multiplies each as it arrives. GEMM+ReduceScatter starts each chunk's
+reduction as its product ends. The backward of either is the other.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import SUBCHANNEL, TILE
+from quantlib.matmul.placed import multiply_placed
+from quantlib.modules.parallel.chunks import Chunks
+from quantlib.modules.parallel.wire import Wire, Work, as_bytes
+from quantlib.modules.products import Form, Operand, operands, product
+from quantlib.quantize import received
+from quantlib.quantize.quantizer import Quantizer
+from quantlib.tensor import ROW_MULTIPLE, QuantizedTensor, round_up
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _each_chunk(run: Callable[[int], Any], count: int, device: torch.device) -> list[Any]:
+    """On two streams in turn, so that a chunk takes the SMs that the last wave of the one before leaves idle."""
+    if device.type != "cuda" or count == 1:
+        return [run(chunk) for chunk in range(count)]
+    streams, results = (torch.cuda.current_stream(device), _second_stream(device)), []
+    streams[1].wait_stream(streams[0])
+    try:
+        for chunk in range(count):
+            torch.cuda.set_stream(streams[chunk % 2])
+            results.append(run(chunk))
+    finally:
+        torch.cuda.set_stream(streams[0])
+        streams[0].wait_stream(streams[1])
+    return results
+
+
+def _is_placed(form: Form, b: Operand, chunks: Chunks) -> bool:
+    """Whether the GEMM itself can move rows between the two orders."""
+    blockwise = isinstance(form, Quantizer) and isinstance(b, QuantizedTensor) and (form.block, b._block) == _BLOCKS
+    return blockwise and 0 not in b.shape and len(chunks.inward) > 0
+
+
+_BLOCKS = SUBCHANNEL, TILE
+
+
+class Arrivals(NamedTuple):
+    """Every rank's rows in wire order, and a transfer to wait for before reading each chunk."""
+
+    rows: Tensor
+    scales: Tensor | None  # if the rows are FP8: in a `QuantizedTensor`'s layout
+    width: int
+    works: list[Work]
+
+    def quantized(self, part: slice) -> QuantizedTensor:
+        """A chunk's padding is the next chunk's first rows, whose results are dropped."""
+        assert self.scales is not None
+        length = part.stop - part.start
+        padded = slice(part.start, part.start + round_up(length, ROW_MULTIPLE))
+        scales = self.scales[:, padded]
+        if missing := padded.stop - padded.start - scales.shape[1]:
+            scales = torch.nn.functional.pad(scales, (0, missing), value=1.0)
+        return QuantizedTensor(self.rows[padded], scales.contiguous(), (length, self.width), SUBCHANNEL)
+
+
+def start_gather(x: Tensor, form: Form, chunks: Chunks, wire: Wire) -> Callable[[], Arrivals]:
+    """Send `x` in this form. The caller has other work to launch before it calls the result."""
+    if not isinstance(form, Quantizer):
+        rows, works = wire.gather(x.to(form).contiguous(), chunks.edges)
+        return lambda: Arrivals(rows, None, x.shape[1], works)
+    own = form.quantize(x)
+    scales, (first,) = wire.gather(own._scale[None], (0, 1))
+    data, works = wire.gather(as_bytes(own._data), chunks.edges, ROW_MULTIPLE)
+
+    def arrivals() -> Arrivals:
+        first.wait()
+        ordered = scales.transpose(0, 1)[:, chunks.senders[0], chunks.senders[1]].contiguous()
+        return Arrivals(data.view(own.dtype), ordered, own.shape[1], works)
+
+    return arrivals
+
+
+def multiply_arrivals(
+    arrived: Arrivals, form: Form, b: Operand, bias: Tensor | None, dtype: torch.dtype, chunks: Chunks
+) -> Tensor:
+    """The product of all the rows, in the layer's order. Wide rows take `form` as they arrive."""
+
+    def multiply(chunk: int) -> Tensor:
+        arrived.works[chunk].wait()
+        part = chunks.on_wire(chunk)
+        a = operands(arrived.rows[part], form, None)[0] if arrived.scales is None else arrived.quantized(part)
+        return product(a, b, dtype, bias)
+
+    if chunks.count == 1 and chunks.in_order:
+        return multiply(0)
+    out = arrived.rows.new_empty((len(chunks.order), b.shape[0]), dtype=dtype)
+    placed = arrived.scales is not None and _is_placed(form, b, chunks)
+    a = arrived.quantized(slice(0, len(out))) if placed else None
+
+    def run(chunk: int) -> None:
+        if a is not None and isinstance(b, QuantizedTensor):
+            arrived.works[chunk].wait()
+            multiply_placed(a, b, bias, chunks.inward[chunk], out)
+        else:
+            out.index_copy_(0, chunks.places[chunks.on_wire(chunk)], multiply(chunk))
+
+    _each_chunk(run, chunks.count, out.device)
+    return out
+
+
+def transposed_arrivals(arrived: Arrivals, form: Form, chunks: Chunks) -> Tensor | QuantizedTensor:
+    """All the rows in the layer's order, for a weight's gradient. Only a quantized result is transposed yet."""
+    for work in arrived.works:
+        work.wait()
+    if arrived.scales is not None and isinstance(form, Quantizer):
+        return received.transposed(arrived.quantized(slice(0, len(chunks.order))), chunks.order, form)
+    rows = arrived.rows if chunks.in_order else arrived.rows.index_select(0, chunks.order)
+    return form.quantize(rows.t()) if isinstance(form, Quantizer) else rows
+
+
+def takes_whole(form: Form, b: Operand, chunks: Chunks) -> bool:
+    """Whether `start_scatter` wants its rows in `form` already. If not, it wants them wide."""
+    return (chunks.count == 1 and chunks.in_order) or _is_placed(form, b, chunks)
+
+
+def start_scatter(
+    a: Any, form: Form, b: Operand, dtype: torch.dtype, chunks: Chunks, wire: Wire
+) -> Callable[[], Tensor]:
+    """Multiply, and sum the products over the ranks in `dtype`. The result waits for this rank's rows of the sum."""
+    out = torch.empty((chunks.edges[-1], b.shape[0]), dtype=dtype, device=a.device)
+    dense, placed = chunks.count == 1 and chunks.in_order, _is_placed(form, b, chunks)
+    room = out.new_empty((a.shape[0], b.shape[0])) if placed and not dense else None
+
+    def run(chunk: int) -> tuple[Work, Tensor]:
+        part = chunks.on_wire(chunk)
+        if room is not None and isinstance(b, QuantizedTensor):
+            multiply_placed(a, b, None, chunks.outward[chunk], room)
+            parts = room[part]
+        else:
+            rows = a if dense else operands(a.index_select(0, chunks.places[part]), form, None)[0]
+            parts = product(rows, b, dtype)
+        return wire.scatter(out[chunks.own(chunk)], parts), parts
+
+    started = _each_chunk(run, chunks.count, out.device)
+
+    def finish() -> Tensor:
+        for work, _ in started:
+            work.wait()
+        return out
+
+    return finish

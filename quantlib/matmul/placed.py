@@ -1,0 +1,76 @@
+"""A product that reads runs of rows from anywhere in `a`, and writes each to a place of its own in the result.
+
+It is the grouped GEMM with one matrix for every group, so reordering rows costs no pass over them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.formats import BLOCK
+from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
+from quantlib.matmul.op import launches
+from quantlib.matmul.problem import Grouping, Problem
+from quantlib.quantize.groups import TABLE_WIDTH, TILE_ROWS, TILE_START
+from quantlib.target import target_of
+from quantlib.tensor import QuantizedTensor, ceil_div, round_up
+
+# Below this share of useful rows in its tiles, a dense product and a copy are faster.
+_LEAST_FILL = 0.85
+
+
+class Run(NamedTuple):
+    source: int
+    destination: int
+    length: int
+
+
+class Placement(NamedTuple):
+    """`tiles` is as in a grouped product's `Plan`."""
+
+    runs: Sequence[Run]
+    tiles: Tensor
+
+
+def suits(runs: Sequence[Run]) -> bool:
+    room = sum(round_up(run.length, TILE_ROWS) for run in runs)
+    return all(run.source % TILE_START == 0 for run in runs) and 0 < _LEAST_FILL * room <= sum(run[2] for run in runs)
+
+
+def placement(runs: Sequence[Run], device: torch.device) -> Placement:
+    """For runs that `suits` accepts."""
+    tiles = [
+        [0, source + TILE_ROWS * tile, first + TILE_ROWS * tile, first, first + length]
+        for source, first, length in runs
+        for tile in range(ceil_div(length, TILE_ROWS))
+    ]
+    rows = [row + [0] * (TABLE_WIDTH - len(row)) for row in ([len(tiles)], *tiles)]
+    return Placement(runs, torch.tensor(rows, dtype=torch.int32, device=device))
+
+
+def multiply_placed(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None,
+    where: Placement,
+    out: Tensor,
+    backend: str | None = None,
+) -> None:
+    """`a` has 1x128 scales and `b` 128x128 ones, and neither is empty. Other rows of `out` are left as they are."""
+    (m, n), target = out.shape, target_of(a.device)
+    grouping = Grouping(1, round_up(n, BLOCK), len(where.tiles) - 1, (a._scale.shape[1], b._scale.shape[1]))
+    epilogue = (None, None) if bias is None else ("Bias", bias.dtype)
+    problem = Problem(
+        m, n, a.shape[1], (a._block, b._block), (a.dtype, b.dtype), out.dtype, *epilogue, grouping=grouping
+    )
+    backend = choose(problem, target, backend)
+    launches[backend] += 1
+    if backend != "reference":
+        GROUPED_BACKENDS[backend].run_grouped(problem, a, b, bias, where.tiles, out, target)
+        return
+    left, right = a.dequantize(torch.float64), b.dequantize(torch.float64)
+    for source, first, length in where.runs:
+        product = left[source : source + length] @ right.t()
+        out[first : first + length] = product if bias is None else product + bias

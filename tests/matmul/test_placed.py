@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantlib.formats import SUBCHANNEL, TILE
+from quantlib.matmul.placed import Run, multiply_placed, placement, suits
+from quantlib.modules.parallel.chunks import chunks_of
+from tests.support.data import small_integers
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("biased", [False, True])
+def test_each_run_lands_in_its_place_and_nothing_else_is_written(device, biased):
+    a, b = small_integers(530, 136, SUBCHANNEL, device=device), small_integers(72, 136, TILE, device=device)
+    runs, out = [Run(292, 3, 238), Run(4, 300, 256)], torch.full((560, 72), torch.nan, device=device)
+    bias = torch.arange(72.0, device=device) if biased else None
+    assert suits(runs)
+    multiply_placed(a, b, bias, placement(runs, device), out)
+    expected, product = torch.full_like(out, torch.nan), a.dequantize() @ b.dequantize().t() + (bias if biased else 0)
+    for source, first, length in runs:
+        expected[first : first + length] = product[source : source + length]
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@given(st.integers(1, 3), st.sampled_from([1, 7, 192, 256, 500, 1024]), st.integers(1, 4), st.integers(1, 5))
+def test_the_chunks_tables_all_describe_one_order(outer, length, ranks, count):
+    chunks = chunks_of(outer, length, ranks, count, torch.device("cpu"))
+    layer = torch.arange(outer * ranks * length).view(outer, ranks, length)
+    own = layer.transpose(0, 1).reshape(ranks, -1)
+    wire = torch.cat([own[:, chunks.own(chunk)].flatten() for chunk in range(chunks.count)])
+    assert chunks.count == min(count, outer * length)
+    assert torch.equal(chunks.places, wire)
+    assert torch.equal(wire[chunks.order], layer.flatten())
+    assert torch.equal(own[chunks.senders][: len(wire)], wire)
+    assert chunks.in_order == torch.equal(wire, layer.flatten())
+    runs = [run for placed in chunks.inward for run in placed.runs]
+    assert not runs or wire.tolist() == [run.destination + row for run in runs for row in range(run.length)]
