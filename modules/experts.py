@@ -159,7 +159,7 @@ def sorted_choices(choices: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 def run_experts(experts: Experts, x: Tensor, choices: Tensor, weights: Tensor, products: Products) -> Tensor:
-    """A choice past the last expert adds nothing: transformers' expert parallelism marks another rank's experts in that way."""
+    """A choice past the last expert adds nothing: that is how transformers marks another rank's experts."""
     dtype, count = checked_call(x, choices, weights, experts.up.values), experts.up.values.shape[0]
     chosen, order, offsets = sorted_choices(choices, count)
     rows = torch.arange(order.shape[0], device=x.device)

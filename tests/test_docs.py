@@ -26,7 +26,11 @@ def test_the_examples_in_a_page_run_in_order(page, gemms):
         exec("\n".join(examples), {})
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "docs/examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "script",
+    sorted(path for path in (ROOT / "docs/examples").glob("*.py") if "torchrun" not in path.name),
+    ids=lambda path: path.stem,
+)
 def test_each_worked_example_runs_in_fp8_and_does_what_it_says(script, capsys):
     pytest.importorskip("peft")
     before = launches.total()

@@ -13,6 +13,8 @@ from quantlib.recipes.recipe import Recipe
 
 
 class Conv1D(Shardable, pytorch_utils.Conv1D):
+    weight: Tensor
+    bias: Tensor
     recipe: Recipe | None = None
 
     def forward(self, x: Tensor) -> Tensor:

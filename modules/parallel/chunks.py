@@ -1,7 +1,8 @@
 """How the rows of a sequence that is sharded over ranks are cut into chunks.
 
-Each rank has `outer` sequences of `length` rows, and a chunk is the same range of those rows on every rank. A collective
-lays a chunk out rank by rank, so the *wire* order is (chunk, rank, row). The *layer's* order is (sequence, rank, row).
+Each rank has `outer` sequences of `length` rows, and a chunk is the same range of those rows on every rank. A
+collective lays a chunk out rank by rank, so the *wire* order is (chunk, rank, row). The *layer's* order is (sequence,
+rank, row).
 """
 
 import functools

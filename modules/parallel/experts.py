@@ -96,8 +96,8 @@ class _StackedExperts(_Sharded):
 
 
 def _weight(layer: Any) -> Weight:
-    frozen = isinstance(layer, FrozenWeights)
-    return Weight(*layer.stored("weight"), layer.bias) if frozen else Weight(layer.weight, None, layer.bias)
+    values, bits = layer.stored("weight") if isinstance(layer, FrozenWeights) else (layer.weight, None)
+    return Weight(values, bits, layer.bias)
 
 
 def _recipe(layer: Any) -> Recipe | None:
@@ -121,7 +121,8 @@ class _GroupedExperts(_Sharded):
         if input.ndim != 2:
             raise ValueError(f"{_CALLER}: the input must be (rows, in), sorted by group, not {tuple(input.shape)}.")
         ends, (first, last) = checked_ends(offsets, len(input)), (layers[0], layers[-1])
-        there, back = _wire_quantizers(*map(products_of, map(_recipe, (first, last))), _weight(first), _weight(last))
+        products = products_of(_recipe(first)), products_of(_recipe(last))
+        there, back = _wire_quantizers(*products, _weight(first), _weight(last))
         route = route_of(ends.diff(prepend=ends.new_zeros(1)), Wire(self.group))
         chosen, order = route.experts.sort(stable=True)
         own = torch.arange(len(spans(first.groups, route.wire.size)[route.wire.rank]), device=input.device)

@@ -1,4 +1,4 @@
-"""Several weights that read one input, as one operand. Each but the last is padded to whole tiles, and keeps its own."""
+"""Several weights that read one input, as one operand. Each but the last is padded, to keep its own tiles."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -38,7 +38,7 @@ def whole(part: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape
     strides = [1]
     for size in shape[:0:-1]:
         strides.insert(0, strides[0] * max(size, 1))
-    return DTensor.from_local(part.contiguous(), mesh, placements, shape=tuple(shape), stride=tuple(strides))
+    return DTensor.from_local(part.contiguous(), mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
 
 
 def check_styleable(caller: str, module: nn.Module, mesh: DeviceMesh) -> None:

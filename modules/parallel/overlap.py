@@ -20,6 +20,8 @@ from quantlib.quantize import received
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.tensor import ROW_MULTIPLE, QuantizedTensor, round_up
 
+_BLOCKS = SUBCHANNEL, TILE
+
 
 @functools.cache
 def _second_stream(device: torch.device) -> torch.cuda.Stream:
@@ -48,9 +50,6 @@ def _is_placed(form: Form, b: Operand, chunks: Chunks) -> bool:
     return blockwise and 0 not in b.shape and len(chunks.inward) > 0
 
 
-_BLOCKS = SUBCHANNEL, TILE
-
-
 class Arrivals(NamedTuple):
     """Every rank's rows in wire order, and a transfer to wait for before reading each chunk."""
 
@@ -70,12 +69,11 @@ class Arrivals(NamedTuple):
         return QuantizedTensor(self.rows[padded], scales.contiguous(), (length, self.width), SUBCHANNEL)
 
 
-def start_gather(x: Tensor, form: Form, chunks: Chunks, wire: Wire) -> Callable[[], Arrivals]:
-    """Send `x` in this form. The caller has other work to launch before it calls the result."""
-    if not isinstance(form, Quantizer):
-        rows, works = wire.gather(x.to(form).contiguous(), chunks.edges)
-        return lambda: Arrivals(rows, None, x.shape[1], works)
-    own = form.quantize(x)
+def start_gather(own: Any, chunks: Chunks, wire: Wire) -> Callable[[], Arrivals]:
+    """Send this rank's rows, wide or with 1x128 scales. The caller launches other work before it calls the result."""
+    if isinstance(own, Tensor):
+        rows, works = wire.gather(own.contiguous(), chunks.edges)
+        return lambda: Arrivals(rows, None, own.shape[1], works)
     scales, (first,) = wire.gather(own._scale[None], (0, 1))
     data, works = wire.gather(as_bytes(own._data), chunks.edges, ROW_MULTIPLE)
 

@@ -14,7 +14,7 @@ from quantlib.library import define_op
 from quantlib.modules.parallel import overlap
 from quantlib.modules.parallel.chunks import Chunks, chunks_of
 from quantlib.modules.parallel.joined import joined, pieces
-from quantlib.modules.parallel.wire import Wire
+from quantlib.modules.parallel.wire import Wire, wire_of
 from quantlib.modules.products import Form, from_saved, operands, product
 from quantlib.quantize.op import layout_of
 from quantlib.quantize.quantizer import (
@@ -99,7 +99,8 @@ def _gather_fake(job: Job) -> list[Tensor]:
 def gather(job: Job, wire: Wire) -> list[Tensor]:
     """The product of every rank's `x`, and then all those rows as `transposed_arrivals` gives them."""
     form, form_t, chunks, results = job.form(0), job.form(2), job.cut(len(job.x)), []
-    arrivals = overlap.start_gather(job.x, form if stays_exact(form, form_t) else job.dtype, chunks, wire)
+    sent = operands(job.x, form if stays_exact(form, form_t) else job.dtype, None)[0]
+    arrivals = overlap.start_gather(sent, chunks, wire)
     b = None if form is None else job.weight()
     arrived = arrivals()
     if b is not None:
@@ -133,7 +134,7 @@ def _defined(name: str, run: Callable[[Job, Wire], list[Tensor]], fake: Callable
         job = Job(*arguments)
         if len(job.x) == 0:  # So it is on every rank.
             return [result.zero_() for result in fake(job)]
-        return run(job, Wire(job.group))
+        return run(job, wire_of(job.group))
 
     # The tables of a layout outlive a call, which Inductor's CUDA graphs do not allow.
     return define_op(name + _SCHEMA, launch, lambda *arguments: fake(Job(*arguments)), torch.Tag.cudagraph_unsafe)

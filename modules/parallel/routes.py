@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
 
 def route_of(lengths: Tensor, wire: Wire) -> Route:
-    """From this rank's number of rows for each expert. The host waits here, since a transfer's sizes are its to give."""
+    """From this rank's number of rows for each expert. The host waits here, to learn the transfers' sizes."""
     table, parts = wire.stack(lengths.long()), spans(len(lengths), wire.size)
     counts, own = table.tolist(), parts[wire.rank]
     sent = [sum(counts[wire.rank][part.start : part.stop]) for part in parts]

@@ -63,9 +63,7 @@ class _Settings(NamedTuple):
                 "Give them one recipe, or each a style of its own."
             )
         dtypes = [checked_dtype(self.caller, x, weight, None) for weight in weights]
-        gathers, scatters = (
-            max(min(count, own_rows // self.least_rows), 1) for count in self.chunks
-        )
+        gathers, scatters = (max(min(count, own_rows // self.least_rows), 1) for count in self.chunks)
         counts = math.prod(x.shape[:axis]), gathers, scatters, self.ranks
         return Call(recipes[0] or Products(), dtypes[0], torch.is_grad_enabled(), *counts, self.group)
 
@@ -109,7 +107,8 @@ class _SharedGather:
     def __init__(self, settings: _Settings, layers: Sequence[nn.Module]) -> None:
         self._settings, self._layers = settings, layers
         self._x: Tensor | None = None
-        self._version, self._outputs = "", list[Tensor]()
+        self._version = ""
+        self._outputs: list[Tensor] = []
 
     def output(self, index: int, x: Tensor) -> Tensor:
         if self._x is None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 # Later releases of PyTorch have renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Work(Protocol):
@@ -55,6 +55,14 @@ class Wire:
         out[sum(received) :].zero_()
         dist.all_to_all_single(out[: sum(received)], rows[: sum(sent)].contiguous(), received, sent, self._group)
         return out
+
+
+# Wires that stand in for the process groups of these names, for the benchmark.
+wires: dict[str, Wire] = {}
+
+
+def wire_of(group_name: str) -> Wire:
+    return wires.get(group_name) or Wire(group_name)
 
 
 def as_bytes(data: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class GroupedBackend(Protocol):
         out: Tensor,
         target: Target,
     ) -> None:
-        """Write `out`. `table` is the plan's `tiles` for a kernel whose rows are grouped, and otherwise its `groups`."""
+        """`table` is the plan's `tiles` for a kernel whose rows are grouped, and otherwise its `groups`."""
 
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "triton": portable, "reference": reference}

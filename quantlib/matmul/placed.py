@@ -11,8 +11,9 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK
 from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
+from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.op import launches
-from quantlib.matmul.problem import Grouping, Problem
+from quantlib.matmul.problem import Grouping, describe
 from quantlib.quantize.groups import TABLE_WIDTH, TILE_ROWS, TILE_START
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor, ceil_div, round_up
@@ -61,10 +62,8 @@ def multiply_placed(
     """`a` has 1x128 scales and `b` 128x128 ones, and neither is empty. Other rows of `out` are left as they are."""
     (m, n), target = out.shape, target_of(a.device)
     grouping = Grouping(1, round_up(n, BLOCK), len(where.tiles) - 1, (a._scale.shape[1], b._scale.shape[1]))
-    epilogue = (None, None) if bias is None else ("Bias", bias.dtype)
-    problem = Problem(
-        m, n, a.shape[1], (a._block, b._block), (a.dtype, b.dtype), out.dtype, *epilogue, grouping=grouping
-    )
+    problem = describe(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out.dtype)
+    problem = problem._replace(m=m, grouping=grouping)
     backend = choose(problem, target, backend)
     launches[backend] += 1
     if backend != "reference":

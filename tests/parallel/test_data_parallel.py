@@ -22,8 +22,6 @@ from tests.support.parallel import assert_matches, errors, full, own_copy, refus
 from tests.support.ranks import World, on_ranks
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-# Only the order of the ranks' sum differs. Later steps round a few values to other FP8 neighbours.
-BOUND = 0.02
 
 
 class Attention(nn.Module):
@@ -48,7 +46,7 @@ class Grouped(nn.Module):
 class Pairs(nn.Module):
     def __init__(self):
         super().__init__()
-        self.update = ql.TriangleMultiplicativeUpdate(128)
+        self.update = ql.TriangleMultiplicativeUpdate(128, hidden=4)
 
     def forward(self, x):
         return self.update(x.view(-1, 4, 4, 128)).view(x.shape)
@@ -140,7 +138,7 @@ def test_ddp_and_fsdp2_train_every_layer_as_one_process_does(world):
     model = Zoo(world.size)
     expected = alone(model, world)
     for wide, fp8, replicated in world.run(each_engine, model):
-        assert_matches([wide, replicated], expected, BOUND)
+        assert_matches([wide, replicated], expected, world.bound)
         assert errors(wide, expected)["gradient"][0] < 1e-6
         assert_matches([fp8], wide, 0)
 
@@ -174,7 +172,8 @@ def compiled(mesh, model):
     for engine in ("eager", "fsdp", "ddp"):
         own = converted(own_copy(model, mesh), engine != "ddp")
         for block in own.blocks.values() if engine != "eager" else ():
-            block.compile(fullgraph=True, backend="inductor" if mesh.device_type == "cuda" else "aot_eager")
+            backend = "inductor" if mesh.device_type == "cuda" else "aot_eager"
+            block.forward = torch.compile(block.forward, fullgraph=True, backend=backend)
         own = nn.parallel.DistributedDataParallel(own) if engine == "ddp" else sharded(own, mesh)
         records.append(train_rank(own, mesh, steps=2))
     return records
@@ -183,15 +182,11 @@ def compiled(mesh, model):
 @on_ranks(2, threaded=False)
 def test_compiled_blocks(world):
     for eager, *others in world.run(compiled, Zoo(world.size)):
-        assert_matches(others, eager, BOUND if world.device == "cpu" else 0.1)
+        assert_matches(others, eager, world.bound if world.device == "cpu" else 0.1)
 
 
 def resumed(mesh, model, folder, save):
-    if save:
-        model = converted(own_copy(model, mesh), True)
-    else:
-        model = converted(copy.deepcopy(model).to("meta"), True)
-    model = sharded(model, mesh)
+    model = sharded(converted(copy.deepcopy(model).to("cpu" if save else "meta"), True), mesh)
     if not save:
         model.to_empty(device=mesh.device_type)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
@@ -377,4 +372,4 @@ def test_a_model_that_starts_on_the_meta_device_is_still_gathered_in_fp8(assign)
     single = converted(copy.deepcopy(model))
     record, kinds = World("gloo", 2).run(loaded, model, assign)[0]
     assert kinds == {GatheredWeight}
-    assert_matches([record], train(single, backward_on(single, range(2), "cpu"), 2), BOUND)
+    assert_matches([record], train(single, backward_on(single, range(2), "cpu"), 2), 1e-3)

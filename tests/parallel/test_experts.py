@@ -16,7 +16,6 @@ from tests.support.hugging_face import TOKENS, build, mixture
 from tests.support.parallel import assert_matches, own_copy, refusal, traffic, train, upstream
 from tests.support.ranks import World, on_ranks
 
-BOUND = 0.02
 RANKS_TOKENS = 70, 0, 129, 33
 
 
@@ -50,9 +49,9 @@ def train_experts(mesh, layer, size, device, steps=3, **options):
     return train(layer, backward, steps)
 
 
-def check(world, layer, bound=BOUND, steps=3):
+def check(world, layer, bound=None, steps=3):
     expected = train_experts(None, layer, world.size, world.device, steps)
-    assert_matches(world.run(train_experts, layer, world.size, world.device, steps)[:1], expected, bound)
+    assert_matches(world.run(train_experts, layer, world.size, world.device, steps)[:1], expected, bound or world.bound)
 
 
 @on_ranks(2, 3, 4)
@@ -117,7 +116,7 @@ def train_grouped(mesh, layer, size, device):
 def test_grouped_linears(world, whole):
     layer = Grouped(5) if whole else Grouped(5).up
     expected = train_grouped(None, layer, world.size, world.device)
-    assert_matches(world.run(train_grouped, layer, world.size, world.device)[:1], expected, BOUND)
+    assert_matches(world.run(train_grouped, layer, world.size, world.device)[:1], expected, world.bound)
 
 
 def sent_bytes(mesh):
@@ -167,7 +166,7 @@ def test_hugging_face_models_with_weights_gathered_in_fp8(world, kind):
     report = ql.convert(model, ql.BlockScaling(), fuse="head", fp8_all_gather=True)
     assert "gathered in FP8 with a number of shards that divides 4" in str(report)
     records = world.run(train_model, model, world.size, world.device, "apart" in kind)
-    assert_matches(records[:1], train_model(None, model, world.size, world.device), BOUND)
+    assert_matches(records[:1], train_model(None, model, world.size, world.device), world.bound)
 
 
 def misuse(mesh, block):

@@ -24,9 +24,6 @@ from tests.support.data import ROWS, TILES, assert_same_bytes, varied
 from tests.support.parallel import assert_matches, own_copy, refusal, traffic, train, upstream
 from tests.support.ranks import World, on_ranks
 
-# A sum in another order rounds a few values to other FP8 neighbours, and later products carry that on.
-BOUND = 0.02
-
 
 class MLP(nn.Module):
     def __init__(self, width, hidden, bias):
@@ -85,13 +82,13 @@ def each_plan(mesh, model, inputs, kinds, chunks=3, steps=3, **options):
     return records
 
 
-def check(world, model, shape, kinds, bound=BOUND, chunks=3, steps=3, recipe=ql.BlockScaling(), **options):  # noqa: B008
+def check(world, model, shape, kinds, bound=None, chunks=3, steps=3, recipe=ql.BlockScaling(), **options):  # noqa: B008
     if recipe is not None:
         ql.convert(model, recipe)
     inputs, single = torch.randn(steps, *shape), copy.deepcopy(model).to(world.device)
     expected = train(single, backward_of(single, inputs.to(world.device), **options), steps)
     for records in world.run(each_plan, model, inputs, kinds, chunks, steps, **options):
-        assert_matches(records, expected, bound)
+        assert_matches(records, expected, bound or world.bound)
 
 
 @on_ranks(2, 3, 4)
@@ -116,12 +113,12 @@ def test_sizes_that_the_ranks_or_the_blocks_do_not_divide(world, hidden, shape):
 
 RECIPES = {
     "no FP8": (None, 1e-5),
-    "tiles": (ql.BlockScaling(tile_wgrad=True, grad_dtype=torch.float8_e5m2), BOUND),
-    "fp32 scales": (ql.BlockScaling(pow2=False), BOUND),
-    "wide wgrad": (ql.BlockScaling(high_precision="wgrad"), BOUND),
-    "wide forward and dgrad": (ql.BlockScaling(high_precision=("forward", "dgrad")), BOUND),
-    "rows": (ql.RowScaling(), BOUND),
-    "tensors": (ql.TensorScaling(), BOUND),
+    "tiles": (ql.BlockScaling(tile_wgrad=True, grad_dtype=torch.float8_e5m2), None),
+    "fp32 scales": (ql.BlockScaling(pow2=False), None),
+    "wide wgrad": (ql.BlockScaling(high_precision="wgrad"), None),
+    "wide forward and dgrad": (ql.BlockScaling(high_precision=("forward", "dgrad")), None),
+    "rows": (ql.RowScaling(), None),
+    "tensors": (ql.TensorScaling(), None),
 }
 
 
@@ -136,7 +133,7 @@ def test_every_kind_of_recipe(world, name):
 def test_autocast_and_checkpointing(world):
     model = Block(128, 256)
     model.replay = True
-    check(world, model, (2, 64, 128), ["sequence", "shared"], 0.06, steps=1, autocast=True)
+    check(world, model, (2, 64, 128), ["sequence", "shared"], 0.03, steps=1, autocast=True)
 
 
 @pytest.mark.parametrize("frozen", ["mlp", "mlp.gate", "mlp.down"])
@@ -193,7 +190,7 @@ def test_fsdp2_on_top(world):
     for records in world.run(
         on_a_grid, model, inputs, [(kind, fp8) for kind in ("sequence", "shared") for fp8 in (False, True)]
     ):
-        assert_matches(records, expected, BOUND)
+        assert_matches(records, expected, world.bound)
         assert_matches(records[1:2], records[0], 0)
         assert_matches(records[3:], records[2], 0)
 
@@ -217,7 +214,7 @@ def test_a_checkpointed_block_compiles_as_one_graph(world):
     ql.convert(single, ql.BlockScaling())
     ql.convert(model, ql.BlockScaling(), fp8_all_gather=True)
     expected = train(single, backward_of(single, inputs.to(world.device)), 1)
-    assert_matches(world.run(compiled, model, inputs)[-1], expected, BOUND)
+    assert_matches(world.run(compiled, model, inputs)[-1], expected, world.bound)
 
 
 def operands_of(mesh, weight, x, grad, style):

@@ -18,7 +18,7 @@ from tests.support.targets import GPUS, pretend
 
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 1e-3, "bias": True}
 # Each rank corrects for the rounding of its own likeliest classes, and its tiles start at its own first class.
-FP8_BOUND = 0.02
+FP8_BOUND = 0.01
 
 
 def backward_of(head, hidden, labels, fp8, mesh=None):
@@ -115,7 +115,10 @@ class Tied(nn.Module):
 def train_tied(mesh, model, tokens, backend=None):
     model = copy.deepcopy(model).to(tokens.device)
     if mesh is not None:
-        plan = {"embedding": RowwiseParallel(input_layouts=Replicate()), "head": ql.VocabParallel()}
+        plan = {
+            "embedding": RowwiseParallel(input_layouts=Replicate(), use_local_output=False),
+            "head": ql.VocabParallel(),
+        }
         parallelize_module(model, mesh, plan)
         model.head.weight = model.embedding.weight
     if backend:

@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import quantlib as ql
+from quantlib.cli.workloads import WORKLOADS
 from quantlib.launch import intercepted
 from quantlib.matmul.epilogues import low_rank
 from quantlib.matmul.grouped_op import Stack, contract_groups, multiply_groups
@@ -35,9 +36,10 @@ from quantlib.quantize.groups import plan_groups
 from quantlib.quantize.groups import reference as reference_plan
 from quantlib.quantize.op import SCHEMES
 from quantlib.quantize.quantizer import quantize_orientations
+from quantlib.quantize.received import transposed, widen
 from quantlib.quantize.reference import quantize
 from quantlib.quantize.repack import repack
-from quantlib.target import TRITON_ARCHS, WIDE_ARCHS
+from quantlib.target import TRITON_ARCHS, WIDE_ARCHS, target_of
 from quantlib.tuning.config import shipped_table
 from tests.support.data import ROWS, TILES, WHOLE, WHOLE_ROWS
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
@@ -138,6 +140,8 @@ def grouped_launches(arch):
         "grouped float32 picks": lambda: gather(x.float(), plan, ROWS, ROWS, picks._replace(factors=None)),
         "grouped sums": lambda: gather(x, plan, ROWS, ROWS, sums=True),
         "grouped combine": lambda: (combine(x, places, weights, x.dtype), spread(x[:32], x, places, weights, x.dtype)),
+        "received rows": lambda: [transposed(rows, torch.arange(256), quantizer) for quantizer in (ROWS, TILES)],
+        "received rows, widened": lambda: widen(rows._data, rows.scale.contiguous(), 512, x.dtype),
         "grouped stack": lambda: gather_stack(x, 64, TILES, TILES),
     }
 
@@ -176,7 +180,12 @@ def loss_launches(fp8):
         workspace = 2**20 if dtype == torch.bfloat16 and not in_fp8 else 2**30  # A second chunk accumulates.
         return lambda: step(fused_head, (hidden, weight, None), labels, dtype=dtype, workspace_bytes=workspace)
 
+    def a_share():
+        workload = next(workload for workload in WORKLOADS if "share" in workload.name)
+        workload.call(target_of(hidden.device), *workload.inputs(256, 256, 512))
+
     cases = {
+        "head, a share of the classes": a_share,
         "loss, every option": loss(torch.bfloat16, inplace=True, **realized(EVERYTHING, 32768, "cpu")),
         "loss in float32": loss(torch.float32, inplace=True),
         "head": head(torch.bfloat16),
@@ -324,9 +333,10 @@ def faults(arch, rows, tuned=True):
 def omissions(arch, rows):
     """What a whole run should have compiled, and did not."""
     kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward", "zero_tail"}
+    kernels |= {"own_statistics", "shared_losses"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "few_rows", "gated_backward"}
-        | {"plan", "gather", "combine", "spread", "grouped_rows", "grouped_terms"}
+        | {"plan", "gather", "combine", "spread", "grouped_rows", "grouped_terms", "transpose", "widen"}
         if arch in FP8_ARCHS
         else set()
     )

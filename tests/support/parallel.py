@@ -62,7 +62,7 @@ def errors(actual, expected):
 def assert_matches(records, expected, bound):
     for record in records:
         worst = errors(record, expected)
-        print("errors:", {kind: f"{error:.1e}" for kind, (error, _) in worst.items()})
+        print("errors:", {kind: f"{error:.1e}" for kind, (error, _) in worst.items()})  # `-rP` shows the margins.
         assert all(error <= bound for error, _ in worst.values()), worst
 
 

@@ -13,9 +13,9 @@ import os
 import pathlib
 import sys
 import tempfile
-import threading
 import time
 import traceback
+from concurrent import futures
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from unittest import mock
@@ -24,6 +24,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 LIMIT = 240
 _PRELOADED = [
@@ -41,7 +42,7 @@ _PRELOADED = [
 
 
 def on_ranks(*counts, threaded=True):
-    """Parametrizes `world` with gloo on each of these numbers of ranks, and with a GPU's two kinds. Threads cannot compile."""
+    """Parametrizes `world`: gloo on each of these numbers of ranks, and a GPU's two kinds. Threads cannot compile."""
     worlds = [pytest.param(World("gloo", count), id=f"gloo-{count}") for count in counts]
     kinds = [("threaded", counts[-1])] * threaded + [("nccl", 1)]
     worlds += [pytest.param(World(*kind), id="{}-{}".format(*kind), marks=pytest.mark.gpu) for kind in kinds]
@@ -52,6 +53,9 @@ class World:
     def __init__(self, backend, size, timeout=LIMIT):
         self.backend, self.size, self.timeout = backend, size, datetime.timedelta(seconds=timeout)
         self.device = "cpu" if backend == "gloo" else "cuda"
+        # The relative error against one process. A sum in another order rounds a few values to other FP8 neighbours,
+        # and later products carry that on. A GPU's FP8 sums have about 14 bits, so it does so more often.
+        self.bound = 1e-3 if backend == "gloo" else 0.03
 
     def run(self, function, *arguments, **options):
         """Each rank's `function(mesh, ...)`. The first failure is raised here."""
@@ -123,10 +127,18 @@ def _processes(world, job):
 
 def _alone(world, job):
     torch.cuda.set_device(0)
+    torch.compiler.reset()
+    _clear_sharding_prop_cache()
     try:
         return [job(0, dist.HashStore())]
     finally:
         dist.destroy_process_group()
+
+
+@functools.cache
+def _thread(rank):
+    """It lasts, since PyTorch crashes after the end of a thread that has used DTensor."""
+    return futures.ThreadPoolExecutor(1)
 
 
 def _threads(world, job):
@@ -143,20 +155,19 @@ def _threads(world, job):
         return work
 
     def run(rank):
+        vars(threaded.ThreadLocalWorld._world).clear()
+        torch._C._distributed_c10d._unregister_all_process_groups()
+        _clear_sharding_prop_cache()
         with torch.autograd.set_multithreading_enabled(False):
             outcomes[rank] = job(rank, store)
         if not outcomes[rank][0]:
             threaded.ProcessLocalGroup.exception_handle(None)
 
-    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(world.size)]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(dist.distributed_c10d, "_world", threaded.ThreadLocalWorld()))
         stack.enter_context(mock.patch.object(threaded.Collective, "join", synchronized))
         stack.callback(threaded.ProcessLocalGroup.reset)
         stack.callback(torch._C._distributed_c10d._set_thread_isolation_mode, False)
         torch._C._distributed_c10d._set_thread_isolation_mode(True)
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(LIMIT)
+        futures.wait([_thread(rank).submit(run, rank) for rank in range(world.size)], LIMIT)
     return outcomes

@@ -1,7 +1,9 @@
 """Race quantlib against bf16 and the installed peers on this GPU."""
 
 import argparse
+import contextlib
 import importlib.util
+import io
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from importlib import metadata
 import torch
 from tqdm import tqdm
 
+from quantlib.cli import ranks
 from quantlib.cli.arguments import UsageError, fp8_gpu, positive
 from quantlib.cli.bench import (
     experts,
@@ -22,11 +25,13 @@ from quantlib.cli.bench import (
     losses,
     mlp,
     models,
+    parallel,
     peers,
     triangle,
     triangle_error,
 )
 from quantlib.cli.bench.race import Row
+from quantlib.target import Target
 
 SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "quantize": kernels.quantize_suite,
@@ -51,12 +56,18 @@ SUITES: dict[str, Callable[[int], Iterator[Row]]] = {
     "triangle": triangle.triangle_suite,
     "triangle_shapes": triangle.shapes_suite,
     "triangle_error": triangle_error.error_suite,
+    "chunks": parallel.chunks_suite,
+    "overlap": parallel.overlap_suite,
+    "scaling": parallel.scaling_suite,
+    "ranks": parallel.ranks_suite,
 }
 _NEEDS = {"llama": "transformers", "lora": "peft", "experts": "transformers"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all; under torchrun, ranks)"
+    )
     parser.add_argument("--rounds", type=positive, default=5, help="shuffled rounds in each race (default: 5)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
@@ -69,15 +80,26 @@ def _runnable(named: list[str]) -> list[str]:
             raise UsageError(f"{reason}.")
         if not named:
             print(f"Left out: {reason}.", file=sys.stderr)
-    return named or [name for name in SUITES if name not in lacking]
+    return named or [name for name in SUITES if name not in (*lacking, "ranks")]
 
 
 def run(arguments: argparse.Namespace) -> None:
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         raise UsageError(f"there is no suite {unknown[0]!r}. Choose from {', '.join(SUITES)}.")
+    if ranks.launched() and set(arguments.suites) - {"ranks"}:
+        raise UsageError(
+            "only the suite 'ranks' runs under torchrun. Start the others with `python -m quantlib bench`."
+        )
+    if "ranks" in arguments.suites and not ranks.launched():
+        raise UsageError(f"the suite 'ranks' needs several processes. Run `{ranks.COMMAND} bench ranks`.")
     target = fp8_gpu("the benchmark")
+    if not ranks.launched():
+        return _run_suites(_runnable(arguments.suites), arguments, target)
+    with ranks.joined(), contextlib.redirect_stdout(sys.stdout if ranks.leads() else io.StringIO()):
+        return _run_suites(["ranks"], arguments, target)
 
-    suites = _runnable(arguments.suites)
+
+def _run_suites(suites: list[str], arguments: argparse.Namespace, target: Target) -> None:
     system = {"gpu": target.name, "torch": str(torch.__version__)}
     system |= {package: metadata.version(package) for package in ("triton", *peers.installed())}
     if not arguments.json:

@@ -41,18 +41,22 @@ def _seconds(call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(candidates: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """Median seconds for one call of each candidate."""
+def race(candidates: Mapping[str, Call], rounds: int, agreed: Callable[[float], float] = float) -> dict[str, float]:
+    """Median seconds for one call of each candidate. With several ranks, each time goes through `agreed`."""
+
+    def timed(name: str, repeats: int) -> float:
+        return agreed(_seconds(candidates[name], repeats))
+
     estimates = {}
     for name, call in candidates.items():
         call()
-        estimates[name] = min(_seconds(call, 2), _seconds(call, 4))
+        estimates[name] = min(timed(name, 2), timed(name, 4))
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(list(candidates), len(candidates)):
-            estimate = _seconds(candidates[name], math.ceil(_WARM_UP_SECONDS / estimates[name]))
-            samples[name].append(_seconds(candidates[name], math.ceil(_TIMED_SECONDS / min(estimate, estimates[name]))))
+            estimate = timed(name, math.ceil(_WARM_UP_SECONDS / estimates[name]))
+            samples[name].append(timed(name, math.ceil(_TIMED_SECONDS / min(estimate, estimates[name]))))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

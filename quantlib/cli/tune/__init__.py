@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from quantlib.cli.arguments import Failed, UsageError, add_timeout, first_device
+from quantlib.cli import ranks
+from quantlib.cli.arguments import Failed, UsageError, add_timeout, first_device, fp8_gpu
 from quantlib.cli.checking import describe_error
-from quantlib.cli.tune import saving, search, timing
+from quantlib.cli.tune import chunks, saving, search, timing
 from quantlib.cli.workloads import WORKLOADS
 from quantlib.cli.workloads.workload import Workload
 from quantlib.target import Target, target_of
@@ -26,12 +27,34 @@ def _families() -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     families = ", ".join(_families())
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {families} (default: all that run here)")
+    parser.add_argument(
+        "families",
+        nargs="*",
+        metavar="FAMILY",
+        help=f"any of {families} (default: all that run here); or under torchrun, chunks",
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="the table to write (default: the one that loads)")
     add_timeout(parser)
 
 
+def _tune_chunks(arguments: argparse.Namespace) -> None:
+    if not ranks.launched():
+        raise UsageError(f"chunks are tuned on the ranks that will use them. Run `{ranks.COMMAND} tune chunks`.")
+    if set(arguments.families) - {"chunks"}:
+        raise UsageError("only chunks are tuned under torchrun. Tune the kernels with `python -m quantlib tune`.")
+    target = fp8_gpu("tuning")
+    path = arguments.output or table_path(target)
+    saving.check_destination(path, target)
+    with ranks.joined():
+        counts = {str(torch.distributed.get_world_size()): chunks.fastest_counts(target)}
+    if ranks.leads():
+        saving.save([], path, target, counts)
+        print(f"Wrote the chunk counts to {path}. {_how_to_use(path, target)}")
+
+
 def run(arguments: argparse.Namespace) -> None:
+    if ranks.launched() or "chunks" in arguments.families:
+        return _tune_chunks(arguments)
     if unknown := [name for name in arguments.families if name not in _families()]:
         raise UsageError(f"there is no family {unknown[0]!r}. Choose from {', '.join(_families())}.")
     device = first_device()

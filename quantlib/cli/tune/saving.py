@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from quantlib.tuning.table import (
     VARIABLE,
     NewerTableError,
     TableError,
+    checked_chunks,
     checked_configs,
     default_path,
     read_table,
@@ -36,6 +37,11 @@ def _salvaged(path: Path, target: Target) -> tuple[dict[str, Any], list[TableErr
         except TableError as error:
             faults.append(error)
             del table["configs"][name]
+    try:
+        checked_chunks(table.get("chunks", {}))
+    except TableError as error:
+        faults.append(error)
+        del table["chunks"]
     return table, faults
 
 
@@ -78,12 +84,14 @@ def check_destination(path: Path, target: Target) -> None:
         draft.write_text("{}")
 
 
-def save(configs: Sequence[Config], path: Path, target: Target) -> None:
-    """Merge `configs` into the table as it is now. If that fails, print it."""
+def save(configs: Sequence[Config], path: Path, target: Target, chunks: Mapping[str, Any] | None = None) -> None:
+    """Merge `configs` and `chunks` into the table as it is now. If that fails, print it."""
     entries, real = {config.name: tunable_fields(config) for config in configs}, Path(os.path.realpath(path))
     try:
         old, faults = _table_to_keep(path, target)
         entries = old["configs"] | entries
+        if chunks:
+            old["chunks"] = {**old.get("chunks", {}), **chunks}
         with _draft_of(real) as draft:
             with open(draft, "w", encoding="utf-8") as file:
                 file.write(table_text(entries, target, old))
@@ -93,5 +101,5 @@ def save(configs: Sequence[Config], path: Path, target: Target) -> None:
                 _set_aside(real, faults)
             os.replace(draft, real)
     except UsageError as error:
-        print(table_text(entries, target), end="", flush=True)
+        print(table_text(entries, target, {"chunks": chunks} if chunks else None), end="", flush=True)
         raise UsageError(f"{error} The table is printed above.") from None

@@ -19,7 +19,7 @@ from quantlib.cli.workloads.workload import (
 )
 from quantlib.formats import BLOCK
 from quantlib.matmul.problem import Extent
-from quantlib.ops.cross_entropy.objective import Objective, Options
+from quantlib.ops.cross_entropy.objective import Objective, Options, Share
 from quantlib.ops.head import reference
 from quantlib.ops.head.stages import Chunk, ExactRows, Needs, SplitGradient, Stages, WideGradient
 from quantlib.target import Target
@@ -75,6 +75,12 @@ def _score(target: Target, chunk: Chunk, weight: Tensor, bias: Tensor | None, fp
     row_sums = torch.where(chunk.objective.target < 0, 0, gradient.row_sums)
     rests = gradient.rest.dequantize(torch.bfloat16), gradient.rest_t.dequantize(torch.bfloat16)
     return [*results, gradient.own, *rests, row_sums, gradient.column_sums]
+
+
+def _score_a_share(target: Target, chunk: Chunk, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    """As the only rank."""
+    share = Share(0, len(weight), len(weight), lambda own: own[None].clone(), lambda own: own)
+    return _score(target, chunk._replace(share=share), weight, bias)
 
 
 def _product_inputs(tokens: int, width: int, classes: int, dtype: torch.dtype = torch.bfloat16) -> list[Any]:
@@ -136,6 +142,14 @@ WORKLOADS = [
         call=_score,
         tunes={"head_logits": _GEMM, "head_losses": _LOSSES, "head_gradient": HEAVY_TILE},
         tolerance=0.05,  # The logits pass through float16 on their way.
+    ),
+    _wide(
+        name="head's share of the classes",
+        inputs=partial(_score_inputs, options=EVERY_OPTION),
+        call=_score_a_share,
+        timed=(),
+        checks=("head_losses",),
+        tolerance=0.05,
     ),
     _wide(name="head's products", inputs=_product_inputs, call=_products, tunes={"head_product": _GEMM}),
     _wide(

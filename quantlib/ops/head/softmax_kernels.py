@@ -126,7 +126,7 @@ def own_statistics_kernel(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """The first half of `losses_kernel`, for one rank's classes. Another rank's label is past them. `out` is (3, rows)."""
+    """The first half of `losses_kernel`, into (3, rows), for one rank's classes. Another rank's label is past them."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     label, inputs = tl.load(target + row), (hidden, weight, bias, block_lse, block_sums)
     here = (label >= 0) & (label < classes)

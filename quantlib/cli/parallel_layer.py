@@ -1,0 +1,65 @@
+"""One rank's part of a Llama layer with tensor and sequence parallelism, for `bench` and `tune`."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantlib.cli.arguments import UsageError
+from quantlib.modules.grouped_products import Products
+from quantlib.modules.parallel.joined import pieces
+from quantlib.recipes.recipe import Recipe
+
+CHUNK_COUNTS = 1, 2, 4, 8
+_HEAD = 128
+
+
+class Sizes(NamedTuple):
+    """Those of Llama 3 70B, with one sequence."""
+
+    tokens: int = 8192
+    width: int = 8192
+    hidden: int = 28672
+    key_heads: int = 8
+    layers: int = 80
+
+    def own(self, ranks: int) -> tuple[int, int, int]:
+        """A rank's widths of the queries, of the keys and of the MLP."""
+        if self.key_heads % ranks:
+            raise UsageError(f"{ranks} ranks do not divide the model's {self.key_heads} key heads. Use 1, 2, 4 or 8.")
+        return self.width // ranks, self.key_heads * _HEAD // ranks, self.hidden // ranks
+
+
+LLAMA_70B = Sizes()
+
+
+class ParallelLayer:
+    """It has no rotary embedding, and its norms have no weights."""
+
+    def __init__(self, sizes: Sizes, ranks: int, device: str) -> None:
+        (queries, keys, hidden), width, self._ranks = sizes.own(ranks), sizes.width, ranks
+        shapes = [(rows, width) for rows in (queries, keys, keys, hidden, hidden)] + [(width, queries), (width, hidden)]
+        normal = {"device": device, "dtype": torch.bfloat16}
+        self.weights = [(torch.randn(shape, **normal) / width**0.5).requires_grad_() for shape in shapes]  # type: ignore[call-overload]
+        self._x, self._grad = (torch.randn(sizes.tokens // ranks, width, **normal) for _ in range(2))  # type: ignore[call-overload]
+        self._x.requires_grad_()
+
+    def step(self, group: str, recipe: Recipe | None, gathers: int, scatters: int) -> list[Tensor]:
+        """The output, and the gradients of the input and of the weights."""
+        # PyTorch may lack torch.distributed.
+        from quantlib.modules.parallel.overlap_functions import Call, GatherProduct, ScatterProduct
+
+        call = Call(recipe or Products(), torch.bfloat16, True, 1, gathers, scatters, self._ranks, group)
+
+        def gathered(x: Tensor, weights: list[Tensor]) -> Any:
+            y = GatherProduct.apply(F.rms_norm(x, x.shape[1:]), None, call, *weights)
+            return y.split(pieces([len(weight) for weight in weights]), 1)[::2]
+
+        x = self._x
+        q, k, v = (part.unflatten(1, (-1, _HEAD)).transpose(0, 1)[None] for part in gathered(x, self.weights[:3]))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + ScatterProduct.apply(attended[0].transpose(0, 1).flatten(1), self.weights[5], call)
+        gate, up = gathered(x, self.weights[3:5])
+        y = x + ScatterProduct.apply(F.silu(gate) * up, self.weights[6], call)
+        return [y.detach(), *torch.autograd.grad(y, [self._x, *self.weights], self._grad)]
