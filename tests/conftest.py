@@ -94,7 +94,9 @@ def _tier(name):
 
 
 def _tiers(*names):
-    return [pytest.param(name, marks=[pytest.mark.gpu] if name in ON_GPU else []) for name in names]
+    marks = dict.fromkeys(ON_GPU, pytest.mark.gpu)
+    marks |= dict.fromkeys(("interpreter", "untuned interpreter"), pytest.mark.interpreted)
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 @pytest.fixture(params=_tiers("cpu", "interpreter", "cuda", "cublaslt", "hopper", "portable"))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import SUBCHANNEL, TILE
-from quantlib.matmul.placed import multiply_placed
+from quantlib.matmul.placed import placed_products
 from quantlib.modules.parallel.chunks import Chunks
 from quantlib.modules.parallel.wire import Wire, Work, as_bytes
 from quantlib.modules.products import Form, Operand, operands, product
@@ -23,24 +23,31 @@ from quantlib.tensor import ROW_MULTIPLE, QuantizedTensor, round_up
 _BLOCKS = SUBCHANNEL, TILE
 
 
+# A chunk with fewer results than this leaves SMs idle all along.
+_ONE_WAVE = 2**22
+
+
 @functools.cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
+def _stream(device: torch.device, index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _each_chunk(run: Callable[[int], Any], count: int, device: torch.device) -> list[Any]:
-    """On two streams in turn, so that a chunk takes the SMs that the last wave of the one before leaves idle."""
-    if device.type != "cuda" or count == 1:
+def _each_chunk(run: Callable[[int], Any], count: int, device: torch.device, lanes: int) -> list[Any]:
+    """On several streams in turn, so that a chunk takes the SMs that the last wave of the one before leaves idle."""
+    if device.type != "cuda" or min(count, lanes) == 1:
         return [run(chunk) for chunk in range(count)]
-    streams, results = (torch.cuda.current_stream(device), _second_stream(device)), []
-    streams[1].wait_stream(streams[0])
+    own, results = torch.cuda.current_stream(device), []
+    streams, ready = [own, *(_stream(device, index) for index in range(1, min(count, lanes)))], own.record_event()
     try:
         for chunk in range(count):
-            torch.cuda.set_stream(streams[chunk % 2])
+            torch.cuda.set_stream(stream := streams[chunk % len(streams)])
+            if 0 < chunk < len(streams):
+                stream.wait_event(ready)
             results.append(run(chunk))
     finally:
-        torch.cuda.set_stream(streams[0])
-        streams[0].wait_stream(streams[1])
+        torch.cuda.set_stream(own)
+        for stream in streams[1 : len(results) + 1]:
+            own.wait_stream(stream)
     return results
 
 
@@ -86,7 +93,7 @@ def start_gather(own: Any, chunks: Chunks, wire: Wire) -> Callable[[], Arrivals]
 
 
 def multiply_arrivals(
-    arrived: Arrivals, form: Form, b: Operand, bias: Tensor | None, dtype: torch.dtype, chunks: Chunks
+    arrived: Arrivals, form: Form, b: Any, bias: Tensor | None, dtype: torch.dtype, chunks: Chunks
 ) -> Tensor:
     """The product of all the rows, in the layer's order. Wide rows take `form` as they arrive."""
 
@@ -99,17 +106,18 @@ def multiply_arrivals(
     if chunks.count == 1 and chunks.in_order:
         return multiply(0)
     out = arrived.rows.new_empty((len(chunks.order), b.shape[0]), dtype=dtype)
-    placed = arrived.scales is not None and _is_placed(form, b, chunks)
-    a = arrived.quantized(slice(0, len(out))) if placed else None
+    placed = None
+    if arrived.scales is not None and _is_placed(form, b, chunks):
+        placed = placed_products(arrived.quantized(slice(0, len(out))), b, bias, chunks.inward, out)
 
     def run(chunk: int) -> None:
-        if a is not None and isinstance(b, QuantizedTensor):
+        if placed is not None:
             arrived.works[chunk].wait()
-            multiply_placed(a, b, bias, chunks.inward[chunk], out)
+            placed(chunk)
         else:
             out.index_copy_(0, chunks.places[chunks.on_wire(chunk)], multiply(chunk))
 
-    _each_chunk(run, chunks.count, out.device)
+    _each_chunk(run, chunks.count, out.device, 4 if out.numel() < chunks.count * _ONE_WAVE else 2)
     return out
 
 
@@ -128,25 +136,26 @@ def takes_whole(form: Form, b: Operand, chunks: Chunks) -> bool:
     return (chunks.count == 1 and chunks.in_order) or _is_placed(form, b, chunks)
 
 
-def start_scatter(
-    a: Any, form: Form, b: Operand, dtype: torch.dtype, chunks: Chunks, wire: Wire
-) -> Callable[[], Tensor]:
+def start_scatter(a: Any, form: Form, b: Any, dtype: torch.dtype, chunks: Chunks, wire: Wire) -> Callable[[], Tensor]:
     """Multiply, and sum the products over the ranks in `dtype`. The result waits for this rank's rows of the sum."""
     out = torch.empty((chunks.edges[-1], b.shape[0]), dtype=dtype, device=a.device)
-    dense, placed = chunks.count == 1 and chunks.in_order, _is_placed(form, b, chunks)
-    room = out.new_empty((a.shape[0], b.shape[0])) if placed and not dense else None
+    dense, placed = chunks.count == 1 and chunks.in_order, None
+    if not dense and _is_placed(form, b, chunks):
+        room = out.new_empty((a.shape[0], b.shape[0]))
+        placed = placed_products(a, b, None, chunks.outward, room)
 
     def run(chunk: int) -> tuple[Work, Tensor]:
         part = chunks.on_wire(chunk)
-        if room is not None and isinstance(b, QuantizedTensor):
-            multiply_placed(a, b, None, chunks.outward[chunk], room)
+        if placed is not None:
+            placed(chunk)
             parts = room[part]
         else:
             rows = a if dense else operands(a.index_select(0, chunks.places[part]), form, None)[0]
             parts = product(rows, b, dtype)
         return wire.scatter(out[chunks.own(chunk)], parts), parts
 
-    started = _each_chunk(run, chunks.count, out.device)
+    # With more streams, the first chunk would end later, and with it the start of every transfer.
+    started = _each_chunk(run, chunks.count, out.device, 2)
 
     def finish() -> Tensor:
         for work, _ in started:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import FP8_DTYPES, WIDE_DTYPES
-from quantlib.library import define_op
+from quantlib.library import define_op, needs_dispatcher
 from quantlib.modules.parallel import overlap
 from quantlib.modules.parallel.chunks import Chunks, chunks_of
 from quantlib.modules.parallel.joined import joined, pieces
@@ -137,7 +137,8 @@ def _defined(name: str, run: Callable[[Job, Wire], list[Tensor]], fake: Callable
         return run(job, wire_of(job.group))
 
     # The tables of a layout outlive a call, which Inductor's CUDA graphs do not allow.
-    return define_op(name + _SCHEMA, launch, lambda *arguments: fake(Job(*arguments)), torch.Tag.cudagraph_unsafe)
+    op = define_op(name + _SCHEMA, launch, lambda *arguments: fake(Job(*arguments)), torch.Tag.cudagraph_unsafe)
+    return lambda x, weights, *rest: (op if needs_dispatcher(x, *weights) else launch)(x, weights, *rest)
 
 
 gather_product = _defined("gather_product", gather, _gather_fake)

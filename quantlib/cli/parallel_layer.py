@@ -1,5 +1,6 @@
 """One rank's part of a Llama layer with tensor and sequence parallelism, for `bench` and `tune`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,21 @@ class Sizes(NamedTuple):
 LLAMA_70B = Sizes()
 
 
+class _Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, wire: Any, gathers: bool) -> Tensor:
+        ctx.wire, ctx.gathers = wire, gathers
+        if gathers:
+            return wire.stack(x).flatten(0, 1).detach()
+        out = x.new_empty(len(x) // wire.size, x.shape[1])
+        wire.scatter(out, x.contiguous()).wait()
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _Transfer.apply(grad, ctx.wire, not ctx.gathers), None, None
+
+
 class ParallelLayer:
     """It has no rotary embedding, and its norms have no weights."""
 
@@ -45,6 +61,16 @@ class ParallelLayer:
         self._x, self._grad = (torch.randn(sizes.tokens // ranks, width, **normal) for _ in range(2))  # type: ignore[call-overload]
         self._x.requires_grad_()
 
+    def _step(self, gathered: Callable[..., Sequence[Tensor]], scattered: Callable[..., Tensor]) -> list[Tensor]:
+        x, weights = self._x, self.weights
+        projections = gathered(F.rms_norm(x, x.shape[1:]), weights[:3])
+        q, k, v = (part.unflatten(1, (-1, _HEAD)).transpose(0, 1)[None] for part in projections)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + scattered(attended[0].transpose(0, 1).flatten(1), weights[5])
+        gate, up = gathered(F.rms_norm(x, x.shape[1:]), weights[3:5])
+        y = x + scattered(F.silu(gate) * up, weights[6])
+        return [y.detach(), *torch.autograd.grad(y, [self._x, *weights], self._grad)]
+
     def step(self, group: str, recipe: Recipe | None, gathers: int, scatters: int) -> list[Tensor]:
         """The output, and the gradients of the input and of the weights."""
         # PyTorch may lack torch.distributed.
@@ -53,13 +79,16 @@ class ParallelLayer:
         call = Call(recipe or Products(), torch.bfloat16, True, 1, gathers, scatters, self._ranks, group)
 
         def gathered(x: Tensor, weights: list[Tensor]) -> Any:
-            y = GatherProduct.apply(F.rms_norm(x, x.shape[1:]), None, call, *weights)
-            return y.split(pieces([len(weight) for weight in weights]), 1)[::2]
+            return GatherProduct.apply(x, None, call, *weights).split(pieces([len(w) for w in weights]), 1)[::2]
 
-        x = self._x
-        q, k, v = (part.unflatten(1, (-1, _HEAD)).transpose(0, 1)[None] for part in gathered(x, self.weights[:3]))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + ScatterProduct.apply(attended[0].transpose(0, 1).flatten(1), self.weights[5], call)
-        gate, up = gathered(x, self.weights[3:5])
-        y = x + ScatterProduct.apply(F.silu(gate) * up, self.weights[6], call)
-        return [y.detach(), *torch.autograd.grad(y, [self._x, *self.weights], self._grad)]
+        return self._step(gathered, lambda x, weight: ScatterProduct.apply(x, weight, call))
+
+    def plain_step(self, group: str) -> list[Tensor]:
+        """The same in bf16, with the collectives and GEMMs of PyTorch's sequence parallelism, one after the other."""
+        from quantlib.modules.parallel.wire import wire_of
+
+        def gathered(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+            whole = _Transfer.apply(x, wire_of(group), True)
+            return [F.linear(whole, weight) for weight in weights]
+
+        return self._step(gathered, lambda x, weight: _Transfer.apply(F.linear(x, weight), wire_of(group), False))

@@ -1,6 +1,7 @@
 """Chooses a GEMM's backend. Pure: it reads a `Problem` and a `Target`, never a device."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,17 +26,10 @@ class Backend(Protocol):
 
 
 class GroupedBackend(Protocol):
-    def run_grouped(
-        self,
-        problem: Problem,
-        a: QuantizedTensor,
-        b: QuantizedTensor,
-        bias: Tensor | None,
-        table: Tensor,
-        out: Tensor,
-        target: Target,
-    ) -> None:
-        """`table` is the plan's `tiles` for a kernel whose rows are grouped, and otherwise its `groups`."""
+    def grouped_launcher(
+        self, problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
+    ) -> Callable[[Tensor], None]:
+        """It writes `out`, given the plan's `tiles` if it is a kernel whose rows are grouped, and else its `groups`."""
 
 
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "cublaslt": cublaslt, "triton": portable, "reference": reference}

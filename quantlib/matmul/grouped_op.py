@@ -44,7 +44,7 @@ def _multiply(
     bias = None if bias is None else bias.detach().contiguous()
     table = tables[0] if pitch is None or backend == "reference" else tables[1]
     out = grouped_output(problem, a.device)
-    GROUPED_BACKENDS[backend].run_grouped(problem, a, b, bias, table.contiguous(), out, target)
+    GROUPED_BACKENDS[backend].grouped_launcher(problem, a, b, bias, out, target)(table.contiguous())
     return out
 
 

@@ -1,7 +1,7 @@
 """The "hopper" backend: a persistent, warp-specialized kernel for large products on sm_90."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
@@ -134,14 +134,8 @@ def _grouped_launch(problem: Problem, target: Target) -> Launch:
     return Launch(grouped_kernel, min(_tiles(problem, _TILE_M), target.sms), sizes, config)
 
 
-def run_grouped(
-    problem: Problem,
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias: Tensor | None,
-    table: Tensor,
-    out: Tensor,
-    target: Target,
-) -> None:
+def grouped_launcher(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
+) -> Callable[[Tensor], None]:
     descriptors = *_operands(a, a._scale, b, b._scale), _boxes(out, problem.n, _TILE_N // 2)
-    _grouped_launch(problem, target)(a._scale, b._scale, out, bias, table, descriptors=descriptors)
+    return functools.partial(_grouped_launch(problem, target), a._scale, b._scale, out, bias, descriptors=descriptors)

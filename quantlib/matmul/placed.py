@@ -3,7 +3,8 @@
 It is the grouped GEMM with one matrix for every group, so reordering rows costs no pass over them.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from quantlib.tensor import QuantizedTensor, ceil_div, round_up
 
 # Below this share of useful rows in its tiles, a dense product and a copy are faster.
 _LEAST_FILL = 0.85
+# A persistent kernel's blocks hold their SMs to the end. Twice as many, of half the work, let a collective in halfway.
+_BLOCKS_PER_SM = 2
 
 
 class Run(NamedTuple):
@@ -51,24 +54,37 @@ def placement(runs: Sequence[Run], device: torch.device) -> Placement:
     return Placement(runs, torch.tensor(rows, dtype=torch.int32, device=device))
 
 
-def multiply_placed(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias: Tensor | None,
-    where: Placement,
-    out: Tensor,
-    backend: str | None = None,
-) -> None:
-    """`a` has 1x128 scales and `b` 128x128 ones, and neither is empty. Other rows of `out` are left as they are."""
-    (m, n), target = out.shape, target_of(a.device)
-    grouping = Grouping(1, round_up(n, BLOCK), len(where.tiles) - 1, (a._scale.shape[1], b._scale.shape[1]))
+def placed_products(
+    a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, placements: Sequence[Placement], out: Tensor
+) -> Callable[[int], None]:
+    """A function that launches the product for one of the `placements`, and leaves other rows of `out` as they are.
+
+    `a` has 1x128 scales and `b` 128x128 ones, and neither is empty. The launches are meant to run side by side, so the
+    backend is the one that suits all their tiles together. Rows of `a` are not read before their launch.
+    """
+    (m, n), target, counts = out.shape, target_of(a.device), [len(where.tiles) - 1 for where in placements]
+    grouping = Grouping(1, round_up(n, BLOCK), sum(counts), (a._scale.shape[1], b._scale.shape[1]))
     problem = describe(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out.dtype)
-    problem = problem._replace(m=m, grouping=grouping)
-    backend = choose(problem, target, backend)
-    launches[backend] += 1
-    if backend != "reference":
-        GROUPED_BACKENDS[backend].run_grouped(problem, a, b, bias, where.tiles, out, target)
-        return
+    backend = choose(problem._replace(m=m, grouping=grouping), target, None)
+    if backend == "reference":
+        run = functools.partial(_reference, a, b, bias, out)
+    else:
+        problem = problem._replace(m=m, grouping=grouping._replace(tiles=max(counts)))
+        target = target._replace(sms=_BLOCKS_PER_SM * target.sms)
+        run = functools.partial(_launch, GROUPED_BACKENDS[backend].grouped_launcher(problem, a, b, bias, out, target))
+
+    def multiply(index: int) -> None:
+        launches[backend] += 1
+        run(placements[index])
+
+    return multiply
+
+
+def _launch(launcher: Callable[[Tensor], None], where: Placement) -> None:
+    launcher(where.tiles)
+
+
+def _reference(a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, where: Placement) -> None:
     left, right = a.dequantize(torch.float64), b.dequantize(torch.float64)
     for source, first, length in where.runs:
         product = left[source : source + length] @ right.t()

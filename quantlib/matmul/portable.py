@@ -1,7 +1,7 @@
 """The "triton" backend: every scaling pair, format and epilogue, with no feature of one GPU generation."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
@@ -69,14 +69,8 @@ def _grouped_launch(problem: Problem, widths: tuple[int, int], target: Target) -
     return Launch(grouped_rows_kernel, programs, (tiles, pitch, n, *widths, *shared), config)
 
 
-def run_grouped(
-    problem: Problem,
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias: Tensor | None,
-    table: Tensor,
-    out: Tensor,
-    target: Target,
-) -> None:
+def grouped_launcher(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
+) -> Callable[[Tensor], None]:
     launch = _grouped_launch(problem, (a._data.shape[1], b._data.shape[1]), target)
-    launch(a._data, a._scale, b._data, b._scale, out, bias, table)
+    return functools.partial(launch, a._data, a._scale, b._data, b._scale, out, bias)

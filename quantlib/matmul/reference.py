@@ -1,5 +1,8 @@
 """The GEMM and its epilogues in plain PyTorch. It works in float64, which neither autocast nor TF32 touches."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,15 +50,15 @@ def run(
     return result.to(problem.out_dtype)
 
 
+def grouped_launcher(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
+) -> Callable[[Tensor], None]:
+    return functools.partial(_run_grouped, problem, a, b, bias, out)
+
+
 @torch.no_grad()
-def run_grouped(
-    problem: Problem,
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias: Tensor | None,
-    table: Tensor,
-    out: Tensor,
-    target: Target,
+def _run_grouped(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, table: Tensor
 ) -> None:
     assert problem.grouping is not None
     (n, k), pitch, groups = problem[1:3], problem.grouping.pitch, table[:-1].tolist()

@@ -138,6 +138,7 @@ def test_a_zero_row_gives_zeros(device, pair):
 @each_pair
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 @pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.sweep
 def test_inf_or_nan_reaches_exactly_the_outputs_that_read_its_block(device, pair, side, bad):
     inputs = [varied(260, 300, device=device), varied(260, 300, device=device)]
     expected = ql.gemm(*quantized(pair, *inputs))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantlib.formats import SUBCHANNEL, TILE
-from quantlib.matmul.placed import Run, multiply_placed, placement, suits
+from quantlib.matmul.placed import Run, placed_products, placement, suits
 from quantlib.modules.parallel.chunks import chunks_of
 from tests.support.data import small_integers
 
@@ -16,7 +16,10 @@ def test_each_run_lands_in_its_place_and_nothing_else_is_written(device, biased)
     runs, out = [Run(292, 3, 238), Run(4, 300, 256)], torch.full((560, 72), torch.nan, device=device)
     bias = torch.arange(72.0, device=device) if biased else None
     assert suits(runs)
-    multiply_placed(a, b, bias, placement(runs, device), out)
+    multiply = placed_products(a, b, bias, [placement(runs[:1], device), placement(runs, device)], out)
+    multiply(0)
+    assert out[241:].isnan().all()
+    multiply(1)
     expected, product = torch.full_like(out, torch.nan), a.dequantize() @ b.dequantize().t() + (bias if biased else 0)
     for source, first, length in runs:
         expected[first : first + length] = product[source : source + length]

@@ -85,6 +85,7 @@ def test_cell(cell, backend, device):
 
 
 @pytest.mark.parametrize("cell", KERNEL_CELLS, ids=cell_id)
+@pytest.mark.sweep
 def test_cell_with_the_default_config(untuned_device, cell):
     check_cell(cell, untuned_device, "triton")
 

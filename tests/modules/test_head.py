@@ -51,6 +51,7 @@ def check(recipe, inputs, target, workspace_bytes=2**30, fp8_limit=0.025, **opti
 
 @each_option
 @each_mode
+@pytest.mark.sweep
 def test_every_option(loss_device, options, recipe):
     target = labels_for((40,), 129, loss_device, options.get("ignore_index", -100))
     check(recipe, head_inputs(40, 24, 129, loss_device), target, **realized(options, 129, loss_device))
@@ -59,6 +60,7 @@ def test_every_option(loss_device, options, recipe):
 @pytest.mark.ragged
 @pytest.mark.usefixtures("small_chunks")
 @each_mode
+@pytest.mark.sweep
 def test_chunks_that_are_full_partly_kept_and_all_ignored(device, recipe):
     inputs, target = head_inputs(300, 136, 257, device), labels_for((300,), 257, device)
     target[100:230] = -100
@@ -85,6 +87,7 @@ def test_the_weights_gradient_waits_for_a_second_chunk_if_that_takes_less_memory
 @pytest.mark.parametrize("dtype", WIDE_DTYPES, ids=label)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @each_mode
+@pytest.mark.sweep
 def test_every_dtype_with_every_option(loss_device, dtype, reduction, recipe):
     inputs, target = head_inputs(170, 24, 100, loss_device, dtype), labels_for((170,), 100, loss_device, 3, ignored=0.1)
     check(recipe, inputs, target, reduction=reduction, **realized(EVERYTHING, 100, loss_device))
@@ -130,6 +133,7 @@ def test_a_chunk_of_more_than_2_to_the_31_logits(recipe):
 @each_reduction
 @each_mode
 @pytest.mark.parametrize("tokens", [0, 5])
+@pytest.mark.sweep
 def test_with_every_label_ignored_the_loss_and_gradients_are_zero(loss_device, reduction, recipe, tokens):
     inputs, target = head_inputs(tokens, 24, 129, loss_device), torch.full((tokens,), -100, device=loss_device)
     with under(recipe):
@@ -140,6 +144,7 @@ def test_with_every_label_ignored_the_loss_and_gradients_are_zero(loss_device, r
 
 @pytest.mark.parametrize("scale", [0.37, 65536])
 @each_mode
+@pytest.mark.sweep
 def test_a_scaled_loss(loss_device, scale, recipe):
     check(recipe, head_inputs(40, 24, 129, loss_device), labels_for((40,), 129, loss_device), scale=scale)
 
@@ -158,6 +163,7 @@ def test_a_second_backward_and_the_inputs_stay(plain_device, reduction, recipe):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
 @each_mode
+@pytest.mark.sweep
 def test_confident_tokens_small_gradients_survive(loss_device, dtype, recipe):
     """Unscaled, these gradients are far below float16's smallest number."""
     hidden, weight, bias = head_inputs(64, 24, 129, loss_device, dtype)
@@ -169,6 +175,7 @@ def test_confident_tokens_small_gradients_survive(loss_device, dtype, recipe):
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 @pytest.mark.parametrize("where", range(3), ids=["hidden", "weight", "bias"])
 @each_mode
+@pytest.mark.sweep
 def test_inf_or_nan_reaches_the_loss_and_the_gradients(loss_device, bad, where, recipe):
     inputs, target = head_inputs(8, 24, 129, loss_device), labels_for((8,), 129, loss_device, ignored=0)
     inputs[where].view(-1)[77] = bad
@@ -178,6 +185,7 @@ def test_inf_or_nan_reaches_the_loss_and_the_gradients(loss_device, bad, where, 
 
 @pytest.mark.parametrize("mask", [-math.inf, -1e10, -1e12, -1e30])
 @each_mode
+@pytest.mark.sweep
 def test_a_very_negative_bias_masks_classes(loss_device, recipe, mask):
     inputs = head_inputs(8, 24, 257, loss_device)
     inputs[2][100:] = mask
@@ -185,6 +193,7 @@ def test_a_very_negative_bias_masks_classes(loss_device, recipe, mask):
 
 
 @pytest.mark.parametrize(("trained", "products"), [((0,), 1), ((1,), 1), ((2,), 0), ((0, 1), 2)])
+@pytest.mark.sweep
 def test_what_is_frozen_is_not_computed(loss_device, trained, products):
     inputs, target = head_inputs(40, 24, 129, loss_device), labels_for((40,), 129, loss_device)
     expected = loss_and_gradients(stock_head, inputs, target, dtype=torch.float64)
@@ -220,6 +229,7 @@ def test_shift_scores_each_position_against_the_next_label(plain_device, reducti
 
 @pytest.mark.ragged
 @each_mode
+@pytest.mark.sweep
 def test_transposed_and_misaligned_operands(loss_device, recipe):
     (hidden, weight, bias), target = head_inputs(40, 24, 129, loss_device), labels_for((40,), 129, loss_device)
     expected = check(recipe, (hidden, weight, bias), target)
@@ -234,6 +244,7 @@ def test_transposed_and_misaligned_operands(loss_device, recipe):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
 @each_mode
+@pytest.mark.sweep
 def test_autocast_rounds_the_operands_and_keeps_float32_gradients(loss_device, dtype, recipe):
     inputs = [x.float() for x in head_inputs(40, 24, 129, loss_device, dtype)]
     target = labels_for((40,), 129, loss_device)

@@ -37,6 +37,7 @@ def test_the_presets():
 @pytest.mark.ragged
 @each_recipe
 @pytest.mark.parametrize("tokens", [0, 7, 300])
+@pytest.mark.sweep
 def test_each_product_quantizes_along_its_own_axis(device, recipe, tokens):
     x, weight, grad = (varied(*shape, device=device) for shape in ((tokens, 200), (136, 200), (tokens, 136)))
     with ql.fp8_recipe(recipe):

@@ -115,6 +115,7 @@ def test_trained_models(name):
     trained(name).check("cuda" if gpu else "cpu", kernels=gpu, modes=("bf16", "FP8 tile_wgrad"))
 
 
+@pytest.mark.sweep
 def test_a_nearly_constant_column_confident_tokens_and_a_long_tail(device, request):
     Case(*lifelike(256, 128, 640)).check(device, kernels=request.node.callspec.params["device"] != "cpu")
 

@@ -39,7 +39,7 @@ def on_a_clock(mesh, command):
 
     def seconds(call, repeats):
         call()
-        gathers, scatters = call.args[-2:]
+        gathers, scatters = call.args[-2:] if command == "tune" else [call.keywords.get("gathers", 1)] * 2
         return 1 + mesh.get_rank() * (abs(gathers - 4) + abs(scatters - 2))
 
     with mock.patch.object(race, "_seconds", seconds), mock.patch.object(chunks, "_ROUNDS", 1):

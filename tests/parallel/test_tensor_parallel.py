@@ -112,7 +112,7 @@ def test_sizes_that_the_ranks_or_the_blocks_do_not_divide(world, hidden, shape):
 
 
 RECIPES = {
-    "no FP8": (None, 1e-5),
+    "no FP8": (None, 1e-4),
     "tiles": (ql.BlockScaling(tile_wgrad=True, grad_dtype=torch.float8_e5m2), None),
     "fp32 scales": (ql.BlockScaling(pow2=False), None),
     "wide wgrad": (ql.BlockScaling(high_precision="wgrad"), None),

@@ -31,6 +31,7 @@ def check_both_ways(x, quantizer):
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES, ids=label)
 @pytest.mark.parametrize("quantizer", QUANTIZERS, ids=label)
+@pytest.mark.sweep
 def test_every_format(kernel_device, quantizer, dtype):
     check_both_ways(varied(300, 656, dtype, kernel_device, spread=3), quantizer)
 
@@ -65,6 +66,7 @@ def test_random_shapes_and_magnitudes(kernel_device, x, quantizer):
 @pytest.mark.ragged
 @pytest.mark.parametrize("quantizer", EACH_KIND, ids=label)
 @pytest.mark.parametrize("shape", [(0, 712), (7, 0), (1, 1), (1, 712), (7, 520), (5743, 136), (129, 128)], ids=str)
+@pytest.mark.sweep
 def test_ragged_shapes(kernel_device, shape, quantizer):
     check_both_ways(varied(*shape, torch.bfloat16, kernel_device), quantizer)
 
@@ -94,6 +96,7 @@ LAYOUTS = {
 @pytest.mark.ragged
 @pytest.mark.parametrize("quantizer", EACH_KIND, ids=label)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sweep
 def test_any_strides(kernel_device, layout, quantizer):
     check_both_ways(LAYOUTS[layout](varied(160, 400, torch.bfloat16, kernel_device)), quantizer)
 

@@ -106,6 +106,7 @@ def test_zero_tiny_and_huge_blocks(device, quantizer):
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=label)
 @pytest.mark.parametrize("quantizer", [ROWS, ql.BlockQuantizer(dtype=E5M2, pow2=False), WHOLE_ROWS, WHOLE], ids=label)
+@pytest.mark.sweep
 def test_only_the_block_with_inf_or_nan_gets_a_nan_scale(device, quantizer, dtype, bad):
     x = varied(160, 272, dtype, device, spread=2)
     clean = quantizer.quantize_with_transpose(x)

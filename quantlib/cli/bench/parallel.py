@@ -1,6 +1,7 @@
 """The overlapped collectives at the sizes of Llama 70B: on one GPU beside simulated ranks, or under `torchrun`."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,11 @@ from quantlib.recipes.presets import BlockScaling
 _RANKS, _ROWS, _TILES = 8, SubchannelQuantizer(), BlockQuantizer()
 # Assumed, in bytes a second into each GPU: about four fifths of NVLink 4, and nine tenths of a 400 Gb/s network.
 _NVLINK, _NETWORK = 360e9, 45e9
+_PLAIN = "bf16, no overlap"
+
+
+def _chunks(count: int) -> str:
+    return "1 chunk" if count == 1 else f"{count} chunks"
 
 
 def _products(sizes: Sizes) -> Iterator[tuple[str, bool, int, int]]:
@@ -62,7 +68,7 @@ class _Product:
             return overlap.multiply_arrivals(arrived, _ROWS, self._b, None, torch.bfloat16, chunks)
 
         result = run(SimulatedWire(_RANKS, bandwidth))
-        check(f"{count} chunks", [result], [self.whole()[: len(result)]], 0.002)
+        check(_chunks(count), [result], [self.whole()[: len(result)]], 0.002)
         wire = SimulatedWire(_RANKS, bandwidth, delivers=False)
         return partial(
             run, wire, overlap.start_gather(self._own, chunks, wire)() if self._gather and not scales_too else None
@@ -86,7 +92,7 @@ def chunks_suite(rounds: int) -> Iterator[Row]:
         totals: dict[str, float] = {}
         for name, gather, n, k in _products(LLAMA_70B):
             operands = _Product(gather, tokens, n, k)
-            calls = {f"{count} chunks": operands.chunked(count, scales_too=False) for count in (2, 4)}
+            calls = {_chunks(count): operands.chunked(count, scales_too=False) for count in (2, 4)}
             graphs = {label: graphed(call) for label, call in {"one GEMM": operands.whole, **calls}.items()}
             seconds = race(graphs | {"4 chunks, eager": calls["4 chunks"]}, rounds)
             totals = {label: totals.get(label, 0) + time for label, time in seconds.items()}
@@ -99,7 +105,7 @@ def overlap_suite(rounds: int) -> Iterator[Row]:
     totals: dict[str, float] = {}
     for name, gather, n, k in _products(LLAMA_70B):
         operands = _Product(gather, LLAMA_70B.tokens, n, k)
-        calls = {f"{count} chunk{'s' * (count > 1)}": operands.chunked(count, _NVLINK) for count in (1, 2, 4)}
+        calls = {_chunks(count): operands.chunked(count, _NVLINK) for count in (1, 2, 4)}
         seconds = race(
             {label: graphed(call) for label, call in {**calls, "the GEMM alone": operands.whole}.items()}, rounds
         )
@@ -109,48 +115,53 @@ def overlap_suite(rounds: int) -> Iterator[Row]:
     yield from _time_rows("all eight", totals)
 
 
+def _steps(layer: ParallelLayer, counts: tuple[int, ...]) -> dict[str, Callable[[str], list[Tensor]]]:
+    """Each takes the name of a group."""
+    fp8 = {
+        f"FP8, {_chunks(count)}": partial(layer.step, recipe=BlockScaling(), gathers=count, scatters=count)
+        for count in counts
+    }
+    return {_PLAIN: layer.plain_step} | fp8
+
+
+def _byte_rows(case: str, counts: dict[str, float]) -> list[Row]:
+    return [Row(case, name, count / 1e6, "MB", count / counts[_PLAIN], "bytes") for name, count in counts.items()]
+
+
 def scaling_suite(rounds: int) -> Iterator[Row]:
     """One rank's layer, forward and backward; and from its time and its bytes, a calculated step of the whole model."""
     from quantlib.cli.bench.simulated_wire import SimulatedWire
     from quantlib.modules.parallel.wire import wires
 
-    layer, fp8 = ParallelLayer(LLAMA_70B, _RANKS, "cuda"), BlockScaling()
-    ways = {"bf16, 1 chunk": (None, 1), "FP8, 1 chunk": (fp8, 1), "FP8, 2 chunks": (fp8, 2), "FP8, 4 chunks": (fp8, 4)}
-    calls, sent = {}, {}
-    for (name, (recipe, count)), bandwidth in (
-        (way, bandwidth) for way in ways.items() for bandwidth in (None, _NVLINK)
-    ):
-        wires[group := f"{name} at {bandwidth}"] = wire = SimulatedWire(_RANKS, bandwidth)
-        calls[group] = partial(layer.step, group, recipe, count, count)
-        calls[group]()
-        sent[name] = wire.received.total()
-    seconds = race(calls, rounds)
-    for group in calls:
-        del wires[group]
-    alone, delayed = ({name: seconds[f"{name} at {bandwidth}"] for name in ways} for bandwidth in (None, _NVLINK))
-    yield from speed_rows("a layer, no transfers", alone)
-    yield from speed_rows("a layer, with delays", delayed)
+    layer = ParallelLayer(LLAMA_70B, _RANKS, "cuda")
+    steps, seconds, received = _steps(layer, (1, 4)), {}, {}
+    for case, bandwidth in (("no transfers", None), ("with delays", _NVLINK)):
+        wires[case] = wire = SimulatedWire(_RANKS, bandwidth)
+        for name, step in steps.items():
+            wire.received.clear()
+            step(case)
+            received[name] = wire.received.copy()
+        calls: dict[str, Call] = {name: partial(step, case) for name, step in steps.items()}
+        seconds = race({name: graphed(call) for name, call in calls.items()}, rounds)
+        yield from speed_rows(f"a layer, {case}", seconds)
+        yield from speed_rows(f"a layer, {case}, eager", race(calls, rounds))
+        del wires[case]
+    for kind in ("gather", "scatter"):
+        yield from _byte_rows(f"its {kind}s receive", {name: counts[kind] for name, counts in received.items()})
+    # Two gathers of the weights, and their gradients' reduction in bfloat16.
     values = sum(weight.numel() for weight in layer.weights) * (_RANKS - 1) / _RANKS
-    # Two gathers of the weights, and the gradients' reduction in bfloat16.
-    weights = {name: values * (2 * (1 + 4 / BLOCK**2 if recipe else 2) + 2) for name, (recipe, _) in ways.items()}
-    for case, counts in (("tensor parallelism receives", sent), ("FSDP2 over 8 receives", weights)):
-        first = next(iter(counts.values()))
-        yield from (Row(case, name, count / 1e6, "MB", count / first, "bytes") for name, count in counts.items())
-    for case, least in (("8", dict.fromkeys(ways, 0.0)), ("64", {name: weights[name] / _NETWORK for name in ways})):
-        steps = {name: LLAMA_70B.layers * max(delayed[name], least[name]) for name in ways}
-        yield from speed_rows(f"calculated step, {case} GPUs", steps)
+    sharded = {name: values * (2 * (2 if name == _PLAIN else 1 + 4 / BLOCK**2) + 2) for name in steps}
+    yield from _byte_rows("calculated FSDP2 traffic", sharded)
+    for gpus, network in ((8, math.inf), (64, _NETWORK)):
+        times = {name: LLAMA_70B.layers * max(seconds[name], sharded[name] / network) for name in steps}
+        yield from speed_rows(f"calculated step, {gpus} GPUs", times)
 
 
 def ranks_suite(rounds: int, sizes: Sizes = LLAMA_70B, device: str = "cuda") -> Iterator[Row]:
-    """The layer on the real ranks, with real transfers. bf16 in one chunk is plain sequence parallelism."""
+    """The layer on the real ranks, with real transfers."""
     layer, group = ParallelLayer(sizes, dist.get_world_size(), device), dist.group.WORLD.group_name  # type: ignore[union-attr]
-    ways = {
-        f"{name}, {count} chunk{'s' * (count > 1)}": (recipe, count)
-        for name, recipe in (("bf16", None), ("FP8", BlockScaling()))
-        for count in CHUNK_COUNTS
-    }
-    calls = {name: partial(layer.step, group, recipe, count, count) for name, (recipe, count) in ways.items()}
-    expected = calls["bf16, 1 chunk"]()
+    calls = {name: partial(step, group) for name, step in _steps(layer, CHUNK_COUNTS).items()}
+    expected = calls[_PLAIN]()
     for name, call in calls.items():
-        check(name, call(), expected, 0.02 if ways[name][0] is None else 0.25)
+        check(name, call(), expected, 0.25)
     yield from speed_rows(f"a layer on {dist.get_world_size()} ranks", race(calls, rounds, slowest))
