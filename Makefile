@@ -2,23 +2,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
+LONG := long or (sweep and interpreted)
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test sweeps accuracy compile lint docs sanitize
+.PHONY: demo test test-long accuracy compile lint docs sanitize
 
 demo: $(VENV)/installed-base
 	$(RUN) -m quantlib demo $(ARGS)
 
 # Reusing freed memory spares the float64 references a minute of page faults.
-test sweeps: export MALLOC_MMAP_MAX_ = 0
-test sweeps: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+test test-long: export MALLOC_MMAP_MAX_ = 0
+test test-long: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 test: $(VENV)/installed-test
 	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal --ignore tests/test_offline_compile.py \
-		-m "not slow and not (sweep and interpreted)" $(ARGS)
+		-m "not slow and not ($(LONG))" $(ARGS)
 
-# The kernels on every format, option and cell of the support matrix, in Triton's interpreter.
-sweeps: $(VENV)/installed-test
-	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal -m "sweep and interpreted" $(ARGS)
+# The rest: every format, option and cell of the support matrix in Triton's interpreter, and the longest single tests.
+test-long: $(VENV)/installed-test
+	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal -m "$(LONG)" $(ARGS)
 
 # Downloads two small published models, and checks their loss and gradients in FP8.
 accuracy: $(VENV)/installed-test

@@ -30,6 +30,7 @@ def tokens(device, *shape):
     return torch.randn(*shape, 160, device=device, dtype=torch.bfloat16)
 
 
+@pytest.mark.long
 def test_fullgraph_with_changing_token_counts_and_recipes(real_device):
     model = exact_model(real_device)
     compiled = torch.compile(model, fullgraph=True)

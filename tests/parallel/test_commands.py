@@ -26,6 +26,7 @@ def torchrun(ranks, *arguments):
 
 
 @pytest.mark.parametrize(("device", "ranks", "tp"), [("cpu", 4, 2), pytest.param("cuda", 1, 1, marks=pytest.mark.gpu)])
+@pytest.mark.long
 def test_the_example_trains(device, ranks, tp):
     pytest.importorskip("transformers")
     output = torchrun(ranks, "docs/examples/torchrun_llama.py", "--tp", tp, "--steps", 4, "--device", device)
@@ -50,6 +51,7 @@ def on_a_clock(mesh, command):
         )
 
 
+@pytest.mark.long
 def test_every_rank_tunes_to_the_counts_that_are_fastest_for_the_slowest():
     assert World("gloo", 2).run(on_a_clock, "tune") == [{"gather": 4, "scatter": 2}] * 2
 

@@ -180,6 +180,7 @@ def compiled(mesh, model):
 
 
 @on_ranks(2, threaded=False)
+@pytest.mark.long
 def test_compiled_blocks(world):
     for eager, *others in world.run(compiled, Zoo(world.size)):
         assert_matches(others, eager, world.bound if world.device == "cpu" else 0.1)

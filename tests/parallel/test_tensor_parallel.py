@@ -208,6 +208,7 @@ def compiled(mesh, model, inputs):
 
 
 @on_ranks(2, threaded=False)
+@pytest.mark.long
 def test_a_checkpointed_block_compiles_as_one_graph(world):
     model, inputs = Block(128, 256), torch.randn(1, 2, 64, 128)
     single = copy.deepcopy(model).to(world.device)

@@ -121,7 +121,7 @@ def _steps(layer: ParallelLayer, counts: tuple[int, ...]) -> dict[str, Callable[
         f"FP8, {_chunks(count)}": partial(layer.step, recipe=BlockScaling(), gathers=count, scatters=count)
         for count in counts
     }
-    return {_PLAIN: layer.plain_step} | fp8
+    return {_PLAIN: layer.plain_step, **fp8}
 
 
 def _byte_rows(case: str, counts: dict[str, float]) -> list[Row]:
