@@ -135,12 +135,16 @@ def head_under(
     class_weight: Tensor | None,
     settings: Settings,
     factor: Tensor | None = None,
+    owner: nn.Module | None = None,
 ) -> Tensor:
-    """`factor` is a float32 scalar for a reduced loss. Given here, it costs backward no pass over the gradients."""
+    """`factor` is a float32 scalar for a reduced loss. Given here, it costs backward no pass over the gradients.
+
+    `owner` is the layer that holds the weight.
+    """
     caller, (options, reduction, shift, workspace_bytes) = "linear_cross_entropy", settings
     sharing = None
     if is_dtensor(weight) or is_dtensor(hidden):
-        tensors, sharing = _sharded().local_head(hidden, weight, bias, target, class_weight)
+        tensors, sharing = _sharded().local_head(hidden, weight, bias, target, class_weight, owner)
         hidden, weight, bias, target, class_weight = tensors
     dtype = checked_dtype(caller, hidden, weight, bias)
     labels = checked_labels(caller, target, "hidden", hidden)
@@ -254,7 +258,9 @@ class LinearCrossEntropy(nn.Module):
 
     def forward(self, hidden: Tensor, target: Tensor) -> Tensor:
         recipe = active_recipe(self.recipe, self)
-        return head_under(recipe, hidden, self.weight, self.bias, target, self.class_weight, self._settings())
+        return head_under(
+            recipe, hidden, self.weight, self.bias, target, self.class_weight, self._settings(), None, self
+        )
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, num_classes={self.num_classes}, bias={self.bias is not None}"

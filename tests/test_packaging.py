@@ -59,6 +59,7 @@ def test_a_wheel_from_an_sdist_of_an_archive_without_links_is_complete(source, t
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+@pytest.mark.long
 def test_install_from_a_git_url(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import quantlib as ql
@@ -22,9 +21,7 @@ VOCABULARY, LENGTH = 257, 64
 def parallelize(model: LlamaForCausalLM, mesh: DeviceMesh) -> None:
     """Between the layers, each rank holds its part of the sequence as a DTensor, which has the whole one's shape."""
     plan = {
-        "model.embed_tokens": RowwiseParallel(
-            input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False
-        ),
+        "model.embed_tokens": ql.VocabParallel(sequence_dim=1),
         "model.layers.*.*layernorm": SequenceParallel(),
         "model.layers.*.self_attn": ql.AllGatherGemm("q_proj", "k_proj", "v_proj"),
         "model.layers.*.self_attn.o_proj": ql.GemmReduceScatter(use_local_output=False),

@@ -68,6 +68,15 @@ def _obstacle(model: Any, head: Any) -> str | None:
         return f"its head is a {kind}, not a plain nn.Linear, so it may hold an adapter or be sharded"
     if has_hooks(head) or hasattr(head, "_hf_hook"):
         return "its head has hooks or a replaced forward, which would not run"
+    if (
+        hasattr(head, "shards_classes")
+        and model.config.tie_word_embeddings
+        and head.weight is not model.get_input_embeddings().weight
+    ):
+        raise UnsupportedError(
+            "parallelize_module has untied this model's head from its embedding. Give both quantlib.VocabParallel(), "
+            "or call model.tie_weights() after it."
+        )
     # The property may log, which a compiler cannot trace.
     loss = getattr(model, "_loss_function", ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function
     return None if loss is ForCausalLMLoss else "its loss_function is not the stock causal one"
@@ -96,7 +105,7 @@ def _loss(
     reduction = "mean" if factor is None else "sum"
     settings = checked_settings("head", ignore_index, reduction, softcap=logits.softcap(), shift=shift_labels is None)
     recipe = active_recipe(model.head_recipe, model)
-    return head_under(recipe, hidden, head.weight, head.bias, target, None, settings, factor)
+    return head_under(recipe, hidden, head.weight, head.bias, target, None, settings, factor, head)
 
 
 def _fused_forward(stock: Any, head_name: str) -> Callable[..., Any]:

@@ -100,8 +100,9 @@ class Shardable(nn.Module):
             vars(shard).update(zip(_CALLBACKS, (extension.before, extension.after), strict=True))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        gathered = name in self.fp8_gathers  # Setting `__class__` may take this attribute away.
         super().__setattr__(name, value)
-        if name in self.fp8_gathers:
+        if gathered:
             self.prepare_shard(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

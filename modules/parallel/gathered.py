@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
+from quantlib.formats import BLOCK, E4M3
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.quantize.repack import repack
 from quantlib.tensor import QuantizedTensor
@@ -52,18 +53,30 @@ class GatheredWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        weight = args[0]
+        weight, kwargs = args[0], kwargs or {}
         if isinstance(weight, GatheredWeight):
             parts, rest = (weight.stored, weight.scale), (weight.scheme, weight.dtype)
             if func in _TRANSPOSES and all(axis % weight.ndim >= weight.ndim - 2 for axis in args[1:]):
                 return GatheredWeight(func(parts[0], *args[1:]), func(parts[1], *args[1:]), *rest)
             if func in _ALIASES or (func in _RESHAPES and tuple(args[1]) == tuple(weight.shape)):
                 return GatheredWeight(func(parts[0], *args[1:]), parts[1].detach(), *rest)
+            # Hooks that offload saved tensors move or copy them.
+            if func is _aten.clone.default or (
+                func is _aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype)
+            ):
+                device = kwargs.get("device") or weight.device
+                return GatheredWeight(parts[0].to(device, copy=True), parts[1].to(device, copy=True), *rest)
+        elif func is _aten.copy_.default and weight.is_pinned():
+            return weight.copy_(args[1].dequantized(), *args[2:])
         raise UnsupportedError(
             f"This weight was gathered in FP8 (fp8_all_gather=True), so only its layer's FP8 products can read it, and "
             f"{func} cannot. Run the model inside fp8_recipe(), or bind a recipe in convert. For a model that also "
             "runs in high precision, or that reads the weight itself, leave fp8_all_gather off."
         )
+
+    def dequantized(self) -> Tensor:
+        scale = self.scale.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)
+        return (self.stored.view(E4M3).float() * scale[..., : self.shape[-2], : self.shape[-1]]).to(self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GatheredWeight(shape={tuple(self.shape)}, dtype={self.dtype}, gathered as {self.scheme})"

@@ -50,7 +50,9 @@ def _note(weight: Any, layer: nn.Module) -> str:
     if not may_be_sharded():
         return f"{_FP8} with {rule}, and else in 16 bits or more"
     ranks = torch.distributed.get_world_size()
-    return _FP8 if tiles % ranks == 0 else f"{_WIDE} on {ranks} ranks: tiles would straddle them; FP8 needs {rule}"
+    if tiles % ranks == 0:
+        return _FP8
+    return f"{_WIDE} if its rows are sharded over all {ranks} ranks, which tiles would straddle; FP8 needs {rule}"
 
 
 def _has_run(model: nn.Module) -> bool:

@@ -19,6 +19,32 @@ def pieces(widths: Sequence[int]) -> list[int]:
     return [size for width in widths for size in (width, -width % BLOCK)][:-1]
 
 
+class _Apart(torch.autograd.Function):
+    """Copying all the pieces in one kernel is several times faster than `contiguous` on each."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+        parts = [y.new_empty(len(y), size) for size in sizes]
+        torch.split_with_sizes_copy(y, sizes, 1, out=parts)
+        return tuple(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return torch.cat(grads, 1), None
+
+
+def apart(y: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    """Each weight's columns of a joined product, as contiguous as a Linear's output."""
+    if len(widths) == 1:
+        return [y]
+    if torch.compiler.is_compiling() or y.numel() == 0:
+        return [part.clone(memory_format=torch.contiguous_format) for part in y.split(pieces(widths), 1)[::2]]
+    sizes = pieces(widths)
+    kept = [index for index, size in enumerate(sizes) if size or index % 2 == 0]
+    parts = _Apart.apply(y, [sizes[index] for index in kept])
+    return [part for part, index in zip(parts, kept, strict=True) if index % 2 == 0]
+
+
 def join_rows(parts: Sequence[Tensor]) -> Tensor:
     padded = [_padded(part, round_up(part.shape[0], BLOCK)) for part in parts[:-1]]
     return torch.cat([*padded, parts[-1]]) if padded else parts[0]

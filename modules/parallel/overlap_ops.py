@@ -38,6 +38,9 @@ def name_of(form: Form) -> str:
 
 _FORMS: dict[str, Form] = {name_of(form): form for form in (None, *WIDE_DTYPES, *_QUANTIZERS)}
 
+# The tables that CUDA graphs read, which must outlive their place in the cache.
+_captured: dict[int, Chunks] = {}
+
 
 class Job(NamedTuple):
     """An op's arguments. `forms` names those of `x`, the weight and `x.T`, and then that of `other`, if it is given."""
@@ -68,7 +71,10 @@ class Job(NamedTuple):
         return joined(self.weights, self.scales, self.form(1), self.transposed)
 
     def cut(self, own_rows: int) -> Chunks:
-        return chunks_of(self.outer, own_rows // self.outer, self.ranks, self.chunks, self.x.device)
+        chunks = chunks_of(self.outer, own_rows // self.outer, self.ranks, self.chunks, self.x.device)
+        if self.x.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured[id(chunks)] = chunks
+        return chunks
 
 
 _SCHEMA = (

@@ -15,7 +15,7 @@ from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.grouped_products import Products
 from quantlib.modules.integrations.attention import forward_obstacle
 from quantlib.modules.linear import Linear, checked_dtype
-from quantlib.modules.parallel.joined import join_rows, pieces
+from quantlib.modules.parallel.joined import apart, join_rows
 from quantlib.modules.parallel.local import check_styleable, distribute, local, spans, summed, whole
 from quantlib.modules.parallel.overlap_functions import Call, GatherProduct, ScatterProduct
 from quantlib.modules.parallel.styled import StyledForward
@@ -82,14 +82,14 @@ def _gather_products(settings: _Settings, layers: Sequence[Any], x: Tensor) -> l
     if any(layer.bias is not None for layer in layers):
         pairs = zip(layers, weights, strict=True)
         bias = join_rows([rows.new_zeros(w.shape[0]) if m.bias is None else m.bias.to_local() for m, w in pairs])
-    y = GatherProduct.apply(rows, bias, call, *weights)
-    y = y.view(*x.shape[:axis], settings.ranks * x.shape[axis], *x.shape[axis + 1 : -1], y.shape[1])
-    y = y if y.shape[axis] == tokens else y.narrow(axis, 0, tokens)
-    outputs = [y] if len(layers) == 1 else list(y.split(pieces([weight.shape[0] for weight in weights]), -1)[::2])
-    if settings.use_local_output:
-        return outputs
-    shapes = ((*y.shape[:-1], layer.weight.shape[0]) for layer in layers)
-    return [whole(part, settings.mesh, [Shard(y.ndim - 1)], shape) for part, shape in zip(outputs, shapes, strict=True)]
+    before, after, outputs = x.shape[:axis], x.shape[axis + 1 : -1], []
+    parts = apart(GatherProduct.apply(rows, bias, call, *weights), [weight.shape[0] for weight in weights])
+    for layer, part in zip(layers, parts, strict=True):
+        y = part.view(*before, settings.ranks * x.shape[axis], *after, part.shape[1])
+        y = y if y.shape[axis] == tokens else y.narrow(axis, 0, tokens).contiguous()
+        shape = *y.shape[:-1], layer.weight.shape[0]
+        outputs.append(y if settings.use_local_output else whole(y, settings.mesh, [Shard(y.ndim - 1)], shape))
+    return outputs
 
 
 class _Gathering(StyledForward):
@@ -140,7 +140,8 @@ class _Sharing(_Gathering):
             if not isinstance(layer, nn.Linear) or has_hooks(layer):
                 raise UnsupportedError(
                     f"AllGatherGemm: {name} has been wrapped or given hooks, which a shared gather would pass over. "
-                    "Wrap or shard its parent instead, or give it a style of its own."
+                    "Hook or shard its parent instead, or give it a style of its own. Adapters and numerics_report "
+                    "need a model without this style."
                 )
         shared = _SharedGather(self.settings, layers)
         replaced = {name: _SharingLayer(layers[index], shared, index) for index, name in enumerate(self.names)}

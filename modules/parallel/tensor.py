@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from quantlib.errors import UnsupportedError
 from quantlib.modules.parallel.local import local, summed, whole
+from quantlib.modules.parallel.wire import Wire
 
 
 class _Axis(NamedTuple):
@@ -56,9 +58,17 @@ def _check(x: Any, weight: Any, bias: Any) -> None:
 
 
 def _is_guessed(x: Any, weight: Any) -> bool:
-    """`RowwiseParallel` takes a local input's width times the ranks for the whole, which uneven shards do not give."""
-    matching = x.placements[-1].is_shard() and x.placements[-1].dim % x.ndim == x.ndim - 1
-    return matching and weight.placements == (Shard(1),) and x._local_tensor.shape[-1] == weight._local_tensor.shape[1]
+    """`RowwiseParallel` takes a local input's width times the ranks for the whole, which uneven shards do not give.
+
+    No global shape tells that from a wrong input, so here alone the ranks ask each other.
+    """
+    mesh = weight.device_mesh
+    if weight.placements != (Shard(1),) or weight.shape[1] % mesh.size() == 0 or x.shape[-1] % mesh.size():
+        return False
+    fits = x._local_tensor.shape[-1] == weight._local_tensor.shape[1]
+    if torch.compiler.is_compiling():
+        return fits
+    return not Wire(mesh.get_group().group_name).total(torch.tensor([int(not fits)], device=x.device)).item()
 
 
 def sharded_linear(product: Callable[..., Tensor], x: Any, weight: Any, bias: Any) -> Tensor:

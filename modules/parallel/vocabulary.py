@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import ParallelStyle
+from torch.distributed.tensor.parallel import ParallelStyle, RowwiseParallel, parallelize_module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from quantlib.errors import UnsupportedError
 from quantlib.library import define_op
@@ -16,6 +17,9 @@ from quantlib.modules.parallel.styled import StyledForward
 from quantlib.modules.parallel.wire import Wire
 from quantlib.ops.cross_entropy.objective import Share
 from quantlib.ops.head import op
+
+# What each weight has become, for as long as another layer holds it.
+_sharded_weights = WeakIdKeyDictionary()
 
 
 def _check_classes(caller: str, classes: int, ranks: int) -> None:
@@ -41,7 +45,7 @@ def _everywhere(value: Any) -> Any:
 
 
 def local_head(
-    hidden: Any, weight: Any, bias: Any, target: Any, class_weight: Any
+    hidden: Any, weight: Any, bias: Any, target: Any, class_weight: Any, owner: nn.Module | None
 ) -> tuple[tuple[Any, ...], tuple[str, int]]:
     """The head's tensors as this rank needs them; and the group that shares the classes, with their number."""
     caller = "linear_cross_entropy"
@@ -50,6 +54,12 @@ def local_head(
         raise UnsupportedError(
             f"{caller}: with DTensors the weight must be sharded by class, but it {found}. Give the head "
             "quantlib.VocabParallel(), or pass local tensors."
+        )
+    if not isinstance(hidden, DTensor) and not hasattr(owner, "shards_classes"):
+        raise UnsupportedError(
+            f"{caller}: the weight is a DTensor and hidden is not, so the ranks may hold different tokens. With "
+            "fully_shard, compute the loss inside the forward of the module that gathers this weight. For a vocabulary "
+            "that is sharded over ranks with the same tokens, use quantlib.VocabParallel(), or pass a DTensor."
         )
     mesh = weight.device_mesh
     if bias is not None and not (isinstance(bias, DTensor) and bias.placements == weight.placements):
@@ -67,29 +77,48 @@ def local_head(
 class _Logits(StyledForward):
     def __call__(self, input: Any) -> Tensor:
         mesh = self.module.weight.device_mesh
-        hidden = input if isinstance(input, DTensor) else whole(input, mesh, [Replicate()], input.shape)
-        hidden = hidden.redistribute(placements=[Replicate()])
+        hidden = whole(_everywhere(input), mesh, [Replicate()], input.shape)
         return type(self.module).forward(self.module, hidden).full_tensor()
 
 
 class VocabParallel(ParallelStyle):
-    """Shards a `LinearCrossEntropy` by class, or the head of a language model that is converted with `fuse="head"`.
+    """Shards the vocabulary of a `LinearCrossEntropy`, of a model's head under `fuse="head"`, or of an embedding.
 
-    The ranks exchange three numbers for each token, and never logits. All of them take the same hidden states and
-    labels, as plain tensors or as DTensors of any placement, and all get the loss as a plain tensor. Where a language
-    model returns logits, as in generation, every rank gets all of them.
+    For the loss, the ranks exchange three numbers for each token, and never logits. All of them take the same hidden
+    states and labels, as plain tensors or as DTensors of any placement, and all get the loss as a plain tensor. Where a
+    language model returns logits, as in generation, every rank gets all of them. Tied layers that both get this style
+    stay tied.
+
+    Args:
+        sequence_dim: If given, an embedding returns a DTensor that is sharded along this axis.
     """
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        if not isinstance(module, LinearCrossEntropy) and type(module) not in (nn.Linear, Linear):
+    def __init__(self, *, sequence_dim: int | None = None) -> None:
+        if sequence_dim is not None and type(sequence_dim) is not int:
+            raise TypeError(f"VocabParallel: sequence_dim is {sequence_dim!r}. Pass the number of an axis, or None.")
+        self.sequence_dim = sequence_dim
+
+    def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, (LinearCrossEntropy, nn.Embedding)) and type(module) not in (nn.Linear, Linear):
             raise TypeError(
-                f"VocabParallel: the module is a {type(module).__name__}. Give it to a quantlib.LinearCrossEntropy or "
-                "to a language model's nn.Linear head; an embedding takes PyTorch's RowwiseParallel."
+                f"VocabParallel: the module is a {type(module).__name__}. Give it to a quantlib.LinearCrossEntropy, "
+                "to a language model's nn.Linear head, or to an nn.Embedding."
             )
         check_styleable("VocabParallel", module, device_mesh)
-        _check_classes("VocabParallel", len(module.weight), device_mesh.size())  # type: ignore[arg-type]
-        for name in ("weight", "bias"):
-            distribute(module, name, device_mesh, Shard(0), self.src_data_rank)
+        _check_classes("VocabParallel", len(whole_weight := module.weight), device_mesh.size())
+        if isinstance(module, nn.Embedding):
+            layout = Replicate() if self.sequence_dim is None else Shard(self.sequence_dim)
+            stock = RowwiseParallel(
+                input_layouts=Replicate(), output_layouts=layout, use_local_output=layout.is_replicate()
+            )
+            parallelize_module(module, device_mesh, stock, src_data_rank=self.src_data_rank)
+        else:
+            for name in ("weight", "bias"):
+                distribute(module, name, device_mesh, Shard(0), self.src_data_rank)
+            module.shards_classes = True
+        module.weight = _sharded_weights.setdefault(whole_weight, module.weight).requires_grad_(
+            whole_weight.requires_grad
+        )
         if isinstance(module, nn.Linear):
             module.forward = _Logits(module)  # type: ignore[method-assign]
         return module

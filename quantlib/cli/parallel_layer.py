@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantlib.cli.arguments import UsageError
 from quantlib.modules.grouped_products import Products
-from quantlib.modules.parallel.joined import pieces
+from quantlib.modules.parallel.joined import apart
 from quantlib.recipes.recipe import Recipe
 
 CHUNK_COUNTS = 1, 2, 4, 8
@@ -79,7 +79,7 @@ class ParallelLayer:
         call = Call(recipe or Products(), torch.bfloat16, True, 1, gathers, scatters, self._ranks, group)
 
         def gathered(x: Tensor, weights: list[Tensor]) -> Any:
-            return GatherProduct.apply(x, None, call, *weights).split(pieces([len(w) for w in weights]), 1)[::2]
+            return apart(GatherProduct.apply(x, None, call, *weights), [len(weight) for weight in weights])
 
         return self._step(gathered, lambda x, weight: ScatterProduct.apply(x, weight, call))
 

@@ -10,7 +10,7 @@ from quantlib.formats import BLOCK, TILE
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.epilogues import Fusion
 from quantlib.matmul.outputs import Outputs
-from quantlib.matmul.problem import Extent, Grouping, Problem, common_refusal
+from quantlib.matmul.problem import Extent, Grouping, Problem, Spacing, common_refusal
 from quantlib.quantize.groups import TILE_START
 from quantlib.target import Target, gluon_refusal
 from quantlib.tensor import QuantizedTensor, ceil_div, kernel_scales, next_power_of_2
@@ -139,3 +139,25 @@ def grouped_launcher(
 ) -> Callable[[Tensor], None]:
     descriptors = *_operands(a, a._scale, b, b._scale), _boxes(out, problem.n, _TILE_N // 2)
     return functools.partial(_grouped_launch(problem, target), a._scale, b._scale, out, bias, descriptors=descriptors)
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _spaced_launch(problem: Problem, spacing: Spacing, boxed: bool, target: Target) -> Launch:
+    """`boxed` is only part of the cache's key."""
+    from quantlib.matmul.hopper_kernel import spaced_kernel
+
+    (_, n, k), m, config = problem[:3], spacing.runs * spacing.length, config_for("gemm_grouped", target)
+    sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, config.group, *spacing[1:]
+    return Launch(spaced_kernel, min(m // _TILE_M * ceil_div(n, _TILE_N), target.sms), sizes, config)
+
+
+def spaced_launcher(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
+) -> Callable[[Spacing], None]:
+    """For a grouped problem of one matrix, with 1x128 by 128x128 scales."""
+    descriptors = *_operands(a, a._scale, b, b._scale)[:3], _boxes(out, problem.n, _TILE_N // 2)
+
+    def launch(spacing: Spacing) -> None:
+        _spaced_launch(problem, spacing, descriptors[-1] is None, target)(b._scale, out, bias, descriptors=descriptors)
+
+    return launch

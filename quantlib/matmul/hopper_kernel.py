@@ -363,3 +363,40 @@ def grouped_kernel(
         "",
         False,
     )
+
+
+_SPACING = ["length", "source", "source_pitch", "destination", "destination_pitch"]
+
+
+@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", *_SPACING])
+def spaced_kernel(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    row_scales: tma.tensor_descriptor,
+    out_boxes: tma.tensor_descriptor,
+    b_scales: gl.tensor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    steps: gl.tensor,
+    a_stride: gl.tensor,
+    b_stride: gl.tensor,
+    group: gl.tensor,
+    length: gl.tensor,
+    source: gl.tensor,
+    source_pitch: gl.tensor,
+    destination: gl.tensor,
+    destination_pitch: gl.tensor,
+) -> None:
+    """`m` rows in runs of whole tiles. Reading their places from a table would stall each tile's first step."""
+    _work(
+        (a, b, row_scales, None, None),
+        (None, None, b_scales),
+        (out, bias, None, None),
+        (out_boxes, None),
+        (m, n, steps, a_stride, b_stride, group),
+        (None, None, (length, source, source_pitch, destination, destination_pitch)),
+        "",
+        False,
+    )

@@ -1,7 +1,8 @@
 """Which tiles the "hopper" kernel computes, and where each one's operands and result lie.
 
 `split` is (count, table, pitch). A single product has none of them, and a batch has only the count of its matrices.
-Grouped rows have the plan's `tiles` and a pitch. Grouped terms have a count and the plan's `groups`.
+Grouped rows have the plan's `tiles` and a pitch. Grouped terms have a count and the plan's `groups`. Evenly spaced
+runs of rows have only a `Spacing`, in the pitch's place.
 """
 
 from triton.experimental import gluon
@@ -41,8 +42,13 @@ def locate(tile: gl.tensor, sizes: gl.tuple, split: gl.tuple) -> gl.tuple:
     count, table, pitch = split
     if count is None:
         row, column = _corner(tile, sizes)
-        if table is None:
+        if table is None and pitch is None:
             place = (row, column, 0, 0, steps), (row, column, 0, m, 0)
+        elif table is None:
+            length, source, source_pitch, destination, destination_pitch = pitch
+            run, within = row // length, row % length
+            out_row = destination + run * destination_pitch + within
+            place = (source + run * source_pitch + within, column, 0, 0, steps), (out_row, column, 0, out_row + 256, 0)
         else:
             group, a_row, out_row, begin, end = row_tile(table, row // 256)
             reads = (

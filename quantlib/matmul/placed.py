@@ -5,16 +5,17 @@ It is the grouped GEMM with one matrix for every group, so reordering rows costs
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK
+from quantlib.matmul import hopper
 from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
 from quantlib.matmul.epilogues import NO_FUSION, Fusion
 from quantlib.matmul.op import launches
-from quantlib.matmul.problem import Grouping, describe
+from quantlib.matmul.problem import Grouping, Spacing, describe
 from quantlib.quantize.groups import TABLE_WIDTH, TILE_ROWS, TILE_START
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor, ceil_div, round_up
@@ -22,7 +23,8 @@ from quantlib.tensor import QuantizedTensor, ceil_div, round_up
 # Below this share of useful rows in its tiles, a dense product and a copy are faster.
 _LEAST_FILL = 0.85
 # A persistent kernel's blocks hold their SMs to the end. Twice as many, of half the work, let a collective in halfway.
-_BLOCKS_PER_SM = 2
+# With a shorter K, starting them costs more than that gains.
+_LONG_TILES_K = 2048
 
 
 class Run(NamedTuple):
@@ -36,11 +38,21 @@ class Placement(NamedTuple):
 
     runs: Sequence[Run]
     tiles: Tensor
+    spacing: Spacing | None
 
 
 def suits(runs: Sequence[Run]) -> bool:
     room = sum(round_up(run.length, TILE_ROWS) for run in runs)
     return all(run.source % TILE_START == 0 for run in runs) and 0 < _LEAST_FILL * room <= sum(run[2] for run in runs)
+
+
+def _spacing(runs: Sequence[Run]) -> Spacing | None:
+    (source, destination, length), second = runs[0], runs[min(1, len(runs) - 1)]
+    pitches = second.source - source, second.destination - destination
+    even = [Run(source + index * pitches[0], destination + index * pitches[1], length) for index in range(len(runs))]
+    if length % TILE_ROWS or list(runs) != even:
+        return None
+    return Spacing(len(runs), length, source, pitches[0], destination, pitches[1])
 
 
 def placement(runs: Sequence[Run], device: torch.device) -> Placement:
@@ -51,11 +63,16 @@ def placement(runs: Sequence[Run], device: torch.device) -> Placement:
         for tile in range(ceil_div(length, TILE_ROWS))
     ]
     rows = [row + [0] * (TABLE_WIDTH - len(row)) for row in ([len(tiles)], *tiles)]
-    return Placement(runs, torch.tensor(rows, dtype=torch.int32, device=device))
+    return Placement(runs, torch.tensor(rows, dtype=torch.int32, device=device), _spacing(runs))
 
 
 def placed_products(
-    a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, placements: Sequence[Placement], out: Tensor
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None,
+    placements: Sequence[Placement],
+    out: Tensor,
+    requested: str | None = None,
 ) -> Callable[[int], None]:
     """A function that launches the product for one of the `placements`, and leaves other rows of `out` as they are.
 
@@ -65,23 +82,23 @@ def placed_products(
     (m, n), target, counts = out.shape, target_of(a.device), [len(where.tiles) - 1 for where in placements]
     grouping = Grouping(1, round_up(n, BLOCK), sum(counts), (a._scale.shape[1], b._scale.shape[1]))
     problem = describe(a, b, NO_FUSION if bias is None else Fusion("Bias", bias=bias), out.dtype)
-    backend = choose(problem._replace(m=m, grouping=grouping), target, None)
-    if backend == "reference":
-        run = functools.partial(_reference, a, b, bias, out)
-    else:
-        problem = problem._replace(m=m, grouping=grouping._replace(tiles=max(counts)))
-        target = target._replace(sms=_BLOCKS_PER_SM * target.sms)
-        run = functools.partial(_launch, GROUPED_BACKENDS[backend].grouped_launcher(problem, a, b, bias, out, target))
+    backend = choose(problem._replace(m=m, grouping=grouping), target, requested)
+    problem = problem._replace(m=m, grouping=grouping._replace(tiles=max(counts)))
+    if problem.k >= _LONG_TILES_K:
+        target = target._replace(sms=2 * target.sms)
+    run: Any = functools.partial(_reference, a, b, bias, out)
+    places: Sequence[Any] = placements
+    if backend == "hopper" and all(where.spacing for where in placements):
+        run, places = hopper.spaced_launcher(problem, a, b, bias, out, target), [w.spacing for w in placements]
+    elif backend != "reference":
+        launcher = GROUPED_BACKENDS[backend].grouped_launcher
+        run, places = launcher(problem, a, b, bias, out, target), [where.tiles for where in placements]
 
     def multiply(index: int) -> None:
         launches[backend] += 1
-        run(placements[index])
+        run(places[index])
 
     return multiply
-
-
-def _launch(launcher: Callable[[Tensor], None], where: Placement) -> None:
-    launcher(where.tiles)
 
 
 def _reference(a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, where: Placement) -> None:

@@ -22,6 +22,17 @@ class Grouping(NamedTuple):
     scale_strides: tuple[int, int]
 
 
+class Spacing(NamedTuple):
+    """Runs of rows, each a multiple of 256 long, that start at even distances in `a` and in the result."""
+
+    runs: int
+    length: int
+    source: int
+    source_pitch: int
+    destination: int
+    destination_pitch: int
+
+
 class Problem(NamedTuple):
     """(m, k) by (n, k) gives (m, n). In a batch, each operand and the result has its matrices one below the other."""
 

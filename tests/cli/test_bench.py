@@ -81,7 +81,7 @@ def test_bad_input(monkeypatch, capsys, arguments, message):
 
 def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama", "lora", "experts"}
+    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama", "lora", "experts", "ranks"}
     assert "pip install transformers" in capsys.readouterr().err
     with pytest.raises(bench.UsageError, match="needs transformers"):
         bench._runnable(["mlp", "llama"])

@@ -26,6 +26,22 @@ def test_each_run_lands_in_its_place_and_nothing_else_is_written(device, biased)
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize(("n", "k"), [(264, 136), (131, 2064)])
+def test_evenly_spaced_runs(real_device, n, k):
+    a, b = small_integers(1800, k, SUBCHANNEL, device=real_device), small_integers(n, k, TILE, device=real_device)
+    out, bias = torch.zeros(2100, n, device=real_device).bfloat16(), torch.arange(n, device=real_device).bfloat16()
+    chunks = [[Run(4, 7, 512), Run(900, 1031, 512)], [Run(1500, 600, 256)]]
+    placements = [placement(runs, real_device) for runs in chunks]
+    assert all(where.spacing for where in placements)
+    multiply, expected = placed_products(a, b, bias, placements, out), out.clone()
+    for index, runs in enumerate(chunks):
+        multiply(index)
+        for source, first, length in runs:
+            expected[first : first + length] = a.dequantize()[source : source + length] @ b.dequantize().t() + bias
+    assert torch.equal(out, expected)
+
+
 @given(st.integers(1, 3), st.sampled_from([1, 7, 192, 256, 500, 1024]), st.integers(1, 4), st.integers(1, 5))
 def test_the_chunks_tables_all_describe_one_order(outer, length, ranks, count):
     chunks = chunks_of(outer, length, ranks, count, torch.device("cpu"))

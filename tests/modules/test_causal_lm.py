@@ -139,6 +139,7 @@ def test_revert_after_accelerate_has_wrapped_the_forward():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.long
 def test_the_model_compiles_as_one_graph(plain_device, kind):
     torch.compiler.reset()
     model = stock_and_fused(kind, plain_device, use_cache=False, **MODELS[kind])[1]

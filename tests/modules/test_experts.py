@@ -236,6 +236,7 @@ def test_no_weight_is_quantized_with_an_adapter_added_to_it():
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.long
 def test_compiled_under_autocast_with_changing_tokens(plain_device, kind):
     torch.compiler.reset()
     layer = layer_of(kind, plain_device)

@@ -256,6 +256,7 @@ def test_checkpointing_and_autocast_after_freezing_in_inference_mode(plain_devic
 
 
 @pytest.mark.parametrize("width", [256, 200])
+@pytest.mark.long
 def test_compiled_it_equals_eager_and_saves_no_second_weight(plain_device, width):
     torch.compiler.reset()
     layer, saved = nn.Linear(width, 384, bias=False, device=plain_device), []

@@ -56,6 +56,7 @@ def test_every_rank_tunes_to_the_counts_that_are_fastest_for_the_slowest():
     assert World("gloo", 2).run(on_a_clock, "tune") == [{"gather": 4, "scatter": 2}] * 2
 
 
+@pytest.mark.long
 def test_the_benchmark_races_each_count_on_the_real_ranks():
     first, second = World("gloo", 2).run(on_a_clock, "bench")
     assert first == second

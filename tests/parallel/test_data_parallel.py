@@ -1,5 +1,6 @@
 """DDP and FSDP2, with and without FP8 on the wire."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -374,3 +375,30 @@ def test_a_model_that_starts_on_the_meta_device_is_still_gathered_in_fp8(assign)
     record, kinds = World("gloo", 2).run(loaded, model, assign)[0]
     assert kinds == {GatheredWeight}
     assert_matches([record], train(single, backward_on(single, range(2), "cpu"), 2), 1e-3)
+
+
+def offloaded(mesh, model):
+    copying = functools.partial(
+        torch.autograd.graph.saved_tensors_hooks, lambda t: t.to("cpu", copy=True), lambda t: t.to(mesh.device_type)
+    )
+    pinning = functools.partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
+    records = []
+    for hooks in (contextlib.nullcontext, copying, *[pinning] * (mesh.device_type == "cuda")):
+        own = sharded(converted(own_copy(model, mesh), True), mesh)
+        with hooks():
+            records.append(train_rank(own, mesh, steps=1))
+    return records
+
+
+@on_ranks(2)
+def test_hooks_that_offload_saved_tensors(world):
+    plain, *others = world.run(offloaded, Zoo(world.size, ["attention", "mlp", "grouped"]))[0]
+    assert_matches(others, plain, world.bound)
+
+
+def test_revert_forgets_the_gathers():
+    model = nn.Sequential(nn.Linear(32, 512))
+    before = set(vars(model[0]))
+    ql.convert(model, fp8_all_gather=True)
+    ql.revert(model)
+    assert (type(model[0]), set(vars(model[0]))) == (nn.Linear, before)

@@ -136,16 +136,19 @@ def test_tokens_and_their_results_gradients_travel_as_fp8():
     assert fp8 - wide / 2 <= 0.52 * wide / 2  # Results and the tokens' gradients come back wide.
 
 
-def train_model(mesh, model, size, device, experts_apart=False):
+def train_model(mesh, model, size, device, layout="sharded"):
     model, ranks = copy.deepcopy(model).to(device), range(size) if mesh is None else [mesh.get_rank()]
     if mesh is not None:
-        if experts_apart:
+        ignored = set()
+        for layer in model.model.layers if layout == "one copy of each expert" else ():
+            ignored |= set(parallelize_module(layer.mlp.experts, mesh, ql.ExpertParallel()).parameters())
+        if layout == "copies of the experts":
             grid = init_device_mesh(device, (max(size // 2, 1), min(size, 2)), mesh_dim_names=("replicas", "experts"))
             for layer in model.model.layers:
                 parallelize_module(layer.mlp.experts, grid["experts"], ql.ExpertParallel())
                 fully_shard(layer.mlp.experts, mesh=grid["replicas"])
         for module in (*model.base_model.get_submodule("h" if hasattr(model, "transformer") else "layers"), model):
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, ignored_params=ignored)
 
     def backward(step):
         for rank in ranks:
@@ -159,13 +162,21 @@ def train_model(mesh, model, size, device, experts_apart=False):
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gpt2", "mixtral with its experts apart"])
-def test_hugging_face_models_with_weights_gathered_in_fp8(world, kind):
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("gpt2", "sharded"),
+        ("gpt_oss", "sharded"),
+        ("mixtral", "one copy of each expert"),
+        ("mixtral", "copies of the experts"),
+    ],
+)
+def test_hugging_face_models_with_weights_gathered_in_fp8(world, kind, layout):
     dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "n_inner": 512}
-    model = build(kind, **dropouts) if kind == "gpt2" else mixture(kind.split()[0])
+    model = build(kind, **dropouts) if kind == "gpt2" else mixture(kind)
     report = ql.convert(model, ql.BlockScaling(), fuse="head", fp8_all_gather=True)
     assert "gathered in FP8 with a number of shards that divides 4" in str(report)
-    records = world.run(train_model, model, world.size, world.device, "apart" in kind)
+    records = world.run(train_model, model, world.size, world.device, layout)
     assert_matches(records[:1], train_model(None, model, world.size, world.device), world.bound)
 
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import quantlib as ql
-from quantlib.matmul import op
+from quantlib.matmul import op, placed
 from quantlib.modules.parallel import overlap, styles
 from tests.support.data import ROWS, TILES, assert_same_bytes, varied
 from tests.support.parallel import assert_matches, own_copy, refusal, traffic, train, upstream
@@ -60,16 +60,18 @@ def plan_of(kind, chunks=3):
     return plan | {"norm": SequenceParallel()}
 
 
-def backward_of(model, inputs, mesh=None, kind=None, autocast=False):
+def backward_of(model, inputs, mesh=None, kind=None, autocast=False, replica=0, replicas=1):
+    """A replica takes its part of the batch. Its gradients are as large as their mean over replicas needs."""
+
     def backward(step):
-        x = inputs[step].detach().clone()
+        x = inputs[step].chunk(replicas)[replica].clone()
         if mesh is not None and kind != "tensor":
             x = distribute_tensor(x, mesh, [Shard(1)], src_data_rank=None)
         with torch.autocast(x.device.type, torch.bfloat16, autocast):
             y = model(x.requires_grad_())
-        grad = upstream(y)
+        grad = replicas * upstream(inputs[step]).chunk(replicas)[replica].to(y.dtype)
         y.backward(distribute_tensor(grad, mesh, y.placements, src_data_rank=None) if isinstance(y, DTensor) else grad)
-        return {"y": y, "x": x.grad}
+        return {"y": y, "x": x.grad / replicas}
 
     return backward
 
@@ -176,21 +178,22 @@ def on_a_grid(mesh, model, inputs, kinds):
         fully_shard(own, mesh=grid["dp"])
         seen = []
         own.norm.register_forward_pre_hook(lambda *_, own=own, seen=seen: seen.append(own.mlp.down.weight.to_local()))
-        records.append(train(own, backward_of(own, inputs.to(mesh.device_type), grid["tp"], kind)))
+        replica = {"replica": grid["dp"].get_local_rank(), "replicas": grid["dp"].size()}
+        records.append(train(own, backward_of(own, inputs.to(mesh.device_type), grid["tp"], kind, **replica)))
         assert (type(seen[0]).__name__ == "GatheredWeight") == fp8
     return records
 
 
 @on_ranks(4)
 def test_fsdp2_on_top(world):
-    model, inputs = Block(256, 512), torch.randn(3, 1, 64, 256)
+    model, inputs = Block(256, 512), torch.randn(3, 2, 128, 256)
     single = copy.deepcopy(model).to(world.device)
     ql.convert(single, ql.BlockScaling())
     expected = train(single, backward_of(single, inputs.to(world.device)))
-    for records in world.run(
-        on_a_grid, model, inputs, [(kind, fp8) for kind in ("sequence", "shared") for fp8 in (False, True)]
-    ):
-        assert_matches(records, expected, world.bound)
+    kinds = [(kind, fp8) for kind in ("sequence", "shared") for fp8 in (False, True)]
+    for rank, records in enumerate(world.run(on_a_grid, model, inputs, kinds)):
+        own = {name: expected[name].chunk(min(2, world.size))[rank // 2] for name in ("output y", "output x")}
+        assert_matches(records, expected | own, world.bound)
         assert_matches(records[1:2], records[0], 0)
         assert_matches(records[3:], records[2], 0)
 
@@ -272,7 +275,7 @@ def test_fp8_gathers_move_half_the_bytes_over_forward_and_backward():
         assert fp8["all_reduce"] == wide["all_reduce"] <= stock["all_reduce"]  # gloo's reduce-scatter
 
 
-def events_of(mesh):
+def events_of(mesh, tokens):
     model = Block(128, 256)
     ql.convert(model, ql.BlockScaling())
     parallelize_module(model, mesh, plan_of("shared", chunks=2))
@@ -290,16 +293,18 @@ def events_of(mesh):
         mock.patch.object(overlap.Wire, "gather", gathers),
         mock.patch.object(overlap.Wire, "scatter", lambda *arguments: noted("scatter", scatter(*arguments))),
         mock.patch.object(overlap, "product", lambda *arguments: events.append("gemm") or product(*arguments)),
+        mock.patch.object(placed, "_reference", side_effect=lambda *_: events.append("gemm")),
         torch.no_grad(),
     ):
-        model.mlp(torch.ones(1, 32, 128))
+        model.mlp(torch.ones(1, tokens, 128))
     return events
 
 
-def test_a_chunks_transfer_is_under_way_during_another_chunks_gemm():
+@pytest.mark.parametrize("tokens", [32, 512], ids=["copied", "placed"])
+def test_a_chunks_transfer_is_under_way_during_another_chunks_gemm(tokens):
     gathers = ["start gather", "start gather", "wait gather", "gemm", "wait gather", "gemm"]
     scatters = ["gemm", "start scatter", "gemm", "start scatter", "wait scatter", "wait scatter"]
-    assert World("gloo", 2).run(events_of)[0] == gathers + scatters
+    assert World("gloo", 2).run(events_of, tokens)[0] == gathers + scatters
 
 
 def tuned_apart(mesh):
@@ -310,6 +315,18 @@ def tuned_apart(mesh):
 
 def test_ranks_whose_tables_differ_take_the_first_ones_chunks():
     assert World("gloo", 2).run(tuned_apart) == [(2, 5)] * 2
+
+
+class InPlace(MLP):
+    def forward(self, x):
+        gates = F.silu(self.gate(x), inplace=True)
+        return self.down((gates.view(-1, 4) * self.up(x).view(-1, 4)).view(gates.shape))
+
+
+def test_shared_outputs_may_be_viewed_and_changed_in_place():
+    model = Block(128, 200)
+    model.mlp.__class__ = InPlace
+    check(World("gloo", 2), model, (2, 8, 128), ["shared"], steps=1)
 
 
 class Crossed(MLP):
@@ -345,6 +362,9 @@ def misuse(mesh):
         "has 2 axes": lambda: parallelize_module(nn.Linear(8, 8), grid, ql.AllGatherGemm()),
     }
     messages = {text: refusal(call) for text, call in calls.items()}
+    uneven = styled(ql.Linear(7, 8, recipe=ql.BlockScaling()), RowwiseParallel())
+    with pytest.raises(ValueError, match=r"not \(2, 8\) and \(8, 7\)"):  # The first rank's part would fit.
+        uneven(torch.ones(2, 4))
     with pytest.raises(ql.UnsupportedError, match="different tensors"):
         styled(Crossed(8, 8, False), ql.AllGatherGemm("gate", "up"))(torch.ones(2, 8))
     return messages
@@ -379,3 +399,28 @@ def test_when_a_rank_dies_or_stalls_the_other_ends_with_an_error(style, dies):
     assert not ended_well
     assert "RuntimeError" in error
     assert "work" in error or "wait()" in error
+
+
+def captured(mesh, model, x):
+    model, x = parallelize_module(own_copy(model, mesh), mesh, plan_of("shared", 2)).mlp, x.cuda()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = model(x).to_local()
+        x.neg_()
+        graph.replay()
+        same = torch.equal(y, model(x).to_local())
+    graph.reset()  # NCCL cannot shut down while a graph holds its transfers.
+    return same
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_chunks_and_their_transfers():
+    model = Block(256, 512)
+    ql.convert(model, ql.BlockScaling())
+    assert World("nccl", 1).run(captured, model, torch.randn(1, 512, 256)) == [True]
+
+
+@pytest.mark.gpu
+def test_products_that_are_large_enough_for_the_fastest_kernels_on_four_simulated_ranks():
+    check(World("threaded", 4), Block(2048, 4096), (1, 4096, 2048), ["shared"], chunks=4, steps=1)

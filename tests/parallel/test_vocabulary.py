@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import parallelize_module
 
 import quantlib as ql
 from tests.conftest import INTERPRETING
-from tests.support.parallel import assert_matches, own_copy, refusal, traffic, train, upstream
+from tests.support.hugging_face import TOKENS, build
+from tests.support.parallel import assert_matches, full, own_copy, refusal, traffic, train, upstream
 from tests.support.ranks import World, on_ranks
 from tests.support.targets import GPUS, pretend
 
@@ -116,11 +117,11 @@ def train_tied(mesh, model, tokens, backend=None):
     model = copy.deepcopy(model).to(tokens.device)
     if mesh is not None:
         plan = {
-            "embedding": RowwiseParallel(input_layouts=Replicate(), use_local_output=False),
+            "embedding": ql.VocabParallel(sequence_dim=1),
             "head": ql.VocabParallel(),
         }
         parallelize_module(model, mesh, plan)
-        model.head.weight = model.embedding.weight
+        assert model.head.weight is model.embedding.weight
     if backend:
         model.head.compile(fullgraph=True, backend=backend)
 
@@ -158,15 +159,17 @@ def test_the_traffic_does_not_grow_with_the_vocabulary():
 def misuse(mesh):
     head = parallelize_module(ql.LinearCrossEntropy(8, 130), mesh, ql.VocabParallel())
     hidden, labels = torch.ones(4, 8), torch.tensor([0, 1, 2, 129])
+    shared = distribute_tensor(hidden, mesh, [Replicate()])
     by_columns = distribute_tensor(torch.ones(130, 8), mesh, [Shard(1)])
     calls = {
         "a label is 130": lambda: head(hidden, labels + 1),
         "target has shape": lambda: head(hidden, labels[1:]),
         "sharded by class": lambda: ql.linear_cross_entropy(hidden, by_columns, labels),
-        "bias is not": lambda: ql.linear_cross_entropy(hidden, head.weight, labels, bias=torch.ones(130)),
-        "class_weight has shape": lambda: ql.linear_cross_entropy(hidden, head.weight, labels, class_weight=hidden[0]),
+        "bias is not": lambda: ql.linear_cross_entropy(shared, head.weight, labels, bias=torch.ones(130)),
+        "class_weight has shape": lambda: ql.linear_cross_entropy(shared, head.weight, labels, class_weight=hidden[0]),
         "without any": lambda: parallelize_module(ql.LinearCrossEntropy(8, 4), mesh, ql.VocabParallel()),
-        "is a Embedding": lambda: parallelize_module(nn.Embedding(8, 4), mesh, ql.VocabParallel()),
+        "may hold different tokens": lambda: ql.linear_cross_entropy(hidden, head.weight, labels),
+        "is a LayerNorm": lambda: parallelize_module(nn.LayerNorm(8), mesh, ql.VocabParallel()),
     }
     return {text: refusal(call) for text, call in calls.items()}
 
@@ -175,3 +178,28 @@ def test_what_cannot_work_is_refused_alike_on_every_rank_before_any_collective()
     first, *others = World("gloo", 3).run(misuse)
     assert others == [first, first]
     assert {text: message for text, message in first.items() if not re.search(text, message)} == {}
+
+
+def language_model(mesh, model):
+    untied = copy.deepcopy(model)
+    parallelize_module(untied, mesh, {"lm_head": ql.VocabParallel()})
+    message = refusal(lambda: untied(TOKENS, labels=TOKENS))
+    model = copy.deepcopy(model)
+    parallelize_module(model, mesh, {"model.embed_tokens": ql.VocabParallel(), "lm_head": ql.VocabParallel()})
+    model(TOKENS, labels=TOKENS).loss.backward()
+    hidden = distribute_tensor(torch.ones(2, 15, 144), mesh, [Shard(1)])
+    return message, {
+        "output logits": full(model(TOKENS).logits),
+        "output uneven": full(model.lm_head(hidden)),
+        "gradient head": full(model.lm_head.weight.grad),
+    }
+
+
+def test_a_tied_language_model_gives_its_loss_and_its_logits():
+    model = build("llama", tie_word_embeddings=True)
+    ql.convert(model, ql.BlockScaling(head=False), fuse="head")  # The layers would amplify an FP8 head's differences.
+    message, record = World("gloo", 2).run(language_model, model)[1]
+    assert "has untied" in message
+    model(TOKENS, labels=TOKENS).loss.backward()
+    expected = model(TOKENS).logits, model.lm_head(torch.ones(2, 15, 144)), model.lm_head.weight.grad
+    assert_matches([record], dict(zip(record, expected, strict=True)), 1e-3)

@@ -21,10 +21,12 @@ from triton.backends.compiler import GPUTarget
 import quantlib as ql
 from quantlib.cli.workloads import WORKLOADS
 from quantlib.launch import intercepted
-from quantlib.matmul.epilogues import low_rank
+from quantlib.matmul import hopper
+from quantlib.matmul.epilogues import NO_FUSION, low_rank
 from quantlib.matmul.grouped_op import Stack, contract_groups, multiply_groups
 from quantlib.matmul.grouped_wide import multiply_wide
 from quantlib.matmul.op import multiply
+from quantlib.matmul.problem import Spacing, describe
 from quantlib.ops.combine.op import combine, spread
 from quantlib.ops.gated.op import Request, gated, gated_backward
 from quantlib.ops.triangle import portable
@@ -73,14 +75,14 @@ def launches(arch):
             ],
         }
 
-    hopper = epilogues("hopper") | {
+    on_hopper = epilogues("hopper") | {
         "gemm on hopper": gemm(rows, tiles, None, "hopper"),
         "gemm on hopper, 1x128 by 1x128": gemm(rows, rows, None, "hopper"),
         "gemm on hopper, 128x128 by 1x128": gemm(tiles, rows, None, "hopper"),
         "gemm on hopper, float32 Accumulate": gemm(rows, tiles, ql.Accumulate(matrix.float()), "hopper"),
         "gemm on hopper, Accumulate": gemm(e5m2, rows, ql.Accumulate(matrix), "hopper"),
     }
-    return (hopper if arch == "sm_90" else {}) | {
+    return (on_hopper if arch == "sm_90" else {}) | {
         "quantize rows": lambda: ROWS.quantize(x),
         "quantize rows, both ways": lambda: ROWS.quantize_with_transpose(x),
         "quantize tiles, both ways": lambda: TILES.quantize_with_transpose(x),
@@ -132,7 +134,13 @@ def grouped_launches(arch):
             f"grouped terms on {backend}, float32": lambda: contract_groups(rows, rows, plan, torch.float32, backend),
         }
 
-    return (products("hopper") if arch == "sm_90" else {}) | {
+    def spaced():
+        problem = describe(rows, tiles, NO_FUSION, x.dtype)
+        for bias in (None, x[0]):
+            out = x.new_empty(256, 256)
+            hopper.spaced_launcher(problem, rows, tiles, bias, out, EVERY_GPU[arch])(Spacing(1, 256, 0, 0, 0, 0))
+
+    return (products("hopper") | {"spaced rows on hopper": spaced} if arch == "sm_90" else {}) | {
         **products("triton"),
         "grouped plan": lambda: plan_groups(offsets, 256),
         "grouped rows and tiles": lambda: gather(x, plan, ROWS, TILES),
@@ -341,7 +349,7 @@ def omissions(arch, rows):
         else set()
     )
     kernels |= (
-        {"project", "finish", "finish_backward", "project_backward", "hopper_backward", "grouped"}
+        {"project", "finish", "finish_backward", "project_backward", "hopper_backward", "grouped", "spaced"}
         if arch == "sm_90"
         else set()
     )

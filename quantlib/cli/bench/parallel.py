@@ -21,6 +21,7 @@ _RANKS, _ROWS, _TILES = 8, SubchannelQuantizer(), BlockQuantizer()
 # Assumed, in bytes a second into each GPU: about four fifths of NVLink 4, and nine tenths of a 400 Gb/s network.
 _NVLINK, _NETWORK = 360e9, 45e9
 _PLAIN = "bf16, no overlap"
+_CALLS_IN_A_GRAPH = 8
 
 
 def _chunks(count: int) -> str:
@@ -86,15 +87,25 @@ def _time_rows(case: str, seconds: dict[str, float]) -> list[Row]:
     return [Row(case, name, 1e6 * time, "us", time / baseline, "time") for name, time in seconds.items()]
 
 
+def _gpu_seconds(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+    """Several calls to a graph, since a step does not launch a graph for each product."""
+
+    def repeated(call: Call) -> None:
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call()
+
+    seconds = race({name: graphed(partial(repeated, call)) for name, call in calls.items()}, rounds)
+    return {name: time / _CALLS_IN_A_GRAPH for name, time in seconds.items()}
+
+
 def chunks_suite(rounds: int) -> Iterator[Row]:
-    """What cutting a GEMM into chunks costs, with no transfers. GPU time, and for four chunks the wall time too."""
+    """What cutting a GEMM into chunks costs, with no transfers."""
     for tokens in (LLAMA_70B.tokens, 2 * LLAMA_70B.tokens):
         totals: dict[str, float] = {}
         for name, gather, n, k in _products(LLAMA_70B):
             operands = _Product(gather, tokens, n, k)
-            calls = {_chunks(count): operands.chunked(count, scales_too=False) for count in (2, 4)}
-            graphs = {label: graphed(call) for label, call in {"one GEMM": operands.whole, **calls}.items()}
-            seconds = race(graphs | {"4 chunks, eager": calls["4 chunks"]}, rounds)
+            calls = {"one GEMM": operands.whole, "4 chunks": operands.chunked(4, scales_too=False)}
+            seconds = _gpu_seconds(calls, rounds)
             totals = {label: totals.get(label, 0) + time for label, time in seconds.items()}
             yield from _time_rows(f"{name}, {tokens}x{n}x{k}", seconds)
         yield from _time_rows(f"all eight, {tokens} tokens", totals)
@@ -105,10 +116,8 @@ def overlap_suite(rounds: int) -> Iterator[Row]:
     totals: dict[str, float] = {}
     for name, gather, n, k in _products(LLAMA_70B):
         operands = _Product(gather, LLAMA_70B.tokens, n, k)
-        calls = {_chunks(count): operands.chunked(count, _NVLINK) for count in (1, 2, 4)}
-        seconds = race(
-            {label: graphed(call) for label, call in {**calls, "the GEMM alone": operands.whole}.items()}, rounds
-        )
+        calls = {_chunks(count): operands.chunked(count, _NVLINK) for count in (1, 4)}
+        seconds = _gpu_seconds({**calls, "the GEMM alone": operands.whole}, rounds)
         seconds["the delay alone, as set"] = operands.transfer_seconds()
         totals = {label: totals.get(label, 0) + time for label, time in seconds.items()}
         yield from _time_rows(name, seconds)

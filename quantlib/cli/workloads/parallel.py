@@ -1,9 +1,14 @@
 """The kernels that only several ranks use. None of them needs a process group."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from quantlib.cli.workloads.workload import Workload, varied
+from quantlib.cli.workloads.grouped import typical_grouped_problem
+from quantlib.cli.workloads.workload import Workload, backend_on, varied
+from quantlib.matmul.dispatch import BACKENDS
+from quantlib.matmul.placed import Run, placed_products, placement
 from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
 from quantlib.quantize.received import transposed, widen
 from quantlib.target import Target
@@ -22,7 +27,28 @@ def _received(target: Target, x: Tensor, order: Tensor) -> list[Tensor]:
     return [wide, *(buffer for result in results for buffer in (result._data, result._scale))]
 
 
+def _spaced_inputs(n: int, k: int) -> list[Tensor]:
+    return [varied(1024, k), varied(n, k)]
+
+
+def _spaced(target: Target, x: Tensor, weight: Tensor) -> list[Tensor]:
+    runs, out = [Run(256, 0, 256), Run(768, 256, 256)], x.new_empty(512, len(weight))
+    a, b = _ROWS.quantize(x), BlockQuantizer().quantize(weight)
+    placed_products(a, b, None, [placement(runs, x.device)], out, backend_on("hopper", target))(0)
+    return [out]
+
+
 WORKLOADS = [
+    Workload(
+        name="gemm on hopper, spaced rows",
+        family="grouped",
+        inputs=_spaced_inputs,
+        call=_spaced,
+        checked=(272, 656),
+        refusal=partial(BACKENDS["hopper"].refusal, typical_grouped_problem()),
+        persistent=True,
+        way_around="set QUANTLIB_DISABLE=hopper",
+    ),
     Workload(
         name="rows from another rank",
         family="grouped",
@@ -32,5 +58,5 @@ WORKLOADS = [
         checks=("gather",),
         tolerance=0,
         way_around="use PyTorch's parallel styles in place of quantlib's",
-    )
+    ),
 ]
