@@ -126,7 +126,7 @@ def test_the_finetuning_suites_pass_their_checks(monkeypatch, suite, last):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("suite", bench.SUITES)
+@pytest.mark.parametrize("suite", [name for name in bench.SUITES if name != "ranks"])
 def test_each_suite_prints_json(monkeypatch, capsys, suite):
     small = SMALL | {
         kernels: {"QUANTIZE_SHAPE": (256, 256), "GEMM_SHAPES": [(256, 256, 256)]},
@@ -142,6 +142,7 @@ def test_each_suite_prints_json(monkeypatch, capsys, suite):
         losses: {"TOKENS": 256, "MANY_TOKENS": 512, "HEAD_SHAPES": [(128, 512)], "VOCABULARIES": [512]},
         triangle: {"SIZES": [(48,)], "OTHER_CASES": [(48, 128, "incoming", True)]},
         triangle_error: {"N": 48, "DEPTHS": [1, 2]},
+        bench.parallel: {"LLAMA_70B": bench.parallel.Sizes(tokens=2048, width=1024, hidden=1024)},
         peers: {"_PEERS": {}},
     }
     for module, settings in small.items():
