@@ -70,7 +70,7 @@ def _obstacle(model: Any, head: Any) -> str | None:
         return "its head has hooks or a replaced forward, which would not run"
     if (
         hasattr(head, "shards_classes")
-        and model.config.tie_word_embeddings
+        and getattr(model.config, "tie_word_embeddings", False)
         and head.weight is not model.get_input_embeddings().weight
     ):
         raise UnsupportedError(

@@ -21,8 +21,6 @@ from quantlib.quantize.quantizer import Quantizer
 from quantlib.tensor import ROW_MULTIPLE, QuantizedTensor, round_up
 
 _BLOCKS = SUBCHANNEL, TILE
-
-
 # A chunk with fewer results than this leaves SMs idle all along.
 _ONE_WAVE = 2**22
 

@@ -142,7 +142,7 @@ def test_each_suite_prints_json(monkeypatch, capsys, suite):
         losses: {"TOKENS": 256, "MANY_TOKENS": 512, "HEAD_SHAPES": [(128, 512)], "VOCABULARIES": [512]},
         triangle: {"SIZES": [(48,)], "OTHER_CASES": [(48, 128, "incoming", True)]},
         triangle_error: {"N": 48, "DEPTHS": [1, 2]},
-        bench.parallel: {"LLAMA_70B": bench.parallel.Sizes(tokens=2048, width=1024, hidden=1024)},
+        bench.parallel: {"LLAMA_70B": bench.parallel.Sizes(width=1024, hidden=1024)},
         peers: {"_PEERS": {}},
     }
     for module, settings in small.items():
