@@ -14,6 +14,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.formats import check_wide
 from quantlib.modules.grouped_products import Products
 from quantlib.modules.numerics_statistics import Row, Tally, tally
+from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import matrix_shape
@@ -71,7 +72,7 @@ class Probe:
     def check(self, tensor: str, x: Tensor) -> None:
         what = f"the {tensor} of {self.name or 'the model'}"
         check_wide("numerics_report", what, x)
-        if x.is_meta or hasattr(x, "device_mesh"):
+        if x.is_meta or is_dtensor(x):
             raise UnsupportedError(
                 f"numerics_report: {what} is a meta tensor or a DTensor. Use a loaded model without tensor parallelism."
             )

@@ -15,6 +15,7 @@ from torch._guards import CompileContext
 
 from quantlib.library import refuse_double_backward
 from quantlib.modules.linear import Linear, checked_dtype, has_fp8
+from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import Form, Operand, forms, operands, to_saved
 from quantlib.modules.projection import gradients, output, projection_of
 from quantlib.modules.swap import has_hooks
@@ -27,7 +28,7 @@ def call_obstacle(layer: nn.Module) -> str | None:
     """What would be passed over by computing the module's result without calling it."""
     if has_hooks(layer) or hasattr(layer, "_hf_hook"):
         return "has hooks or a replaced forward"
-    return "is sharded" if hasattr(layer._parameters.get("weight"), "device_mesh") else None
+    return "is sharded" if is_dtensor(layer._parameters.get("weight")) else None
 
 
 def is_unwatched(layer: nn.Module) -> bool:

@@ -20,7 +20,7 @@ def pieces(widths: Sequence[int]) -> list[int]:
 
 
 class _Apart(torch.autograd.Function):
-    """Copying all the pieces in one kernel is several times faster than `contiguous` on each."""
+    """Copies all the pieces in one kernel, where `contiguous` would take a strided one for each."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
@@ -45,13 +45,13 @@ def apart(y: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
     return [part for part, index in zip(parts, kept, strict=True) if index % 2 == 0]
 
 
+def padded(x: Tensor, axis: int, length: int) -> Tensor:
+    return x if x.shape[axis] == length else F.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, length - x.shape[axis]))
+
+
 def join_rows(parts: Sequence[Tensor]) -> Tensor:
-    padded = [_padded(part, round_up(part.shape[0], BLOCK)) for part in parts[:-1]]
-    return torch.cat([*padded, parts[-1]]) if padded else parts[0]
-
-
-def _padded(part: Tensor, rows: int) -> Tensor:
-    return part if part.shape[0] == rows else F.pad(part, (0, 0) * (part.ndim - 1) + (0, rows - part.shape[0]))
+    whole = [padded(part, 0, round_up(part.shape[0], BLOCK)) for part in parts[:-1]]
+    return torch.cat([*whole, parts[-1]]) if whole else parts[0]
 
 
 def joined(weights: Sequence[Tensor], scales: Sequence[Tensor | None], form: Form, transposed: bool) -> Any:

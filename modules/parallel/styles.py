@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -15,7 +14,7 @@ from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.grouped_products import Products
 from quantlib.modules.integrations.attention import forward_obstacle
 from quantlib.modules.linear import Linear, checked_dtype
-from quantlib.modules.parallel.joined import apart, join_rows
+from quantlib.modules.parallel.joined import apart, join_rows, padded
 from quantlib.modules.parallel.local import check_styleable, distribute, local, spans, summed, whole
 from quantlib.modules.parallel.overlap_functions import Call, GatherProduct, ScatterProduct
 from quantlib.modules.parallel.styled import StyledForward
@@ -68,15 +67,11 @@ class _Settings(NamedTuple):
         return Call(recipes[0] or Products(), dtypes[0], torch.is_grad_enabled(), *counts, self.group)
 
 
-def _padded(x: Tensor, axis: int, length: int) -> Tensor:
-    """Ranks with fewer tokens send zeros, so that every transfer has one size."""
-    return x if x.shape[axis] == length else F.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, length - x.shape[axis]))
-
-
 def _gather_products(settings: _Settings, layers: Sequence[Any], x: Tensor) -> list[Tensor]:
     axis = settings.axis(x)
     tokens = x.shape[axis] * (1 if isinstance(x, DTensor) else settings.ranks)
-    x = _padded(local(x, [Shard(axis)]) if isinstance(x, DTensor) else x, axis, ceil_div(tokens, settings.ranks))
+    # Ranks with fewer tokens send zeros, so that every transfer has one size.
+    x = padded(local(x, [Shard(axis)]) if isinstance(x, DTensor) else x, axis, ceil_div(tokens, settings.ranks))
     rows, weights = x.reshape(matrix_shape(x.shape)), [layer.weight.to_local() for layer in layers]
     call, bias = settings.call(layers, x, weights, axis, rows.shape[0]), None
     if any(layer.bias is not None for layer in layers):
@@ -162,7 +157,7 @@ class _Scattering(_Gathering):
                 f"GemmReduceScatter: the input is {tuple(input.shape)}, but needs a width of {layer.weight.shape[1]}."
             )
         x = local(input, [Shard(input.ndim - 1)]) if isinstance(input, DTensor) else input
-        x, weight = _padded(x, axis, settings.ranks * step), layer.weight.to_local()
+        x, weight = padded(x, axis, settings.ranks * step), layer.weight.to_local()
         rows = x.reshape(matrix_shape(x.shape))
         y = ScatterProduct.apply(
             rows, weight, settings.call([layer], x, [weight], axis, rows.shape[0] // settings.ranks)
