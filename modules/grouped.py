@@ -16,7 +16,8 @@ from quantlib.modules.grouped_products import (
     row_product,
     stack_gradient,
 )
-from quantlib.modules.linear import common_dtype, refuse_fp8_weight
+from quantlib.modules.integrations.parameter_adapters import GROUPED_FIX, refuse_adapters
+from quantlib.modules.linear import common_dtype, has_fp8, refuse_fp8_weight
 from quantlib.modules.parallel.fsdp import Shardable
 from quantlib.modules.parallel.gathered import may_be_sharded
 from quantlib.modules.products import forms, from_saved, to_saved
@@ -148,7 +149,9 @@ class GroupedLinear(Shardable):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, offsets: Tensor) -> Tensor:
-        return grouped_linear(active_recipe(self.recipe, self), input, Weight(self.weight, None, self.bias), offsets)
+        if has_fp8(recipe := active_recipe(self.recipe, self)):
+            refuse_adapters(self, GROUPED_FIX)
+        return grouped_linear(recipe, input, Weight(self.weight, None, self.bias), offsets)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         refuse_fp8_weight(state_dict, prefix)

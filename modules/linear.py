@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quantlib.formats import FP8_DTYPES, check_wide
 from quantlib.library import refuse_double_backward
+from quantlib.modules.integrations.parameter_adapters import LINEAR_FIX, refuse_adapters
 from quantlib.modules.parallel.fsdp import Shardable
 from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import forms, operands, to_saved
@@ -123,7 +124,9 @@ class Linear(Shardable, nn.Linear):
         self.recipe = recipe
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear_under(active_recipe(self.recipe, self), input, self.weight, self.bias)
+        if has_fp8(recipe := active_recipe(self.recipe, self)):
+            refuse_adapters(self, LINEAR_FIX)
+        return linear_under(recipe, input, self.weight, self.bias)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         refuse_fp8_weight(state_dict, prefix)

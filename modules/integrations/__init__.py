@@ -1,1 +1,1 @@
-"""Layers of optional packages. Each module imports its package, so import it only once that is in use."""
+"""Layers of optional packages. Import a module that imports its package only once that package is in use."""

@@ -6,7 +6,8 @@ from torch import Tensor
 from transformers import pytorch_utils
 
 from quantlib.modules.frozen import Frozen
-from quantlib.modules.linear import linear_under, refuse_fp8_weight
+from quantlib.modules.integrations.parameter_adapters import LINEAR_FIX, refuse_adapters
+from quantlib.modules.linear import has_fp8, linear_under, refuse_fp8_weight
 from quantlib.modules.parallel.fsdp import Shardable
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
@@ -18,7 +19,8 @@ class Conv1D(Shardable, pytorch_utils.Conv1D):
     recipe: Recipe | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        recipe = active_recipe(self.recipe, self)
+        if has_fp8(recipe := active_recipe(self.recipe, self)):
+            refuse_adapters(self, LINEAR_FIX)
         return super().forward(x) if recipe is None else linear_under(recipe, x, self.weight.t(), self.bias)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:

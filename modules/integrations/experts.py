@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
-from quantlib.errors import UnsupportedError
 from quantlib.formats import WIDE_DTYPES
 from quantlib.modules.experts import Experts, fuses, run_experts
 from quantlib.modules.frozen_stacks import FrozenExperts
 from quantlib.modules.frozen_weights import SCALE, weight_properties
 from quantlib.modules.grouped_products import products_of, scales_note
 from quantlib.modules.integrations.config_view import NAME, ConfigView
+from quantlib.modules.integrations.parameter_adapters import EXPERTS_FIX, refuse_adapters
 from quantlib.modules.linear import has_fp8, refuse_fp8_weight
 from quantlib.modules.stacks import Weight
 from quantlib.modules.swap import ConvertedExperts, derived_class, has_foreign_forward, has_hooks
@@ -114,24 +114,12 @@ def _stock_implementation(module: Any) -> Callable[..., Tensor]:
     return moe.ALL_EXPERTS_FUNCTIONS.get_interface(name, module.eager_forward)
 
 
-def refuse_adapters(module: Any) -> None:
-    """PEFT parametrizes a stack for the length of one call."""
-    if "parametrizations" not in module._modules:
-        return
-    if any(type(part).__module__.startswith("peft.") for part in module.parametrizations.modules()):
-        raise UnsupportedError(
-            "experts: PEFT adds an adapter to their weights, and quantizing the sum would round the update away. "
-            "Call quantlib.revert(model) and convert it again, which leaves adapted experts out; or name only Linear "
-            'layers in target_modules, since "all-linear" includes the experts.'
-        )
-
-
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     recipe = self.current_recipe() if isinstance(self, ConvertedExperts) else active_recipe(None, self)
     # The stock implementations would dequantize a frozen stack each time that they index it.
     if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
         return _stock_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
-    refuse_adapters(self)
+    refuse_adapters(self, EXPERTS_FIX)
     return run_experts(experts_of(self), hidden_states, top_k_index, top_k_weights, products_of(recipe))
 
 

@@ -11,6 +11,22 @@ from torch import nn
 
 from quantlib.errors import UnsupportedError
 
+_CONVERT_AGAIN = "Call quantlib.revert(model) and convert it again, which leaves adapted layers out"
+LINEAR_FIX = f"{_CONVERT_AGAIN}; or name the layer in target_modules, and not its weight in target_parameters."
+EXPERTS_FIX = f'{_CONVERT_AGAIN}; or name only Linear layers in target_modules: "all-linear" includes the experts.'
+GROUPED_FIX = "Take the weight out of target_parameters, or call the layer under quantlib.fp8_recipe(enabled=False)."
+
+
+def refuse_adapters(layer: Any, fix: str) -> None:
+    """For a layer that is about to quantize its weight, which PEFT parametrizes for the length of one call."""
+    if "parametrizations" not in layer._modules:
+        return
+    if any(type(part).__module__.startswith("peft.") for part in layer.parametrizations.modules()):
+        raise UnsupportedError(
+            "PEFT adds an adapter to the weight of an FP8 layer, and quantizing the sum would round the update away. "
+            + fix
+        )
+
 
 def adapted_parameters(modules: Iterable[nn.Module]) -> dict[nn.Module, str]:
     """Each layer that has such an adapter, with the name of an adapted parameter. Several adapters nest."""

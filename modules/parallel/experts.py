@@ -16,6 +16,8 @@ from quantlib.modules.experts import Combine, checked_call, run_experts, sorted_
 from quantlib.modules.frozen_weights import FrozenWeights
 from quantlib.modules.grouped import GroupedLinear, Routing, grouped_linear
 from quantlib.modules.grouped_products import Products, products_of
+from quantlib.modules.integrations.parameter_adapters import EXPERTS_FIX, GROUPED_FIX, refuse_adapters
+from quantlib.modules.linear import has_fp8
 from quantlib.modules.parallel.local import check_styleable, distribute, spans
 from quantlib.modules.parallel.routes import Collect, Dispatch, route_of, wire_quantizer
 from quantlib.modules.parallel.styled import StyledForward
@@ -77,7 +79,7 @@ class _StackedExperts(_Sharded):
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         _refuse_dtensors(hidden_states, top_k_index, top_k_weights)
         module, integration = self.module, experts_integration()
-        integration.refuse_adapters(module)
+        refuse_adapters(module, EXPERTS_FIX)
         products = products_of(module.current_recipe() if isinstance(module, ConvertedExperts) else None)
         experts = integration.experts_of(module)
         dtype, count = (
@@ -108,7 +110,9 @@ class _OwnGroups(_Sharded):
     """A `GroupedLinear` of this rank's groups alone."""
 
     def __call__(self, input: Tensor, offsets: Tensor) -> Tensor:
-        return grouped_linear(_recipe(self.module), input, self.own(_weight(self.module)), offsets)
+        if has_fp8(recipe := _recipe(self.module)):
+            refuse_adapters(self.module, GROUPED_FIX)
+        return grouped_linear(recipe, input, self.own(_weight(self.module)), offsets)
 
 
 class _GroupedExperts(_Sharded):
