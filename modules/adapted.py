@@ -14,6 +14,7 @@ from quantlib.matmul.few_rows import MOST_ROWS
 from quantlib.matmul.op import multiply
 from quantlib.modules.frozen import Frozen
 from quantlib.modules.linear import checked_dtype
+from quantlib.modules.outputs import shaped
 from quantlib.modules.products import product
 from quantlib.quantize.quantizer import quantize_orientations
 from quantlib.quantize.repack import repack
@@ -84,4 +85,4 @@ def adapted_output(layer: Frozen, x: Tensor, down: Tensor, up: Tensor, scaling: 
     dropped = torch.nn.functional.dropout(matrix, dropout) if dropout else None
     factors = down.to(dtype), (up * scaling).to(dtype)
     y = _AdaptedProduct.apply(matrix, dropped, *factors, layer.bias, stored, layer.weight_scale_bits, recipe)
-    return y.view((*x.shape[:-1], stored.shape[0]))
+    return shaped(y, (*x.shape[:-1], stored.shape[0]))

@@ -14,6 +14,7 @@ from quantlib.modules.loss_arguments import (
     checked_options,
     refuse_double_backward,
 )
+from quantlib.modules.outputs import shaped
 from quantlib.ops.cross_entropy import op
 from quantlib.ops.cross_entropy.objective import Options
 from quantlib.ops.rescale.api import rescale_
@@ -114,4 +115,4 @@ def cross_entropy(
     if logits.ndim != 2:
         logits, labels = logits.reshape(matrix_shape(logits.shape)), labels.reshape(-1)
     loss = function.apply(logits, labels, class_weight, options, reduction != "none")
-    return loss.view(target.shape) if reduction == "none" else loss
+    return shaped(loss, target.shape) if reduction == "none" else loss

@@ -9,6 +9,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.library import refuse_double_backward
 from quantlib.modules.frozen_weights import FrozenWeights, weight_properties
 from quantlib.modules.linear import Linear, checked_dtype
+from quantlib.modules.outputs import shaped
 from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import Form, Operand, forms, operands, product
 from quantlib.quantize import repack
@@ -87,7 +88,7 @@ class Frozen(FrozenWeights):
         if input.ndim == 2:
             return run(input, *settings)
         y = run(input.reshape(matrix_shape(input.shape)), *settings)
-        return y.view((*input.shape[:-1], stored.shape[0]))
+        return shaped(y, (*input.shape[:-1], stored.shape[0]))
 
 
 class FrozenLinear(Frozen, Linear):  # type: ignore[override]

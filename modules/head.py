@@ -18,6 +18,7 @@ from quantlib.modules.loss_arguments import (
     checked_options,
     refuse_double_backward,
 )
+from quantlib.modules.outputs import shaped
 from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.ops.cross_entropy.objective import Options
 from quantlib.ops.head.op import losses_and_gradients
@@ -163,7 +164,9 @@ def head_under(
     loss = _Head.apply(*inputs, plan, reduced, torch.is_grad_enabled())
     if reduced:
         return loss
-    return loss.view(labels.shape)[..., :-1].contiguous() if shift else loss.view(labels.shape)
+    if shift:
+        return loss.view(labels.shape)[..., :-1].clone(memory_format=torch.contiguous_format)
+    return shaped(loss, labels.shape)
 
 
 def linear_cross_entropy(

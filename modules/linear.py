@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from quantlib.formats import FP8_DTYPES, check_wide
 from quantlib.library import refuse_double_backward
 from quantlib.modules.integrations.parameter_adapters import LINEAR_FIX, refuse_adapters
+from quantlib.modules.outputs import shaped
 from quantlib.modules.parallel.fsdp import Shardable
 from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import forms, operands, to_saved
@@ -84,7 +85,7 @@ def linear_under(recipe: Recipe | None, x: Tensor, weight: Tensor, bias: Tensor 
         return _FP8Linear.apply(x, weight, bias, recipe, dtype, torch.is_grad_enabled())
     # Reshaped out here, since autograd forbids changing in place a view that was made inside a Function.
     y = _FP8Linear.apply(x.reshape(matrix_shape(x.shape)), weight, bias, recipe, dtype, torch.is_grad_enabled())
-    return y.view((*x.shape[:-1], weight.shape[0]))
+    return shaped(y, (*x.shape[:-1], weight.shape[0]))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from quantlib.formats import BLOCKWISE
 from quantlib.library import refuse_double_backward
 from quantlib.modules.linear import Linear, checked_dtype, has_fp8
+from quantlib.modules.outputs import shaped
 from quantlib.modules.products import Operand, operands, to_saved, weight_operands
 from quantlib.modules.projection import (
     Projection,
@@ -141,7 +142,7 @@ def fused_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tens
     if x.ndim == 2:
         return _FP8GatedMLP.apply(x, *parameters, *settings)
     y = _FP8GatedMLP.apply(x.reshape(matrix_shape(x.shape)), *parameters, *settings)
-    return y.view((*x.shape[:-1], down.weight.shape[0]))
+    return shaped(y, (*x.shape[:-1], down.weight.shape[0]))
 
 
 class GatedMLP(nn.Module):

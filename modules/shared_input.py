@@ -15,6 +15,7 @@ from torch._guards import CompileContext
 
 from quantlib.library import refuse_double_backward
 from quantlib.modules.linear import Linear, checked_dtype, has_fp8
+from quantlib.modules.outputs import shaped
 from quantlib.modules.parallel.gathered import is_dtensor
 from quantlib.modules.products import Form, Operand, forms, operands, to_saved
 from quantlib.modules.projection import gradients, output, projection_of
@@ -133,4 +134,4 @@ class SharedInput:
             self._x, self._link, self._operands = None, None, (None, None)
         elif link:
             self._link = link[0]
-        return y if x.ndim == 2 else y.view((*x.shape[:-1], layer.weight.shape[0]))
+        return y if x.ndim == 2 else shaped(y, (*x.shape[:-1], layer.weight.shape[0]))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.library import refuse_double_backward
+from quantlib.modules.outputs import shaped
 from quantlib.modules.swap import has_hooks
 from quantlib.modules.triangle_arguments import (
     CALLER,
@@ -91,7 +92,8 @@ def update_under(
         return batch_update(x, mask, weights, settings)
     pairs = math.prod(x.shape[:-3]), *x.shape[-3:-1]
     mask = None if mask is None else mask.reshape(pairs)
-    return batch_update(x.reshape(*pairs, x.shape[-1]), mask, weights, settings).view(x.shape)
+    y = batch_update(x.reshape(*pairs, x.shape[-1]), mask, weights, settings)
+    return y.view(x.shape).clone() if backend == "reference" else shaped(y, x.shape)  # The first takes `torch.func`.
 
 
 def triangle_multiplicative_update(

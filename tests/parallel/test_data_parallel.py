@@ -7,6 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import quantlib as ql
 from tests.support.parallel import assert_matches, errors, own_copy, train
@@ -97,3 +98,23 @@ def test_a_distributed_checkpoint_resumes_on_other_numbers_of_ranks(tmp_path):
         record, kind = World("gloo", ranks).run(resumed, model, tmp_path, False)[-1]
         assert kind == seen
         assert_matches([record], expected, 1e-4)
+
+
+def halved_in_place(mesh, model):
+    model = copy.deepcopy(model)
+    if mesh is not None:
+        fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+    def backward(step):
+        y = model(batch(step, 0, "cpu")[0].view(2, 24, 40))
+        y /= 2
+        y.square().mean().backward()
+        return {"y": y}
+
+    return train(model, backward)
+
+
+def test_a_sharded_modules_output_may_be_changed_in_place():
+    model = nn.Sequential(nn.Linear(40, 256), nn.ReLU(), nn.Linear(256, 256))
+    ql.convert(model, ql.BlockScaling(), fp8_all_gather=True)
+    assert_matches(World("gloo", 2).run(halved_in_place, model), halved_in_place(None, model), 0)

@@ -1,0 +1,28 @@
+"""Gives a layer's result its leading axes back.
+
+A layer must not return a view. Changing a view in place, as in `y += x`, drops its hooks, and FSDP2 starts its backward
+from one. `aten._unsafe_view` would hide such a change from a selective checkpoint that has kept the result.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _Shaped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, shape: tuple[int, ...]) -> Tensor:
+        ctx.shape = result.shape
+        return result.view(shape).detach()  # It still shares the memory and the version.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad.reshape(ctx.shape), None
+
+
+def shaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The caller must not use `result` again. A compiled graph returns no view of its own tensors in any case."""
+    if not result.requires_grad or torch.compiler.is_compiling():
+        return result.view(shape)
+    return _Shaped.apply(result, shape)
