@@ -1,6 +1,6 @@
 """`ExpertParallel`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from quantlib.modules.grouped import GroupedLinear, Routing, grouped_linear
 from quantlib.modules.grouped_products import Products, products_of
 from quantlib.modules.integrations.parameter_adapters import EXPERTS_FIX, GROUPED_FIX, refuse_adapters
 from quantlib.modules.linear import has_fp8
+from quantlib.modules.parallel.ends import Ends, ends_of
 from quantlib.modules.parallel.local import check_styleable, distribute, spans
 from quantlib.modules.parallel.routes import Collect, Dispatch, route_of, wire_quantizer
 from quantlib.modules.parallel.styled import StyledForward
@@ -51,13 +52,16 @@ def _refuse_dtensors(*arguments: object) -> None:
         raise TypeError(f"{_CALLER}: an argument is a DTensor. Each rank passes its own tokens, so use .to_local().")
 
 
-def _wire_quantizers(first: Products, last: Products, up: Weight, down: Weight) -> list[Quantizer | None]:
-    """For the rows, and for their results' gradient. A bias's gradient is summed from the unquantized one."""
-    training = torch.is_grad_enabled()
-    x_t = forms(first.wgrad, torch.float32, training and up.values.requires_grad)[1]
-    grad_t = forms(last.wgrad, torch.float32, down.values.requires_grad)[0]
-    biased = down.bias is not None and down.bias.requires_grad
-    return [wire_quantizer(first.forward, x_t), None if biased else wire_quantizer(last.dgrad, grad_t)]
+def _rows_quantizer(products: Products, weight: Weight) -> Quantizer | None:
+    x_t = forms(products.wgrad, torch.float32, torch.is_grad_enabled() and weight.values.requires_grad)[1]
+    return wire_quantizer(products.forward, x_t)
+
+
+def _gradient_quantizer(products: Products, weight: Weight) -> Quantizer | None:
+    """A bias's gradient is summed from the unquantized one."""
+    if weight.bias is not None and weight.bias.requires_grad:
+        return None
+    return wire_quantizer(products.dgrad, forms(products.wgrad, torch.float32, weight.values.requires_grad)[0])
 
 
 class _Sharded(StyledForward):
@@ -86,7 +90,7 @@ class _StackedExperts(_Sharded):
             checked_call(hidden_states, top_k_index, top_k_weights, experts.up.values),
             len(experts.up.values),
         )
-        there, back = _wire_quantizers(products, products, experts.up, experts.down)
+        there, back = _rows_quantizer(products, experts.up), _gradient_quantizer(products, experts.down)
         _, order, offsets = sorted_choices(top_k_index, count)
         routing = Routing(order, order.argsort().view(top_k_index.shape))
         route = route_of(offsets.diff(prepend=offsets.new_zeros(1)), Wire(self.group))
@@ -115,24 +119,32 @@ class _OwnGroups(_Sharded):
         return grouped_linear(recipe, input, self.own(_weight(self.module)), offsets)
 
 
+def _common(choose: Callable[[Products, Weight], Quantizer | None], layers: Sequence[Any]) -> Quantizer | None:
+    chosen = {choose(products_of(_recipe(layer)), _weight(layer)) for layer in layers}
+    return chosen.pop() if len(chosen) == 1 else None
+
+
 class _GroupedExperts(_Sharded):
+    def __init__(self, module: nn.Module, group: str, divisor: int, ends: Ends) -> None:
+        super().__init__(module, group, divisor)
+        self.ends = ends
+
     @torch.compiler.disable
     def __call__(self, input: Tensor, offsets: Tensor) -> Tensor:
         _refuse_dtensors(input, offsets)
-        module, layers = self.module, _grouped_layers(self.module)
+        module, groups = self.module, _grouped_layers(self.module)[0].groups
         check_wide(_CALLER, "the input", input)
-        check_offsets(_CALLER, offsets, input.device, layers[0].groups)
+        check_offsets(_CALLER, offsets, input.device, groups)
         if input.ndim != 2:
             raise ValueError(f"{_CALLER}: the input must be (rows, in), sorted by group, not {tuple(input.shape)}.")
-        ends, (first, last) = checked_ends(offsets, len(input)), (layers[0], layers[-1])
-        products = products_of(_recipe(first)), products_of(_recipe(last))
-        there, back = _wire_quantizers(*products, _weight(first), _weight(last))
+        ends, (first, last) = checked_ends(offsets, len(input)), self.ends.layers(module)
+        there, back = _common(_rows_quantizer, first), _common(_gradient_quantizer, last)
         route = route_of(ends.diff(prepend=ends.new_zeros(1)), Wire(self.group))
         chosen, order = route.experts.sort(stable=True)
-        own = torch.arange(len(spans(first.groups, route.wire.size)[route.wire.rank]), device=input.device)
+        own = torch.arange(len(spans(groups, route.wire.size)[route.wire.rank]), device=input.device)
         rows = Dispatch.apply(input, None, route, there, input.dtype).index_select(0, order)
         arguments = rows, torch.searchsorted(chosen, own, right=True)
-        if module is first:
+        if isinstance(module, GroupedLinear):
             results = _OwnGroups(module, self.group, self.divisor)(*arguments)
         else:
             results = type(module).forward(module, *arguments)
@@ -161,7 +173,7 @@ class ExpertParallel(ParallelStyle):
     """Gives each rank some of the experts. Each rank's own tokens go to them by all-to-all, as FP8, and come back wide.
 
     Give it to transformers' stacked experts, to a `GroupedLinear`, or to a module of those that is called as
-    `(x, offsets)`, whose first one reads `x` and whose last one gives the result.
+    `(x, offsets)`.
 
     Args:
         average_gradients: Divide the experts' gradients by the number of ranks, as DDP and FSDP2 do with the others.
@@ -189,9 +201,10 @@ class ExpertParallel(ParallelStyle):
                 raise UnsupportedError(f"{_CALLER}: cannot shard this {type(module).__name__}: {reason}.")
         _check_parameters(module, owners, device_mesh)
         settings = device_mesh.get_group().group_name, device_mesh.size() if self.average_gradients else 1
+        forward = _StackedExperts(module, *settings) if stacked else _GroupedExperts(module, *settings, ends_of(module))
         for owner in owners:
             for name in list(owner._parameters):
                 distribute(owner, name, device_mesh, Shard(0), self.src_data_rank)
             owner.forward = _OwnGroups(owner, *settings)
-        module.forward = (_StackedExperts if stacked else _GroupedExperts)(module, *settings)
+        module.forward = forward
         return module

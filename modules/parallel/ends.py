@@ -1,0 +1,60 @@
+"""Finds the layers at the two ends of a module of `GroupedLinear`s.
+
+Rows may travel as FP8 only if nothing but FP8 products reads them. A residual or a norm would see their rounding.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantlib.modules.grouped import GroupedLinear
+from quantlib.modules.integrations.rehearsal import Path, Rehearsal, unchanged
+from quantlib.modules.swap import has_hooks
+
+
+class Ends(NamedTuple):
+    """The children that alone read the input, and the one whose output is the result. Either may be unknown."""
+
+    first: tuple[str, ...] = ()
+    last: tuple[str, ...] = ()
+    read: tuple[tuple[Path, Any], ...] = ()
+
+    def layers(self, module: nn.Module) -> list[list[Any]]:
+        """Those of each end, where the module still does what it was seen to do."""
+        if isinstance(module, GroupedLinear):
+            return [[module], [module]]
+        ends = [[getattr(module, name) for name in names] for names in (self.first, self.last)]
+        same = unchanged(module, self.read)
+        return [end if same and all(map(_is_plain, end)) else [] for end in ends]
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    return isinstance(layer, GroupedLinear) and not has_hooks(layer)
+
+
+def _rehearsed(module: nn.Module, training: bool, read: dict[Path, Any]) -> Ends:
+    """The input is no tensor, so that any other use of it raises."""
+    rows, first, results = object(), [], []
+
+    def call(name: str, input: object, offsets: object) -> Tensor:
+        if input is rows:
+            first.append(name)
+        results.append((name, torch.empty(1, layers[name].out_features, device="meta")))
+        return results[-1][1]
+
+    layers = {name: child for name, child in module.named_children() if isinstance(child, GroupedLinear)}
+    replaced = {name: functools.partial(call, name) for name in layers}
+    returned = Rehearsal(module, replaced, training, read)(rows, object())
+    return Ends(tuple(first), tuple(name for name, y in results if y is returned and y._version == 0))
+
+
+def ends_of(module: nn.Module) -> Ends:
+    read: dict[Path, Any] = {}
+    try:
+        evaluating, training = (_rehearsed(module, mode, read) for mode in (False, True))
+    except Exception:  # The forward is the user's, and fails in its own way on what stands in for its arguments.
+        return Ends()
+    marks = tuple((path, mark) for path, mark in read.items() if mark is not None)
+    return training._replace(read=marks) if training == evaluating else Ends()
