@@ -68,14 +68,11 @@ def _obstacle(model: Any, head: Any) -> str | None:
         return f"its head is a {kind}, not a plain nn.Linear, so it may hold an adapter or be sharded"
     if has_hooks(head) or hasattr(head, "_hf_hook"):
         return "its head has hooks or a replaced forward, which would not run"
-    if (
-        hasattr(head, "shards_classes")
-        and getattr(model.config, "tie_word_embeddings", False)
-        and head.weight is not model.get_input_embeddings().weight
-    ):
+    tied = model.get_input_embeddings() if getattr(model.config, "tie_word_embeddings", False) else head
+    if (hasattr(head, "shards_classes") or hasattr(tied, "shards_classes")) and head.weight is not tied.weight:
         raise UnsupportedError(
             "parallelize_module has untied this model's head from its embedding. Give both quantlib.VocabParallel(), "
-            "or call model.tie_weights() after it."
+            "or, if both are sharded, call model.tie_weights() after it."
         )
     # The property may log, which a compiler cannot trace.
     loss = getattr(model, "_loss_function", ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function

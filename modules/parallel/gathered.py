@@ -1,5 +1,6 @@
 """The weight that a layer sees after FSDP2 has gathered it in FP8."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -55,11 +56,14 @@ class GatheredWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         weight, kwargs = args[0], kwargs or {}
         if isinstance(weight, GatheredWeight):
+            # Inference mode leaves such ops as `mT` and `view_as` whole.
+            if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
             parts, rest = (weight.stored, weight.scale), (weight.scheme, weight.dtype)
             if func in _TRANSPOSES and all(axis % weight.ndim >= weight.ndim - 2 for axis in args[1:]):
-                return GatheredWeight(func(parts[0], *args[1:]), func(parts[1], *args[1:]), *rest)
+                return weight._view(func(parts[0], *args[1:]), func(parts[1], *args[1:]))
             if func in _ALIASES or (func in _RESHAPES and tuple(args[1]) == tuple(weight.shape)):
-                return GatheredWeight(func(parts[0], *args[1:]), parts[1].detach(), *rest)
+                return weight._view(func(parts[0], *args[1:]), parts[1].detach())
             # Hooks that offload saved tensors move or copy them.
             if func is _aten.clone.default or (
                 func is _aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype)
@@ -73,6 +77,11 @@ class GatheredWeight(Tensor):
             f"{func} cannot. Run the model inside fp8_recipe(), or bind a recipe in convert. For a model that also "
             "runs in high precision, or that reads the weight itself, leave fp8_all_gather off."
         )
+
+    def _view(self, stored: Tensor, scale: Tensor) -> "GatheredWeight":
+        """A view takes its base's version, which a tensor that is made in inference mode could not."""
+        with torch.inference_mode(self.is_inference()) if torch.is_inference_mode_enabled() else nullcontext():
+            return GatheredWeight(stored, scale, self.scheme, self.dtype)
 
     def dequantized(self) -> Tensor:
         scale = self.scale.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK, -1)

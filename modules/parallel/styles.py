@@ -1,6 +1,7 @@
 """`AllGatherGemm` and `GemmReduceScatter`."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.grouped_products import Products
 from quantlib.modules.integrations.attention import forward_obstacle
 from quantlib.modules.linear import Linear, checked_dtype
+from quantlib.modules.outputs import shaped
 from quantlib.modules.parallel.joined import apart, join_rows, padded
 from quantlib.modules.parallel.local import check_styleable, distribute, local, spans, summed, whole
 from quantlib.modules.parallel.overlap_functions import Call, GatherProduct, ScatterProduct
@@ -83,7 +85,8 @@ def _gather_products(settings: _Settings, layers: Sequence[Any], x: Tensor) -> l
         y = part.view(*before, settings.ranks * x.shape[axis], *after, part.shape[1])
         y = y if y.shape[axis] == tokens else y.narrow(axis, 0, tokens).contiguous()
         shape = *y.shape[:-1], layer.weight.shape[0]
-        outputs.append(y if settings.use_local_output else whole(y, settings.mesh, [Shard(y.ndim - 1)], shape))
+        plain = settings.use_local_output
+        outputs.append(shaped(y, y.shape) if plain else whole(y, settings.mesh, [Shard(y.ndim - 1)], shape))
     return outputs
 
 
@@ -127,9 +130,22 @@ class _SharingLayer(StandIn):
 class _Sharing(_Gathering):
     def __init__(self, module: nn.Module, settings: _Settings, names: tuple[str, ...]) -> None:
         super().__init__(module, settings)
-        self.names = names
+        self.names, self.checked = names, False
+
+    def _warn_of_plain_parameters(self) -> None:
+        """Inside this module a rank sees only its own tokens or columns. The plan is whole by the first call."""
+        self.checked = True
+        if plain := [n for n, p in self.module.named_parameters() if p.requires_grad and not isinstance(p, DTensor)]:
+            warnings.warn(
+                f"AllGatherGemm: {', '.join(plain)} of this {type(self.module).__name__} have no style, so each rank "
+                "gets only its own part of their gradients. Give them one; for a norm over each head, that is "
+                "SequenceParallel(sequence_dim=2, use_local_output=True).",
+                stacklevel=2,
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if not torch.compiler.is_compiling() and not self.checked:
+            self._warn_of_plain_parameters()
         layers = [getattr(self.module, name) for name in self.names]
         for name, layer in zip(self.names, layers, strict=True):
             if not isinstance(layer, nn.Linear) or has_hooks(layer):
@@ -162,7 +178,7 @@ class _Scattering(_Gathering):
         y = ScatterProduct.apply(
             rows, weight, settings.call([layer], x, [weight], axis, rows.shape[0] // settings.ranks)
         )
-        y = y.view(*x.shape[:axis], step, *x.shape[axis + 1 : -1], y.shape[1])
+        y = shaped(y, (*x.shape[:axis], step, *x.shape[axis + 1 : -1], y.shape[1]))
         if tokens % settings.ranks:
             y = y.narrow(axis, 0, len(spans(tokens, settings.ranks)[settings.rank]))
         if layer.bias is not None:

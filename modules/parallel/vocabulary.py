@@ -12,6 +12,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.library import define_op
 from quantlib.modules.head import LinearCrossEntropy
 from quantlib.modules.linear import Linear
+from quantlib.modules.outputs import shaped
 from quantlib.modules.parallel.local import check_styleable, distribute, local, spans, whole
 from quantlib.modules.parallel.styled import StyledForward
 from quantlib.modules.parallel.wire import Wire
@@ -78,7 +79,8 @@ class _Logits(StyledForward):
     def __call__(self, input: Any) -> Tensor:
         mesh = self.module.weight.device_mesh
         hidden = whole(_everywhere(input), mesh, [Replicate()], input.shape)
-        return type(self.module).forward(self.module, hidden).full_tensor()
+        logits = type(self.module).forward(self.module, hidden).full_tensor()
+        return shaped(logits, logits.shape)
 
 
 class VocabParallel(ParallelStyle):
@@ -115,7 +117,7 @@ class VocabParallel(ParallelStyle):
         else:
             for name in ("weight", "bias"):
                 distribute(module, name, device_mesh, Shard(0), self.src_data_rank)
-            module.shards_classes = True
+        module.shards_classes = True  # type: ignore[union-attr]
         module.weight = _sharded_weights.setdefault(whole_weight, module.weight).requires_grad_(
             whole_weight.requires_grad
         )

@@ -181,14 +181,16 @@ def test_what_cannot_work_is_refused_alike_on_every_rank_before_any_collective()
 
 
 def language_model(mesh, model):
-    untied = copy.deepcopy(model)
-    parallelize_module(untied, mesh, {"lm_head": ql.VocabParallel()})
-    message = refusal(lambda: untied(TOKENS, labels=TOKENS))
+    def untied(name):
+        half = parallelize_module(copy.deepcopy(model), mesh, {name: ql.VocabParallel()})
+        return refusal(lambda: half(TOKENS, labels=TOKENS))
+
+    messages = [untied("lm_head"), untied("model.embed_tokens")]
     model = copy.deepcopy(model)
     parallelize_module(model, mesh, {"model.embed_tokens": ql.VocabParallel(), "lm_head": ql.VocabParallel()})
     model(TOKENS, labels=TOKENS).loss.backward()
     hidden = distribute_tensor(torch.ones(2, 15, 144), mesh, [Shard(1)])
-    return message, {
+    return messages, {
         "output logits": full(model(TOKENS).logits),
         "output uneven": full(model.lm_head(hidden)),
         "gradient head": full(model.lm_head.weight.grad),
@@ -198,8 +200,8 @@ def language_model(mesh, model):
 def test_a_tied_language_model_gives_its_loss_and_its_logits():
     model = build("llama", tie_word_embeddings=True)
     ql.convert(model, ql.BlockScaling(head=False), fuse="head")  # The layers would amplify an FP8 head's differences.
-    message, record = World("gloo", 2).run(language_model, model)[1]
-    assert "has untied" in message
+    messages, record = World("gloo", 2).run(language_model, model)[1]
+    assert all("has untied" in message for message in messages)
     model(TOKENS, labels=TOKENS).loss.backward()
     expected = model(TOKENS).logits, model.lm_head(torch.ones(2, 15, 144)), model.lm_head.weight.grad
     assert_matches([record], dict(zip(record, expected, strict=True)), 1e-3)

@@ -12,7 +12,7 @@ TOKENS = torch.arange(26).view(2, 13) * 3
 def build(kind, device="cpu", **options):
     if kind != "gpt2":
         options = {"intermediate_size": 200, "num_key_value_heads": 1, **options}
-    config = transformers.AutoConfig.for_model(kind, **SIZES, bos_token_id=None, eos_token_id=None, **options)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | options, bos_token_id=None, eos_token_id=None)
     return transformers.AutoModelForCausalLM.from_config(config).to(device)
 
 

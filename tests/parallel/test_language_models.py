@@ -1,0 +1,92 @@
+"""Hugging Face models under the documented plan, and in inference mode with weights that are gathered in FP8."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+
+import quantlib as ql
+from tests.support.hugging_face import TOKENS, build, mixture
+from tests.support.parallel import assert_matches, train
+from tests.support.ranks import World
+
+
+def language_model(kind):
+    """Each of two ranks gets whole blocks."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
+    return build(kind, **heads, intermediate_size=256, tie_word_embeddings=True, use_cache=False)
+
+
+def plan(head_norms=False):
+    styles = {
+        "model.embed_tokens": ql.VocabParallel(sequence_dim=1),
+        "model.layers.*.*layernorm": SequenceParallel(),
+        "model.layers.*.self_attn": ql.AllGatherGemm("q_proj", "k_proj", "v_proj"),
+        "model.layers.*.self_attn.o_proj": ql.GemmReduceScatter(use_local_output=False),
+        "model.layers.*.mlp": ql.AllGatherGemm("gate_proj", "up_proj"),
+        "model.layers.*.mlp.down_proj": ql.GemmReduceScatter(use_local_output=False),
+        "model.norm": SequenceParallel(),
+        "lm_head": ql.VocabParallel(),
+    }
+    norms = {"model.layers.*.self_attn.[qk]_norm": SequenceParallel(sequence_dim=2, use_local_output=True)}
+    return styles | norms if head_norms else styles
+
+
+def trained(mesh, model, head_norms=False):
+    model = copy.deepcopy(model)
+    if mesh is not None:
+        parallelize_module(model, mesh, plan(head_norms))
+
+    def backward(step):
+        output = model(TOKENS, labels=TOKENS)
+        output.loss.backward()
+        return {"loss": output.loss}
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        record = train(model, backward, 1)
+    assert model(TOKENS).logits._base is None
+    return record, [str(warning.message) for warning in caught if "AllGatherGemm" in str(warning.message)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_the_documented_plan_trains_as_one_process_does(kind):
+    model, world = language_model(kind), World("gloo", 2)
+    ql.convert(model, ql.BlockScaling(head=False), fuse="head")  # The layers would amplify an FP8 head's differences.
+    records, messages = zip(*world.run(trained, model, kind == "qwen3"), strict=True)
+    assert_matches(records, trained(None, model)[0], world.bound)
+    assert messages == ([], [])
+
+
+def test_a_parameter_without_a_style_inside_a_shared_gather_warns():
+    for _, messages in World("gloo", 2).run(trained, language_model("qwen3")):
+        assert len(messages) == 2  # One for each layer.
+        assert all("q_norm.weight, k_norm.weight of this Qwen3Attention" in message for message in messages)
+
+
+def evaluated(mesh, model, styled):
+    model = copy.deepcopy(model).eval()
+    grid = init_device_mesh("cpu", (1, 2) if styled else (2, 1), mesh_dim_names=("dp", "tp"))
+    if styled:
+        parallelize_module(model, grid["tp"], plan())
+    for module in (*model.base_model.get_submodule("h" if hasattr(model, "transformer") else "layers"), model):
+        fully_shard(module, mesh=grid["dp"])
+    expected = model(TOKENS).logits
+    expected.sum().backward()
+    with torch.inference_mode():
+        logits = model(TOKENS).logits
+    model(TOKENS).logits.sum().backward()
+    return logits.clone(), expected.detach()
+
+
+@pytest.mark.parametrize("kind", ["fused MLP", "gpt2", "gpt_oss", "styled"])
+def test_inference_mode_between_two_steps(kind):
+    others = {"gpt2": lambda: build("gpt2", n_inner=256), "gpt_oss": lambda: mixture("gpt_oss")}
+    model = others[kind]() if kind in others else language_model("llama")
+    ql.convert(model, ql.BlockScaling(), fuse="mlp" if kind == "fused MLP" else (), fp8_all_gather=True)
+    for logits, expected in World("gloo", 2).run(evaluated, model, kind == "styled"):
+        assert torch.equal(logits, expected)
