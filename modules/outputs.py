@@ -22,7 +22,7 @@ class _Shaped(torch.autograd.Function):
 
 
 def shaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The caller must not use `result` again. A compiled graph returns no view of its own tensors in any case."""
-    if not result.requires_grad or torch.compiler.is_compiling():
+    """The caller must not use `result` again. In a traced graph, the compiler decides what is a view."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
         return result.view(shape)
-    return _Shaped.apply(result, shape)
+    return _Shaped.apply(result, shape) if result.requires_grad else result.view(shape).detach()

@@ -72,7 +72,8 @@ def _obstacle(model: Any, head: Any) -> str | None:
     if (hasattr(head, "shards_classes") or hasattr(tied, "shards_classes")) and head.weight is not tied.weight:
         raise UnsupportedError(
             "parallelize_module has untied this model's head from its embedding. Give both quantlib.VocabParallel(), "
-            "or, if both are sharded, call model.tie_weights() after it."
+            "or, if both are sharded, call model.tie_weights() after it. If they are meant to differ, set "
+            "config.tie_word_embeddings = False."
         )
     # The property may log, which a compiler cannot trace.
     loss = getattr(model, "_loss_function", ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function

@@ -82,10 +82,10 @@ def _mark(owner: Any, name: str) -> tuple[Any, ...]:
     if isinstance(value, nn.Module):
         return nn.Module, type(value), type(value).forward, len(value._modules), call_obstacle(value)
     if isinstance(value, MethodType):
-        return MethodType, value.__func__, value.__self__ is owner
+        return "method", value.__func__, value.__self__ is owner
     if isinstance(value, functools.partial):
         return functools.partial, value.func, value.args, tuple(value.keywords.items())
-    return type(value), value
+    return (value,) if callable(value) else (type(value), value)  # The types of functions cannot be pickled.
 
 
 def unchanged(module: nn.Module, read: tuple[tuple[Path, Any], ...]) -> bool:

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
+from quantlib.errors import UnsupportedError
 from quantlib.modules.grouped import GroupedLinear
 from quantlib.modules.integrations.rehearsal import Path, Rehearsal, unchanged
 from quantlib.modules.swap import has_hooks
@@ -34,19 +37,31 @@ def _is_plain(layer: nn.Module) -> bool:
     return isinstance(layer, GroupedLinear) and not has_hooks(layer)
 
 
+class _OnlyArithmetic(TorchFunctionMode):
+    """Refuses what a real call could take another branch on: a random number, or a tensor's size, dtype or values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs))):
+            result = function(*args, **(kwargs or {}))
+            if all(isinstance(part, Tensor) for part in (result if type(result) is tuple else (result,))):
+                return result
+        raise UnsupportedError(f"its forward uses {function}")
+
+
 def _rehearsed(module: nn.Module, training: bool, read: dict[Path, Any]) -> Ends:
     """The input is no tensor, so that any other use of it raises."""
-    rows, first, results = object(), [], []
+    rows, blank, first, results = object(), torch.empty(0, device="meta"), [], []
 
     def call(name: str, input: object, offsets: object) -> Tensor:
         if input is rows:
             first.append(name)
-        results.append((name, torch.empty(1, layers[name].out_features, device="meta")))
+        results.append((name, blank.new_empty(1, layers[name].out_features)))
         return results[-1][1]
 
     layers = {name: child for name, child in module.named_children() if isinstance(child, GroupedLinear)}
     replaced = {name: functools.partial(call, name) for name in layers}
-    returned = Rehearsal(module, replaced, training, read)(rows, object())
+    with _OnlyArithmetic():
+        returned = Rehearsal(module, replaced, training, read)(rows, object())
     return Ends(tuple(first), tuple(name for name, y in results if y is returned and y._version == 0))
 
 

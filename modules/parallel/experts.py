@@ -93,11 +93,11 @@ class _StackedExperts(_Sharded):
         there, back = _rows_quantizer(products, experts.up), _gradient_quantizer(products, experts.down)
         _, order, offsets = sorted_choices(top_k_index, count)
         routing = Routing(order, order.argsort().view(top_k_index.shape))
-        route = route_of(offsets.diff(prepend=offsets.new_zeros(1)), Wire(self.group))
-        rows = Dispatch.apply(hidden_states, routing, route, there, dtype)
+        route = route_of(offsets.diff(prepend=offsets.new_zeros(1)), Wire(self.group), there, back)
+        rows = Dispatch.apply(hidden_states, routing, route, dtype)
         experts = experts._replace(up=self.own(experts.up), down=self.own(experts.down))
         results = run_experts(experts, rows, route.experts[:, None], rows.new_ones(len(rows), 1), products)
-        results = Collect.apply(results, route, back, len(order))
+        results = Collect.apply(results, route, len(order))
         return Combine.apply(results, None, top_k_weights, routing.places, hidden_states.dtype)
 
 
@@ -139,16 +139,16 @@ class _GroupedExperts(_Sharded):
             raise ValueError(f"{_CALLER}: the input must be (rows, in), sorted by group, not {tuple(input.shape)}.")
         ends, (first, last) = checked_ends(offsets, len(input)), self.ends.layers(module)
         there, back = _common(_rows_quantizer, first), _common(_gradient_quantizer, last)
-        route = route_of(ends.diff(prepend=ends.new_zeros(1)), Wire(self.group))
+        route = route_of(ends.diff(prepend=ends.new_zeros(1)), Wire(self.group), there, back)
         chosen, order = route.experts.sort(stable=True)
         own = torch.arange(len(spans(groups, route.wire.size)[route.wire.rank]), device=input.device)
-        rows = Dispatch.apply(input, None, route, there, input.dtype).index_select(0, order)
+        rows = Dispatch.apply(input, None, route, input.dtype).index_select(0, order)
         arguments = rows, torch.searchsorted(chosen, own, right=True)
         if isinstance(module, GroupedLinear):
             results = _OwnGroups(module, self.group, self.divisor)(*arguments)
         else:
             results = type(module).forward(module, *arguments)
-        return Collect.apply(results.index_select(0, order.argsort()), route, back, len(input))
+        return Collect.apply(results.index_select(0, order.argsort()), route, len(input))
 
 
 def _grouped_layers(module: nn.Module) -> list[GroupedLinear]:
@@ -195,6 +195,12 @@ class ExpertParallel(ParallelStyle):
             )
         for owner in (module, *owners):
             check_styleable(_CALLER, owner, device_mesh)
+        for owner in () if stacked else owners:
+            if type(owner).forward is not GroupedLinear.forward and not isinstance(owner, FrozenWeights):
+                raise UnsupportedError(
+                    f"{_CALLER}: {type(owner).__name__} overrides GroupedLinear's forward, which would not run. Move "
+                    "that code to a module that holds a plain GroupedLinear."
+                )
         if stacked and not isinstance(module, FrozenWeights):
             normed = getattr(module, "has_post_expert_norm", False) and "it normalizes each expert's result"
             if reason := integration.obstacle(module) or normed:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib.library import refuse_double_backward
@@ -24,17 +25,24 @@ class Route(NamedTuple):
     sent: list[int]
     received: list[int]
     experts: Tensor
+    there: Quantizer | None  # of the rows
+    back: Quantizer | None  # of their results' gradient
 
 
-def route_of(lengths: Tensor, wire: Wire) -> Route:
-    """From this rank's number of rows for each expert. The host waits here, to learn the transfers' sizes."""
-    table, parts = wire.stack(lengths.long()), spans(len(lengths), wire.size)
+def route_of(lengths: Tensor, wire: Wire, there: Quantizer | None, back: Quantizer | None) -> Route:
+    """From this rank's number of rows for each expert. The host waits here, to learn the transfers' sizes.
+
+    A transfer is wide if any rank wants it so, as one does that alone has a hook.
+    """
+    wide = (there is None) + 2 * (back is None)
+    table, parts = wire.stack(F.pad(lengths.long(), (0, 1), value=wide)), spans(len(lengths), wire.size)
     counts, own = table.tolist(), parts[wire.rank]
     sent = [sum(counts[wire.rank][part.start : part.stop]) for part in parts]
     received = [sum(row[own.start : own.stop]) for row in counts]
     experts = torch.arange(len(own), device=lengths.device).repeat(wire.size)
     repeats = table[:, own.start : own.stop].flatten()
-    return Route(wire, sent, received, experts.repeat_interleave(repeats, output_size=sum(received)))
+    agreed = (None if any(row[-1] & bit for row in counts) else form for bit, form in ((1, there), (2, back)))
+    return Route(wire, sent, received, experts.repeat_interleave(repeats, output_size=sum(received)), *agreed)
 
 
 def wire_quantizer(product: Product, again: Quantizer | torch.dtype | None) -> Quantizer | None:
@@ -57,12 +65,10 @@ class Dispatch(torch.autograd.Function):
     """The rows that this rank's experts get. With a `routing` `x` holds tokens, and else rows in the experts' order."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, routing: Routing | None, route: Route, quantizer: Quantizer | None, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, routing: Routing | None, route: Route, dtype: torch.dtype) -> Tensor:
         ctx.routing, ctx.route, ctx.rows, ctx.dtype = routing, route, len(x), x.dtype
         picks = None if routing is None else routing.order[: sum(route.sent)] // routing.places.shape[1]
-        return _send(x, picks, quantizer, dtype, route)
+        return _send(x, picks, route.there, dtype, route)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -71,18 +77,18 @@ class Dispatch(torch.autograd.Function):
         rows = route.wire.exchange(
             grad, route.received, route.sent, ctx.rows if routing is None else len(routing.order)
         )
-        return rows if routing is None else combine(rows, routing.places, None, ctx.dtype), None, None, None, None
+        return rows if routing is None else combine(rows, routing.places, None, ctx.dtype), None, None, None
 
 
 class Collect(torch.autograd.Function):
-    """The results for the rows that this rank sent, and zeros up to `length`. Their gradient goes by `quantizer`."""
+    """The results for the rows that this rank sent, and zeros up to `length`."""
 
     @staticmethod
-    def forward(ctx: Any, results: Tensor, route: Route, quantizer: Quantizer | None, length: int) -> Tensor:
-        ctx.route, ctx.quantizer = route, quantizer
+    def forward(ctx: Any, results: Tensor, route: Route, length: int) -> Tensor:
+        ctx.route = route
         return route.wire.exchange(results, route.received, route.sent, length)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_double_backward("ExpertParallel", _REASON)
-        return _send(grad, None, ctx.quantizer, grad.dtype, ctx.route), None, None, None
+        return _send(grad, None, ctx.route.back, grad.dtype, ctx.route), None, None

@@ -130,7 +130,7 @@ class _SharingLayer(StandIn):
 class _Sharing(_Gathering):
     def __init__(self, module: nn.Module, settings: _Settings, names: tuple[str, ...]) -> None:
         super().__init__(module, settings)
-        self.names, self.checked = names, False
+        self.names, self.checked = names, settings.ranks == 1
 
     def _warn_of_plain_parameters(self) -> None:
         """Inside this module a rank sees only its own tokens or columns. The plan is whole by the first call."""

@@ -76,6 +76,11 @@ def test_so_it_does_on_a_compiled_layer():
     assert_keeps_its_hook(layer(torch.randn(2, 3, 128)))
 
 
+def test_so_it_does_after_a_reentrant_checkpoint():
+    layer, x = ql.Linear(128, 16, recipe=ql.BlockScaling()), torch.randn(2, 3, 128, requires_grad=True)
+    assert_keeps_its_hook(checkpoint(layer, x, use_reentrant=True))
+
+
 def test_a_selective_checkpoint_notices_that_a_kept_product_has_changed():
     layer = ql.Linear(16, 16, recipe=ql.BlockScaling())
     contexts = functools.partial(create_selective_checkpoint_contexts, keep_products)

@@ -1,9 +1,11 @@
 """In a module of `GroupedLinear`s, rows travel as FP8 only where nothing but a product sees their rounding."""
 
 import copy
+import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor.parallel import parallelize_module
@@ -40,6 +42,37 @@ class Scaled(Residual):
         return self.layer(x, offsets).mul_(0.3)
 
 
+class Branching(Residual):
+    def forward(self, x, offsets):
+        y = self.layer(x, offsets)
+        return y + x if len(y) > 1 else y
+
+
+class Random(Residual):
+    def forward(self, x, offsets):
+        y = self.layer(x, offsets)
+        return y * 0.3 if torch.rand(()) > 1 else y
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = ql.GroupedLinear(2, 128, 256), ql.GroupedLinear(2, 128, 128)
+        self.activation, self.dropout = F.gelu, nn.Dropout(0)
+
+    def gate(self, both):
+        gates, ups = both.chunk(2, -1)
+        return self.dropout(self.activation(gates) * ups)
+
+    def forward(self, x, offsets):
+        return self.down(self.gate(self.up(x, offsets)), offsets)
+
+
+def hook_on_one_rank(module):
+    if dist.is_initialized() and dist.get_rank() == 0:
+        module.w2.register_forward_hook(lambda *_: None)
+
+
 def hook(module):
     module.w3.register_forward_pre_hook(lambda _, inputs: (inputs[0].sin(), inputs[1]))
 
@@ -57,7 +90,7 @@ def step(mesh, module, change):
     module, x = copy.deepcopy(module), torch.arange(20 * 128.0).view(20, 128).sin().requires_grad_()
     ql.convert(module, ql.BlockScaling())
     if mesh is not None:
-        parallelize_module(module, mesh, ql.ExpertParallel())
+        module = pickle.loads(pickle.dumps(parallelize_module(module, mesh, ql.ExpertParallel())))
     if change is not None:
         change(module)
 
@@ -78,6 +111,10 @@ def step(mesh, module, change):
         pytest.param(lambda: Gated(bias=True), None, 1, id="a last bias"),
         pytest.param(Scaled, None, 1, id="a changed result"),
         pytest.param(Residual, None, 0, id="a residual"),
+        pytest.param(Packed, None, 2, id="a method and a function"),
+        pytest.param(Branching, None, 0, id="a branch on a size"),
+        pytest.param(Random, None, 0, id="a random branch"),
+        pytest.param(Gated, hook_on_one_rank, 1, id="a hook on one rank"),
         pytest.param(Gated, hook, 1, id="a later hook"),
         pytest.param(Gated, own_recipe, 1, id="two recipes"),
         pytest.param(Gated, norm, 0, id="a later switch"),

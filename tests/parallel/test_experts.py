@@ -180,6 +180,11 @@ def test_hugging_face_models_with_weights_gathered_in_fp8(world, kind, layout):
     assert_matches(records[:1], train_model(None, model, world.size, world.device), world.bound)
 
 
+class Rectified(ql.GroupedLinear):
+    def forward(self, x, offsets):
+        return super().forward(x, offsets).relu()
+
+
 def misuse(mesh, block):
     block = own_copy(block, mesh)
 
@@ -194,6 +199,7 @@ def misuse(mesh, block):
         "without any": lambda: styled(block.experts),
         "is a MixtralSparseMoeBlock": lambda: styled(block),
         "router.weight is not": lambda: styled(routed_too),
+        "Rectified overrides": lambda: styled(nn.Sequential(Rectified(3, 8, 8))),
         "has been replaced": lambda: styled(layer),
         r"must be \(5,\)": lambda: layer(x, torch.tensor([1, 4])),
         "must not be negative": lambda: layer(x, torch.tensor([1, 2, 3, 4, 5])),
