@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from quantlib.formats import BLOCKWISE
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
 from quantlib.modules.core.dense import DENSE
-from quantlib.modules.core.functions import remembered_plan, run_mlp
+from quantlib.modules.core.eager import remembered_plan
+from quantlib.modules.core.functions import run_mlp
 from quantlib.modules.core.programs import MLPPlan, plan_mlp, split_weights
 from quantlib.modules.core.shared_input import SharedInput
 from quantlib.modules.linear import Linear, has_fp8
-from quantlib.modules.patching.hooks import has_global_hooks, is_untouched
 from quantlib.ops.glu.reference import ACTIVATIONS
-from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe, check_recipe
 
 
@@ -39,21 +38,6 @@ def _plan(recipe: Recipe, activation: str, x: Tensor, *parameters: Any) -> MLPPl
     return plan_mlp(recipe, dtype, DENSE, x, weights, activation)
 
 
-def _plain_weights(gate: Any, up: Any, down: Any) -> list[Any] | None:
-    """A short cut past `_fusable_weights` for the usual case: three trainable layers alike, with nothing on them."""
-    if torch.compiler.is_compiling() or has_global_hooks():
-        return None
-    parameters: list[Any] = []
-    for layer in (gate, up, down):
-        if type(layer) is not Linear or layer.recipe is not gate.recipe or not is_untouched(layer):
-            return None
-        own = layer._parameters
-        if type(own.get("weight")) is not nn.Parameter or "bias" not in own:
-            return None
-        parameters += own["weight"], None, own["bias"], None, None
-    return parameters
-
-
 def _fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:
     """The layers' one active recipe, or None; and the entries of their `Weight`s."""
     recipe = None
@@ -69,14 +53,12 @@ def _fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]
 
 def fused_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
     """The MLP of these layers; or None where the caller must call them, since they do more or do not share FP8."""
-    if (parameters := _plain_weights(gate, up, down)) is not None:
-        recipe = active_recipe(gate.recipe, gate)
-    else:
-        recipe, parameters = _fusable_weights(x, gate, up, down)
+    recipe, parameters = _fusable_weights(x, gate, up, down)
     if not has_fp8(recipe):
         return None
-    if (plan := remembered_plan(_plan, recipe, activation, x, *parameters)) is not None:
-        return run_mlp(plan, x, *parameters)
+    plan, call = remembered_plan(_plan, recipe, activation, x, *parameters)
+    if plan is not None:
+        return run_mlp(plan, x, *parameters) if call is None else call(x, *parameters)
 
     def unfused() -> Tensor:
         return down(ACTIVATIONS[activation](gate(x)) * up(x))

@@ -11,8 +11,9 @@ from quantlib._compat.distributed import is_dtensor
 from quantlib._compat.peft import LINEAR_FIX, refuse_adapters
 from quantlib.modules.core.checks import checked_dtype, refuse_fp8_weight
 from quantlib.modules.core.dense import DENSE
+from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.fsdp import FSDPGatherMixin
-from quantlib.modules.core.functions import remembered_plan, run_linear
+from quantlib.modules.core.functions import run_linear
 from quantlib.modules.core.plan import LinearPlan, is_smaller_unquantized, plan_linear
 from quantlib.modules.core.shared_input import scope_of
 from quantlib.modules.core.weights import Weight
@@ -25,7 +26,7 @@ def has_fp8(recipe: Recipe | None) -> TypeGuard[Recipe]:
     return recipe is not None and not (recipe.forward is None and recipe.dgrad is None and recipe.wgrad is None)
 
 
-def _plan(recipe: Recipe, _: None, x: Tensor, *parameters: Any) -> LinearPlan:
+def _plan(recipe: Recipe, _: None, x: Tensor, dropped: Tensor | None, *parameters: Any) -> LinearPlan:
     weight = Weight(*parameters)
     dtype = checked_dtype("linear", x, weight.values, weight.bias, weight.scale is not None)
     return plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, is_smaller_unquantized(DENSE, recipe, x))
@@ -36,8 +37,10 @@ def dense_linear(
 ) -> Tensor:
     """Run a layer on local tensors. `layer` may share its input, and an adapter may read `dropped`."""
     scope = scope_of(layer, x)
-    plan = remembered_plan(_plan, recipe, None, x, *weight)
-    return run_linear(plan, DENSE, x, weight, dropped) if scope is None else scope.project(plan, x, weight)
+    plan, call = remembered_plan(_plan, recipe, None, x, dropped, *weight)
+    if scope is not None:
+        return scope.project(plan, x, weight)
+    return run_linear(plan, DENSE, x, weight, dropped) if call is None else call(x, dropped, *weight)
 
 
 def linear_with_recipe(

@@ -21,6 +21,8 @@ from quantlib.target import TRITON_RELEASES, installed_triton
 from quantlib.tuning import Config
 
 T = TypeVar("T")
+# Gives the launch of a kernel, for a stream and the kernel's arguments.
+Bind = Callable[[int, list[Any]], Callable[[], object]]
 
 # How many distinct sizes each launcher's cache should hold.
 REMEMBERED_LAUNCHES = 4096
@@ -177,6 +179,15 @@ def launch(
     bases = *tensors, *(d and d.base for d in descriptors)
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in bases)
     _remembered(kernel, programs, scalars, config, dtypes)(*tensors, descriptors=descriptors)
+
+
+def launch_external(bind: Bind, tensors: Sequence[Any]) -> None:
+    """Launch another library's kernel, whose arguments are these tensors' addresses, on the first one's device."""
+    with torch.cuda.device(device := tensors[0].get_device()):
+        ensure_context(device)
+        bind(current_stream(device), [0 if tensor is None else tensor.data_ptr() for tensor in tensors])()
+    if this_thread.recorder is not None:
+        this_thread.recorder.add_kernel(bind, tensors)
 
 
 class Request(NamedTuple):

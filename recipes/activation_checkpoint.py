@@ -24,14 +24,13 @@ from quantlib.errors import UnsupportedError
 from quantlib.recipes.recipe import Recipe
 
 _lock = threading.Lock()
-_wrapped = False
+_wraps: set[object] = set()
 
 
 def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Make both kinds of PyTorch's checkpoint recompute `wrap(function)` from now on. Later calls do nothing."""
-    global _wrapped
+    """Make both kinds of PyTorch's checkpoint recompute `wrap(function)` from now on. Each `wrap` counts once."""
     with _lock:
-        if _wrapped:
+        if wrap in _wraps:
             return
         if not can_patch_checkpoints():
             raise UnsupportedError(
@@ -39,7 +38,7 @@ def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]])
                 "or drop the block and bind the recipe: quantlib.convert(model, quantlib.BlockScaling())."
             )
         patch_checkpoints(wrap)
-        _wrapped = True
+        _wraps.add(wrap)
 
 
 @dataclass(slots=True)

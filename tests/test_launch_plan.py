@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import ctypes
+import functools
 import gc
 import itertools
 import sys
 import weakref
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -20,10 +20,12 @@ from torch import nn
 
 import quantlib as ql
 from quantlib.formats import round_up
-from quantlib.launch import Launch, intercept_launches, launches
-from quantlib.launch_plan import cache, memory, plan, recorder, run_program
-from quantlib.launch_plan.memory import Buffer, Pointer, pack_scratch
+from quantlib.launch import Launch, call_opaque, intercept_launches, launches
+from quantlib.launch_plan import cache, memory, plan, plans_of, recorder, run_program, several_streams
+from quantlib.launch_plan.memory import Buffer, pack_scratch
+from quantlib.modules.core.collectives import simulated_groups
 from quantlib.modules.core.fsdp import GatheredWeight
+from quantlib.modules.parallel.overlap.functions import OverlapFn, OverlapPlan, plan_shards
 from tests.support.blocks import Attention
 from tests.support.data import ROWS, TILES, assert_all_equal, varied
 from tests.support.targets import GPUS, pretend
@@ -45,10 +47,10 @@ def interpreted_at_addresses():
     def direct_launcher(binary, programs):
         def launch(*arguments):
             pairs = zip(arguments, binary.dtypes, strict=False)
-            tensors = [d and torch.frombuffer((ctypes.c_char * 4).from_address(a), dtype=d) for a, d in pairs]
+            tensors = [d and torch.frombuffer((ctypes.c_char * 8).from_address(a), dtype=d) for a, d in pairs]
             binary.kernel[(programs,)](*tensors, *arguments[len(tensors) :])
 
-        return launch, []
+        return lambda stream, arguments: functools.partial(launch, *arguments)
 
     with (
         mock.patch.object(Launch, "start", start_and_describe),
@@ -140,6 +142,66 @@ def test_so_it_does_on_each_backend(layer, shape):
         check_replay(make, programs, "cuda", shape, replays)
 
 
+class Mirror:
+    """Collectives with two ranks, of which the other holds this one's rows in reverse."""
+
+    size = 2
+
+    def start_all_gather(self, rows, edges, spare):
+        parts = [part for a, b in itertools.pairwise(edges) for part in (rows[a:b], rows[a:b].flip(0))]
+        return torch.cat([*parts, rows.new_zeros(spare, *rows.shape[1:])]), [mock.Mock() for _ in edges[1:]]
+
+    def start_reduce_scatter(self, out, parts):
+        torch.add(*parts.chunk(2), out=out)
+        return mock.Mock()
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("rows", "chunks"), [(24, 1), (24, 3), (512, 2)])
+@pytest.mark.parametrize("gathers", [True, False])
+def test_a_gemm_beside_its_collective_replays(untuned_device, replays, gathers, rows, chunks):
+    def overlapped(x, *weights):
+        linear = plan_shards("test", DEFAULT, x, weights, None)
+        y = OverlapFn.apply(OverlapPlan(gathers, linear, 1, chunks, chunks, 2, "mirror"), x, None, *weights)
+        return [y, *torch.autograd.grad(y, [x, *weights], y.detach().sin())]
+
+    shapes = [(rows, 128), (48, 128), (32, 128)] if gathers else [(2 * rows, 128), (48, 128)]
+    first, second = (
+        [torch.randn(s, device=untuned_device).bfloat16().requires_grad_() for s in shapes] for _ in range(2)
+    )
+    with mock.patch.dict(simulated_groups, mirror=Mirror()):
+        overlapped(*first)
+        with unplanned():
+            expected = overlapped(*second)
+        assert_all_equal(overlapped(*second), expected)
+    assert replays.call_count == 2
+
+
+def test_what_several_streams_use_is_neither_shared_nor_freed_between_them(untuned_device, replays):
+    def program(_, x):
+        call_opaque(note)
+        with several_streams():
+            sums = [ROWS.quantize(x).dequantize().sum() for _ in range(2)]
+            call_opaque(note)
+        call_opaque(note)
+        return sums
+
+    def note():
+        alive.append(sum(tensor() is not None for tensor in allocated))
+
+    def empty(*layout):
+        allocated.append(weakref.ref(tensor := allocate(*layout)))
+        return tensor
+
+    alive, allocated, x = [], [], varied(8, 16, device=untuned_device)
+    expected = run_program(program, None, x)
+    ((_, recorded, _),) = plans_of(program, None, [x])
+    (allocate, *rest), alive[:] = recorded._functions, []
+    recorded._functions = empty, *rest
+    assert_all_equal(run_program(program, None, x), expected)
+    assert alive == [0, len(allocated), 0] != [0] * 3
+
+
 def quantized_sum(_, x, y):
     return [ROWS.quantize(x).dequantize() + y, x.t(), None]
 
@@ -204,6 +266,13 @@ def test_a_gathered_weight_replays_too(untuned_device, replays):
     assert replays.call_count == 1
 
 
+def test_an_equal_recipe_replays_the_same_plans(untuned_device, replays):
+    layer, x = converted(linear(device=untuned_device), None), varied(3, 144, device=untuned_device)
+    for _ in range(3):
+        ql.fp8_recipe(ql.BlockScaling())(step)(layer, x)
+    assert replays.call_count == 4
+
+
 def test_a_plan_holds_no_tensor(untuned_device, replays):
     layer, x = converted(linear(device=untuned_device)), varied(3, 144, device=untuned_device)
     results = [*step(layer, x), x, *layer.parameters()]
@@ -222,7 +291,7 @@ def test_an_unknown_release_of_triton_takes_the_ordinary_path(untuned_device, re
 
 def test_a_replayed_step_makes_few_python_calls(untuned_device, replays):
     layer, x, calls = converted(linear(bias=False, device=untuned_device)), varied(200, 144, device=untuned_device), []
-    with mock.patch.object(recorder, "direct_launcher", side_effect=lambda *_: (lambda *_: None, [])):
+    with mock.patch.object(recorder, "direct_launcher", side_effect=lambda *_: lambda *_: int):
         step(layer, x)
     with torch.autograd.set_multithreading_enabled(False):
         sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_globals.get("__name__", "")))
@@ -259,8 +328,6 @@ def test_packed_buffers_never_overlap_and_large_ones_never_raise_the_peak(small,
     buffers = [
         Buffer((size,), (1,), torch.uint8, size, True, first, last, viewed) for first, last, size, viewed in lives
     ]
-    for buffer in buffers:
-        buffer.pointers.append(Pointer(buffer, 0, None))
 
     def peak(held):
         return max(sum(round_up(b.size, 512) for b in held if b.first <= step <= b.last) for step in range(7))
@@ -268,11 +335,12 @@ def test_packed_buffers_never_overlap_and_large_ones_never_raise_the_peak(small,
     with mock.patch.object(memory, "_SMALL_SCRATCH", small):
         blocks = pack_scratch(buffers, 6)
     assert sum(not block.viewed for block in blocks) <= 1 if small else peak(blocks) == peak(buffers)
-    assert Counter(pointer.buffer for block in blocks for pointer in block.pointers) == Counter(buffers)
+    assert {buffer.block or buffer for buffer in buffers} == set(blocks)
     for block in blocks:
-        for one in block.pointers:
-            assert block.first <= one.buffer.first <= one.buffer.last <= block.last
-            assert (one.offset % 512, one.offset + one.buffer.size <= block.size) == (0, True)
-        for one, other in itertools.combinations(block.pointers, 2):
-            apart = one.offset + one.buffer.size <= other.offset or other.offset + other.buffer.size <= one.offset
-            assert apart or one.buffer.last < other.buffer.first
+        packed = [buffer for buffer in buffers if (buffer.block or buffer) is block]
+        for one in packed:
+            assert block.first <= one.first <= one.last <= block.last
+            assert (one.offset % 512, one.offset + one.size <= block.size) == (0, True)
+        for one, other in itertools.combinations(packed, 2):
+            apart = one.offset + one.size <= other.offset or other.offset + other.size <= one.offset
+            assert apart or one.last < other.first

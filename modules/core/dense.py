@@ -61,7 +61,8 @@ class DenseGemms:
     def grad_operands(
         self, grad: Tensor, rowwise: OperandSpec, columnwise: OperandSpec, bias_dtype: torch.dtype | None
     ) -> tuple[Any, Any, Tensor | None]:
-        return *make_operands(grad, rowwise, columnwise), None if bias_dtype is None else grad.sum(0, dtype=bias_dtype)
+        operands = self.input_operands(grad, rowwise, columnwise)
+        return *operands, None if bias_dtype is None else grad.sum(0, dtype=bias_dtype)
 
     def apply_row_scales(self, grad: Tensor, scale: Tensor) -> Tensor:
         return grad * scale.t()

@@ -1,16 +1,14 @@
 """The autograd Functions of linear layers and gated MLPs, dense or grouped, and the calls that reach them."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from quantlib._compat.autograd import apply_function, are_transforms_active
-from quantlib._compat.dispatch import is_any_autocast_enabled
-from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
-from quantlib.launch_plan.cache import REMEMBERED_KEYS, add_entry, find_entries
+from quantlib.custom_ops import refuse_double_backward
 from quantlib.modules.core.dense import DENSE, Gemms
 from quantlib.modules.core.grouped import GroupedGemms
 from quantlib.modules.core.mlp_op import run_mlp_backward, run_mlp_forward
@@ -18,9 +16,7 @@ from quantlib.modules.core.operands import Saved
 from quantlib.modules.core.plan import LinearPlan
 from quantlib.modules.core.programs import MLPPlan, linear_backward, linear_forward, split_weights
 from quantlib.modules.core.weights import Weight
-from quantlib.quantize.weight_cache import scopes
 
-T = TypeVar("T")
 F = TypeVar("F", bound=type[torch.autograd.Function])
 
 
@@ -40,32 +36,6 @@ def release_on_out_of_memory(function: F) -> F:
     for name in ("forward", "backward"):
         setattr(function, name, staticmethod(_drop_oom_traceback(getattr(function, name))))
     return function
-
-
-@functools.lru_cache(maxsize=REMEMBERED_KEYS)
-def _intern(plan: T) -> T:
-    """Equal plans become one object, by which their launch plans are found."""
-    return plan
-
-
-def remembered_plan(build: Callable[..., T], recipe: object, setting: Hashable, *tensors: Any) -> T:
-    """`build(recipe, setting, *tensors)`, which checks and plans a call. It runs once for each kind of call."""
-    if torch.compiler.is_compiling():
-        return build(recipe, setting, *tensors)
-    autocast = is_any_autocast_enabled() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
-    key = build, id(recipe), setting, torch.is_grad_enabled(), autocast, scopes.any_open
-    entries, given = find_entries(key, tensors)
-    for passes, plan, _ in entries or ():
-        if passes(*given):
-            return plan
-    plan = build(recipe, setting, *tensors)
-    if type(tensors[0]) not in (Tensor, torch.nn.Parameter):  # Its sizes may be symbolic.
-        return plan
-    # Even if it is not remembered, its programs may get plain tensors: a gathered weight's, or after a mode has ended.
-    plan = _intern(plan)
-    if entries is not None and not needs_dispatcher(*given):
-        add_entry(entries, given, plan, recipe)
-    return plan
 
 
 def _unwrap(plan: LinearPlan, parameters: Sequence[Any]) -> Sequence[Any]:
@@ -129,7 +99,7 @@ def run_linear(plan: LinearPlan, gemms: Gemms, x: Tensor, weight: Weight, droppe
 
 
 def _unwrap_all(plan: MLPPlan, parameters: Sequence[Any]) -> Sequence[Any]:
-    if not plan.gathered:
+    if all(layer.source != "gathered" for layer in plan.layers):
         return parameters
     return [tensor for weight in split_weights(parameters) for tensor in weight.unwrap()]
 
@@ -144,8 +114,7 @@ class GatedMLPFn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: MLPPlan, gemms: Any, factors: Tensor | None, x: Tensor, *parameters: Any) -> Any:
         y, *saved = run_mlp_forward(plan, gemms, x, *_unwrap_all(plan, parameters))
-        inputs = [tensor if kept else None for tensor, kept in zip((x, *parameters), plan.saves)]  # noqa: B905
-        ctx.save_for_backward(factors, *saved, *inputs)
+        ctx.save_for_backward(factors, *saved, *plan.saved_inputs(x, *parameters))
         ctx.plan, ctx.gemms = plan, gemms
         if factors is None:
             return y

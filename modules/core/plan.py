@@ -68,9 +68,13 @@ class LinearPlan(NamedTuple):
         """Whether backward is only PyTorch's own ops, on a constant weight."""
         return self.source == "frozen" and not isinstance(self.dgrad[0], Quantizer)
 
+    @property
+    def input_specs(self) -> Specs:
+        return self.fprop[0], None if self.keeps_input else self.wgrad[1]
+
     def prepare_input(self, gemms: Gemms, x: Tensor) -> tuple[Any, Saved]:
         """The operand for `output`, and what `saved_input` takes."""
-        rowwise, columnwise = gemms.input_operands(x, self.fprop[0], None if self.keeps_input else self.wgrad[1])
+        rowwise, columnwise = gemms.input_operands(x, *self.input_specs)
         return rowwise, (x.clone(), None) if self.keeps_input else to_saved(columnwise)
 
     def output(self, gemms: Gemms, x: Any, weight: Weight, lora_input: Any = None) -> tuple[Tensor, Tensor | None]:

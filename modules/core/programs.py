@@ -14,6 +14,7 @@ from quantlib._compat.dynamo import is_exporting
 from quantlib.modules.core.dense import DENSE, Gemms
 from quantlib.modules.core.operands import cast, from_saved, matmul
 from quantlib.modules.core.plan import Gradient, LinearPlan, is_smaller_unquantized, plan_linear
+from quantlib.modules.core.quantize_ahead import quantize_ahead
 from quantlib.modules.core.weights import Weight
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
 from quantlib.quantize.quantizer import QuantizeSpec
@@ -44,7 +45,9 @@ def linear_forward(
     """
     weight, saved, lora_input = Weight(*parameters), (None, None), None
     if data is None:
-        rowwise, saved = plan.prepare_input(gemms, as_matrix(x))  # type: ignore[assignment]
+        gemms = quantize_ahead(gemms, rows := as_matrix(x), [plan], [weight], backward=False)
+        rowwise, saved = plan.prepare_input(gemms, rows)  # type: ignore[assignment]
+        del rows
     else:
         rowwise = from_saved(data, scale, matrix_shape(x.shape), plan.fprop[0])
     if plan.lora is not None:
@@ -72,7 +75,9 @@ def linear_backward(
 ) -> Results:
     """The gradients of `x`, which is added to `into`; of `dropped`; and of the parameters."""
     weight, dropped_grad, x_t = Weight(*parameters), None, None
-    prepared = plan.prepare_grad(gemms, as_matrix(grad), weight)
+    gemms = quantize_ahead(gemms, rows := as_matrix(grad), [plan], [weight], backward=True)
+    prepared = plan.prepare_grad(gemms, rows, weight)
+    del rows
     base = weight if dropped is None else Weight(weight.values, weight.scale)
     x_grad = plan.input_grad(gemms, prepared, base, grad, None if into is None else as_matrix(into))
     if dropped is not None and x_grad is not None and weight.lora_a is not None:
@@ -90,10 +95,20 @@ class MLPPlan(NamedTuple):
     up: Any
     down: LinearPlan
     activation: str
-    # For the autograd Function, which has no time to work them out.
-    trains: bool = False
-    gathered: bool = False  # whether any weight is
-    saves: tuple[bool, ...] = ()  # whether backward reads the input, and each entry of the three `Weight`s
+
+    @property
+    def layers(self) -> tuple[LinearPlan, LinearPlan, LinearPlan]:
+        return self.gate, self.gate if self.up is None else self.up, self.down
+
+    @property
+    def trains(self) -> bool:
+        return self.down.trains
+
+    def saved_inputs(self, x: Tensor, *parameters: Any) -> list[Any]:
+        """What backward reads of the input, and of the entries of the three `Weight`s."""
+        gate, up, _ = layers = self.layers
+        weights = [layer.saved_weight(weight) for layer, weight in zip(layers, split_weights(parameters))]  # noqa: B905
+        return [None if gate.lora is None and up.lora is None else x, *weights[0], *weights[1], *weights[2]]
 
     @property
     def reader(self) -> LinearPlan:
@@ -113,11 +128,7 @@ def plan_mlp(
     gate = plan_linear(recipe, dtype, weights[0], *of_input)
     up = None if weights[1].values is None else plan_linear(recipe, dtype, weights[1], *of_input)
     down = plan_linear(recipe, dtype, weights[2], dtype, gate.trains or (up is not None and up.trains))
-    layers = gate, gate if up is None else up, down
-    saves = [layers[0].lora is not None or layers[1].lora is not None]
-    saves += [entry is not None for layer in layers for entry in layer.saved_weight([True] * 5)]
-    gathered = any(layer.source == "gathered" for layer in layers)
-    return MLPPlan(gate, up, down, activation, down.trains, gathered, tuple(saves))
+    return MLPPlan(gate, up, down, activation)
 
 
 def split_weights(parameters: Sequence[Any]) -> tuple[Weight, Weight, Weight]:
@@ -128,6 +139,8 @@ def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any, gemms: Gemms = DENSE
     """The output, and what backward takes. Unless an adapter reads it, `down`'s input is written in FP8 only."""
     (gate, up, down), rows = split_weights(parameters), as_matrix(x)
     spec: Any = plan.down.fprop[0]
+    if plan.up is not None and plan.reader is plan.gate:
+        gemms = quantize_ahead(gemms, rows, plan[:3], (gate, up, down), backward=False)
     rowwise, saved = plan.reader.prepare_input(gemms, rows)
     gates, gate_lora = plan.gate.output(gemms, rowwise, gate, rows)
     ups, up_lora = (None, None) if plan.up is None else plan.up.output(gemms, rowwise, up, rows)
@@ -170,9 +183,12 @@ def _activation_backward(
 
 def mlp_backward(plan: MLPPlan, grad: Tensor, x: Any, *tensors: Any, gemms: Gemms = DENSE) -> Results:
     """The gradients of `x` and of the parameters. `tensors` start with what `mlp_forward` gave for backward."""
-    (gates, ups, data, scale, gate_lora, up_lora, down_lora), inner = tensors[:7], gemms.unrouted()
+    (gates, ups, data, scale, gate_lora, up_lora, down_lora), grad_rows = tensors[:7], as_matrix(grad)
     (gate, up, down), rows = split_weights(tensors[7:]), None if x is None else as_matrix(x)
-    d_down = plan.down.prepare_grad(gemms, as_matrix(grad), down)
+    if plan.up is not None:
+        gemms = quantize_ahead(gemms, grad_rows, (plan.down, plan.gate, plan.up), (down, gate, up), backward=True)
+    d_down, inner = plan.down.prepare_grad(gemms, grad_rows, down), gemms.unrouted()
+    del grad_rows
     if gates is None:
         return None, *NO_WEIGHT, *NO_WEIGHT, *plan.down.parameter_grads(inner, d_down, None)
     d_hidden = plan.down.input_grad(inner, d_down, down, grad)

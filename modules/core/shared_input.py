@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from quantlib._compat.autograd import saved_tensor_hooks, version_of
+from quantlib._compat.autograd import apply_function, saved_tensor_hooks, version_of
 from quantlib._compat.cuda import current_device, current_stream
 from quantlib._compat.dispatch import function_mode_count, innermost_function_mode
 from quantlib._compat.distributed import local_tensor
@@ -119,7 +119,7 @@ class SharedInput:
             self._operands, self._saved_as = (to_saved(rowwise), saved), plan.wgrad[1]
 
         accumulates = self._calls_left > 0 and plan.dgrad[0] is not None
-        y = LinearFn.apply(plan, DENSE, self._operands, accumulates, self._grad_accumulator, None, *weight)
+        y = apply_function(LinearFn, plan, DENSE, self._operands, accumulates, self._grad_accumulator, None, *weight)
         if accumulates:
             y, self._grad_accumulator = y
         if self._calls_left <= 0 or not self._watch.start(x):

@@ -11,19 +11,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from quantlib._compat.autograd import apply_function
 from quantlib._compat.dynamo_tracing import allow_side_effects, traced_version_of
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.formats import ceil_div
-from quantlib.modules.core.checks import checked_dtype
 from quantlib.modules.core.collectives import Collectives
 from quantlib.modules.core.dtensor import from_local, shard_ranges, to_local, to_local_partial_grad
-from quantlib.modules.core.grouped import GemmRecipe
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.modules.core.shared_input import WriteWatch
 from quantlib.modules.linear import Linear
 from quantlib.modules.parallel.common import check_styleable, distribute
 from quantlib.modules.parallel.overlap.concat_weights import concat_rows, pad_axis, split_outputs
-from quantlib.modules.parallel.overlap.functions import AllGatherGemmFn, GemmReduceScatterFn, OverlapPlan, plan_shards
+from quantlib.modules.parallel.overlap.functions import OverlapFn, OverlapPlan, plan_shards
 from quantlib.modules.parallel.unstyled import SummingForward, call_with_summed_gradients
 from quantlib.modules.patching.hooks import ParallelForward, has_hooks
 from quantlib.quantize.grouped.metadata import TILE_ROWS
@@ -59,7 +58,13 @@ class _StyleSettings(NamedTuple):
         return self.sequence_dim % x.ndim
 
     def plan(
-        self, layers: Sequence[Any], x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, own_rows: int
+        self,
+        gathers_first: bool,
+        layers: Sequence[Any],
+        x: Tensor,
+        weights: Sequence[Tensor],
+        bias: Tensor | None,
+        own_rows: int,
     ) -> OverlapPlan:
         recipes = [active_recipe(layer.recipe, layer) if isinstance(layer, Linear) else None for layer in layers]
         if any(recipe is not recipes[0] and recipe != recipes[0] for recipe in recipes):
@@ -67,10 +72,10 @@ class _StyleSettings(NamedTuple):
                 f"{self.caller}: the layers that share a gather run different recipes, or only some are converted. "
                 "Give them one recipe, or each a style of its own."
             )
-        dtypes = [checked_dtype(self.caller, x, weight, None) for weight in weights]
         gathers, scatters = (max(min(count, own_rows // self.least_rows), 1) for count in self.chunks)
-        linear = plan_shards(recipes[0] or GemmRecipe(), dtypes[0], x, weights, bias)
-        return OverlapPlan(linear, math.prod(x.shape[: self.axis(x)]), gathers, scatters, self.ranks, self.group)
+        linear = plan_shards(self.caller, recipes[0], x, weights, bias)
+        outer = math.prod(x.shape[: self.axis(x)])
+        return OverlapPlan(gathers_first, linear, outer, gathers, scatters, self.ranks, self.group)
 
 
 def _all_gather_gemms(settings: _StyleSettings, layers: Sequence[Any], x: Tensor) -> list[Tensor]:
@@ -83,9 +88,11 @@ def _all_gather_gemms(settings: _StyleSettings, layers: Sequence[Any], x: Tensor
     if any(layer.bias is not None for layer in layers):
         pairs = zip(layers, weights, strict=True)
         bias = concat_rows([rows.new_zeros(w.shape[0]) if m.bias is None else m.bias.to_local() for m, w in pairs])
-    plan = settings.plan(layers, x, weights, bias, rows.shape[0])
+    plan = settings.plan(True, layers, x, weights, bias, rows.shape[0])
     before, after, outputs = x.shape[:axis], x.shape[axis + 1 : -1], []
-    parts = split_outputs(AllGatherGemmFn.apply(rows, bias, plan, *weights), [weight.shape[0] for weight in weights])
+    parts = split_outputs(
+        apply_function(OverlapFn, plan, rows, bias, *weights), [weight.shape[0] for weight in weights]
+    )
     for layer, part in zip(layers, parts, strict=True):
         y = part.view(*before, settings.ranks * x.shape[axis], *after, part.shape[1])
         y = y if y.shape[axis] == tokens else y.narrow(axis, 0, tokens).contiguous()
@@ -197,8 +204,8 @@ class _ReduceScatterForward(_AllGatherForward):
         x = to_local(input, [Shard(input.ndim - 1)]) if isinstance(input, DTensor) else input
         x, weight = pad_axis(x, axis, settings.ranks * step), layer.weight.to_local()
         rows = x.reshape(matrix_shape(x.shape))
-        plan = settings.plan([layer], x, [weight], None, rows.shape[0] // settings.ranks)
-        y = GemmReduceScatterFn.apply(rows, weight, plan)
+        plan = settings.plan(False, [layer], x, [weight], None, rows.shape[0] // settings.ranks)
+        y = apply_function(OverlapFn, plan, rows, None, weight)
         y = reshape_output(y, (*x.shape[:axis], step, *x.shape[axis + 1 : -1], y.shape[1]))
         if tokens % settings.ranks:
             y = y.narrow(axis, 0, len(shard_ranges(tokens, settings.ranks)[settings.rank]))

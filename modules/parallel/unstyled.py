@@ -4,6 +4,7 @@ There a rank sees only its own tokens or heads, and so gets only its own part of
 be made DTensors in advance, since a later entry of the plan may yet give them a style.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from quantlib._compat.autograd import is_in_function_forward
 from quantlib._compat.distributed import is_fsdp2_managed, is_fsdp2_unit, traceable_all_reduce
+from quantlib._compat.dynamo import assume_constant_result
 from quantlib._compat.dynamo_tracing import allow_side_effects
 from quantlib.errors import UnsupportedError
-from quantlib.modules.patching.hooks import (
-    ParallelForward,
-    forward_hooks,
-)
+from quantlib.modules.patching.hooks import ParallelForward, forward_hooks
+from quantlib.recipes.activation_checkpoint import wrap_recomputation
 
 
 class SummingForward(ParallelForward):
@@ -83,17 +84,35 @@ def _doubt(module: nn.Module, paths: list[str]) -> str | None:
     for name, part in module.named_modules():
         if name and _may_replicate(part):
             return f"after the style of {name} every rank may hold the same values"
-        if name and any(path.startswith(f"{name}.") for path in paths):
-            if is_fsdp2_unit(part):
-                return f"fully_shard replaces those of {name} during the call"
-            if getattr(getattr(part, "checkpoint_impl", None), "name", None) == "REENTRANT":
-                return f"{name} is recomputed by a reentrant checkpoint"
+        if name and is_fsdp2_unit(part) and any(path.startswith(f"{name}.") for path in paths):
+            return f"fully_shard replaces those of {name} during the call"
     return None
 
 
-def _put(entries: list[_UnstyledParameter], values: Sequence[Any]) -> None:
+class _Summing(threading.local):
+    def __init__(self) -> None:
+        self.where: tuple[nn.Module, DeviceMesh, str] | None = None  # of the innermost call
+
+
+_thread = _Summing()
+
+
+def _put(entries: list[_UnstyledParameter], values: Sequence[Any], where: Any) -> None:
+    _thread.where = where
     for entry, value in zip(entries, values, strict=True):
         entry.owner._parameters[entry.name] = value
+
+
+def _sum_when_recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reentrant checkpoint makes its graph in backward, when the module holds the parameters themselves again."""
+    if (where := _thread.where) is None or not is_in_function_forward():
+        return function
+    return lambda *args: call_with_summed_gradients(*where, lambda: function(*args))
+
+
+@assume_constant_result
+def _follow_checkpoints() -> None:
+    wrap_recomputation(_sum_when_recomputed)
 
 
 def call_with_summed_gradients(module: nn.Module, mesh: DeviceMesh, group: str, forward: Callable[[], Any]) -> Any:
@@ -108,10 +127,11 @@ def call_with_summed_gradients(module: nn.Module, mesh: DeviceMesh, group: str, 
             f"cannot be summed over the ranks for them, since {doubt}. Give them one in the plan. For a norm over each "
             "head, that is SequenceParallel(sequence_dim=2, use_local_output=True)."
         )
-    originals = [entry.value for entry in found]
+    originals, outer = [entry.value for entry in found], _thread.where
+    _follow_checkpoints()
     # Dynamo refuses any write inside a checkpoint, even one that is undone before the checkpoint ends.
-    allow_side_effects(_put, found, _SumGradients.apply(group, *originals))
+    allow_side_effects(_put, found, _SumGradients.apply(group, *originals), (module, mesh, group))
     try:
         return forward()
     finally:
-        allow_side_effects(_put, found, originals)
+        allow_side_effects(_put, found, originals, outer)

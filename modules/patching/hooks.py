@@ -95,10 +95,3 @@ def has_global_hooks() -> bool:
 
 def is_unhooked(layer: nn.Module) -> bool:
     return not has_global_hooks() and bypass_reason(layer) is None
-
-
-def is_untouched(layer: nn.Module) -> bool:
-    """A quicker test that implies `not has_hooks`, and that Accelerate has no hook on it."""
-    own = layer.__dict__
-    hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    return not (hooked or "forward" in own or "_hf_hook" in own)

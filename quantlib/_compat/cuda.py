@@ -25,6 +25,6 @@ def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch
     return _C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
 
 
-def strided_allocator() -> Callable[..., Tensor]:
-    """`empty_strided`, without the Python call around it."""
-    return _C._dynamo.guards._empty_strided_cuda
+def device_functions() -> tuple[Callable[..., Tensor], Callable[[], int], Callable[[int], int]]:
+    """`empty_strided`, `current_device` and `current_stream`, without the Python call around each."""
+    return _C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream

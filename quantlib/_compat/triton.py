@@ -1,7 +1,8 @@
 """Triton's compiled kernels, called without `kernel[grid]`. Only for the releases in `target.TRITON_RELEASES`."""
 
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 
@@ -14,11 +15,8 @@ def run_binary(binary: Any, programs: int, stream: int, *arguments: Any) -> None
 DIRECT_RELEASES = ((3, 6), (3, 9))
 
 
-STREAM = object()
-
-
-def direct_launcher(binary: Any, programs: int) -> tuple[Callable[..., None], list[Any]] | None:
-    """The binary's C launcher and the arguments before the kernel's, with `STREAM` for that; or None if it needs more.
+def direct_launcher(binary: Any, programs: int) -> Callable[[int, list[Any]], Callable[[], object]] | None:
+    """A function that binds the binary's C launcher to a stream and the kernel's arguments; or None if it needs more.
 
     `binary.run` encodes each descriptor on each launch. This one takes what `descriptor_encoder` gives in its place.
     """
@@ -32,12 +30,9 @@ def direct_launcher(binary: Any, programs: int) -> tuple[Callable[..., None], li
     # The Nones are two scratch buffers, and the metadata and hooks of Triton's own profiler.
     if hasattr(run, "kernel_signature"):
         head = *kernel, metadata, None, None, None, None, None, run.arg_annotations, run.kernel_signature
-        return lambda stream, *arguments: launch(programs, 1, 1, stream, *head, arguments), [STREAM]
-    return launch, [programs, 1, 1, STREAM, *kernel, None, None, metadata, None, None, None]
-
-
-class _Address(int):
-    data_ptr = int.__int__
+        return lambda stream, arguments: partial(launch, programs, 1, 1, stream, *head, tuple(arguments))
+    before = *kernel, None, None, metadata, None, None, None
+    return lambda stream, arguments: partial(launch, programs, 1, 1, stream, *before, *arguments)
 
 
 def descriptor_encoder(binary: Any, index: int, descriptor: Any) -> Callable[[int], Any]:
@@ -45,8 +40,11 @@ def descriptor_encoder(binary: Any, index: int, descriptor: Any) -> Callable[[in
 
     Among the C launcher's arguments, the map is followed by the descriptor's shape and strides.
     """
-    from triton.backends.nvidia.driver import make_tensordesc_arg  # Triton may be absent.
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST  # Triton may be absent.
+    from triton.runtime import driver
 
-    rest = (binary.metadata.tensordesc_meta[index], None)[: make_tensordesc_arg.__code__.co_argcount - 1]
-    fields = {name: value for name, value in vars(descriptor).items() if name != "base"}
-    return lambda address: make_tensordesc_arg(SimpleNamespace(base=_Address(address), **fields), *rest)[0]
+    utils, meta = driver.active.utils, binary.metadata.tensordesc_meta[index]
+    fill = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
+    box = meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]], meta["block_size"]
+    rest = *box, descriptor.shape, descriptor.strides, 0  # The 0 pads with zeros.
+    return lambda address: fill(address, *rest)

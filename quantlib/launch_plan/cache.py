@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantlib._compat.dispatch import dispatch_mode_count, is_jit_tracing
 from quantlib._compat.dynamo import layout_guard
+from quantlib.target import target_of
 
 REMEMBERED_KEYS = 1024
 _ENTRIES_FOR_A_KEY = 16
@@ -27,8 +28,8 @@ def find_entries(key: tuple[Hashable, ...], tensors: Sequence[Any]) -> tuple[Ent
     if dispatch_mode_count() or is_jit_tracing():
         return None, given
     try:
-        return _entries(*key, given[0].shape, given[-1].shape, *map(type, tensors)), given
-    except (AttributeError, RuntimeError, TypeError):  # One is no tensor, or has no constant shape.
+        return _entries(*key, target_of(given[0].device), given[0].shape, given[-1].shape, *map(type, tensors)), given
+    except (AttributeError, IndexError, RuntimeError, TypeError):  # One is no tensor, or has no constant shape.
         return None, given
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,18 +32,16 @@ class Buffer:
     viewed: bool = False  # whether anything but a kernel uses it
     alignment: int | None = None  # of an input's address
     index: int = -1  # among a replay's tensors
-    places: slice = field(default_factory=lambda: slice(0, 0))  # among the kernels' arguments
-    pointers: list["Pointer"] = field(default_factory=list)
+    block: "Buffer | None" = None  # if it is packed into one
+    offset: int = 0  # in its block
 
 
-@dataclass(eq=False, slots=True)
-class Pointer:
+class Pointer(NamedTuple):
     """A kernel's argument: an address in a buffer, or the TMA map that `encode` makes of that."""
 
     buffer: Buffer
     offset: int
-    encode: Callable[[int], Any] | None
-    place: int = -1  # among the kernels' arguments
+    encode: Callable[[int], Any] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -62,13 +60,10 @@ class View:
         return (self.shape, self.strides, self.dtype, self.offset) == (buffer.shape, buffer.strides, buffer.dtype, 0)
 
     def of(self, tensors: Sequence[Any]) -> Tensor:
-        buffer = self.buffer
-        base = tensors[buffer.index]
-        if self.dtype != buffer.dtype:
+        base = tensors[self.buffer.index]
+        if self.dtype != self.buffer.dtype:
             start = (base.storage_offset() * base.itemsize + self.offset) // self.dtype.itemsize
             return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), start, self.shape, self.strides)
-        if self.shape == buffer.shape and self.strides == buffer.strides and not self.offset:
-            return base
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset // base.itemsize)
 
 
@@ -96,13 +91,11 @@ def _lowest_offset(buffer: Buffer, placed: Iterable[tuple[int, Buffer]]) -> int:
 
 
 def _block_of(placed: Sequence[tuple[int, Buffer]]) -> Buffer:
-    """One buffer of bytes for these, at their offsets. It takes over their pointers."""
+    """One buffer of bytes for these, at their offsets."""
     size, last = max(offset + _footprint(buffer) for offset, buffer in placed), max(b.last for _, b in placed)
     block = Buffer((size,), (1,), torch.uint8, size, True, placed[0][1].first, last)
     for offset, buffer in placed:
-        for pointer in buffer.pointers:
-            pointer.offset += offset
-        block.pointers += buffer.pointers
+        buffer.block, buffer.offset = block, offset
     return block
 
 

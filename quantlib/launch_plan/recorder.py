@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantlib._compat.dispatch import DispatchMode, writes_values
 from quantlib._compat.triton import descriptor_encoder, direct_launcher
-from quantlib.launch import Request, this_thread
+from quantlib.launch import Bind, Request, this_thread
 from quantlib.launch_plan.memory import Buffer, Pointer, View, alignment_of, span_of
 from quantlib.launch_plan.plan import Call, Kernel, LaunchPlan
 
@@ -108,20 +108,32 @@ class Recorder(DispatchMode):
         binary = self._run_step(launch.start, tensors, descriptors)
         if self._inside_step:
             return
-        direct = binary and direct_launcher(binary, launch.programs)
-        if direct is None:
+        bind = binary and direct_launcher(binary, launch.programs)
+        if bind is None:
             self.replayable &= not descriptors
             self.steps.append(Call(_start, [launch, self.views(tensors)], {}, [None]))
             return
-        (start, arguments), count = direct, itertools.count()
+        maps, count = list[Any](), itertools.count()
         for described in descriptors:
             if described is None:
-                arguments.append(None)
+                maps.append(None)
             else:
                 encode = descriptor_encoder(binary, next(count), described)
-                arguments += [Pointer(*self._locate(described.base), encode), *described.shape, *described.strides]
-        arguments += [0 if tensor is None else Pointer(*self._locate(tensor), None) for tensor in tensors]
-        self.steps.append(Kernel(start, [*arguments, *launch.scalars]))
+                maps += [Pointer(*self._locate(described.base), encode), *described.shape, *described.strides]
+        self.add_kernel(bind, tensors, maps, launch.scalars)
+
+    def add_kernel(
+        self, bind: Bind, tensors: Sequence[Tensor | None], before: Sequence[Any] = (), after: Sequence[Any] = ()
+    ) -> None:
+        if not self._inside_step:
+            pointers = [0 if tensor is None else Pointer(*self._locate(tensor)) for tensor in tensors]
+            self.steps.append(Kernel(bind, [*before, *pointers, *after]))
+
+    def hold_since(self, first: int) -> None:
+        """Give each buffer that the steps from number `first` on have used a life that spans them all."""
+        used = [Pointer(buffer, 0) for step in self.steps[first:] for buffer in step.buffers]
+        self.steps.insert(first, Kernel(None, [pointer for pointer in used if pointer.buffer.allocated]))
+        self.steps.append(Kernel(None, used))
 
 
 def _start(launch: Any, tensors: Sequence[Tensor | None]) -> None:
@@ -134,7 +146,7 @@ def record(
     """The program's results, and a plan that gives them for other inputs like these, if there is one."""
     recorder = this_thread.recorder = Recorder([tensor for tensor in inputs if tensor is not None])
     try:
-        with recorder:
+        with recorder, torch.cuda.device(-1 if device.index is None else device.index):
             results = program(*inputs)
     finally:
         this_thread.recorder = None

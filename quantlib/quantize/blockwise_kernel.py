@@ -1,5 +1,6 @@
 """The blockwise quantizer: one read of a matrix gives it quantized along either axis or both."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,19 +9,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantlib.formats import TILE
+from quantlib.formats import BLOCK, TILE, ceil_div
 from quantlib.jit.fp8 import load_tile, store_quantized
-from quantlib.launch import Launch
+from quantlib.launch import Launch, launch
 from quantlib.quantize.source import Formats, Source
 from quantlib.target import Target
-from quantlib.tuning import Config
 
-_REFRESH = Config(warps=8)
+
+@triton.jit
+def _quantize_tile(
+    source: tl.tensor,
+    outputs: tl.tuple,
+    tile: tl.tensor,
+    sizes: tl.tuple,
+    GROUP: tl.constexpr,
+    WAYS: tl.constexpr,
+    TILED: tl.constexpr,
+    POW2: tl.constexpr,
+    TILED_T: tl.constexpr,
+    POW2_T: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    x, row_block, column_block, columns = load_tile(source, tile, sizes, GROUP, WAYS)
+    rows = sizes[0]
+    if outputs[0] is not None:
+        store_quantized(
+            x, outputs[0], outputs[1], row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16
+        )
+    if outputs[2] is not None:
+        x = tl.trans(x)
+        store_quantized(
+            x, outputs[2], outputs[3], column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
+        )
 
 
 # Triton would turn a size of 1 into a constant. The compiler then knows that most of the tile is zero and shares one
 # conversion between several stores, which ptxas before 13.3 miscompiles into stray bytes (Triton issue 11111).
-@triton.jit(do_not_specialize=["rows", "column_groups", "row_stride_groups"])
+_SIZES = ["rows", "column_groups", "row_stride_groups"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def quantize_kernel(
     source: tl.tensor,
     data: tl.tensor,
@@ -39,14 +67,46 @@ def quantize_kernel(
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    sizes = rows, column_groups, row_stride_groups, column_stride
-    x, row_block, column_block, columns = load_tile(source, tl.program_id(0), sizes, GROUP, WAYS)
-    if data is not None:
-        store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16)
-    if data_t is not None:
-        store_quantized(
-            tl.trans(x), data_t, scales_t, column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
-        )
+    outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, column_stride)
+    _quantize_tile(source, outputs, tl.program_id(0), sizes, GROUP, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
+
+
+@triton.jit
+def _tile_count(rows: tl.tensor, column_groups: tl.tensor) -> tl.tensor:
+    return tl.cdiv(rows, 128) * tl.cdiv(column_groups, 8)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "rows_0", "groups_0", "rows_1", "groups_1", "rows_2", "groups_2"])
+def with_weights_kernel(
+    source: tl.tensor, data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
+    weight_0: tl.tensor, data_0: tl.tensor, scales_0: tl.tensor,
+    weight_1: tl.tensor, data_1: tl.tensor, scales_1: tl.tensor,
+    weight_2: tl.tensor, data_2: tl.tensor, scales_2: tl.tensor,
+    rows: tl.tensor, column_groups: tl.tensor, row_stride_groups: tl.tensor,
+    rows_0: tl.tensor, groups_0: tl.tensor, rows_1: tl.tensor, groups_1: tl.tensor,
+    rows_2: tl.tensor, groups_2: tl.tensor,
+    WAYS: tl.constexpr, TILED: tl.constexpr, TILED_T: tl.constexpr, TRANSPOSED: tl.constexpr, VIA_FP16: tl.constexpr,
+) -> None:  # fmt: skip
+    """`quantize_kernel` for a matrix, and then for the tiles of contiguous weights, as far as the grid goes.
+
+    All scales are powers of two, and all widths are in groups of 16.
+    """
+    tile = tl.program_id(0) - _tile_count(rows, column_groups)
+    if tile < 0:
+        outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, 1)
+        _quantize_tile(source, outputs, tl.program_id(0), sizes, 16, WAYS, TILED, True, TILED_T, True, VIA_FP16)
+    else:
+        first, second = _tile_count(rows_0, groups_0), _tile_count(rows_1, groups_1)
+        if tile >= first + second:
+            weight_0, data_0, scales_0, rows_0, groups_0 = weight_2, data_2, scales_2, rows_2, groups_2
+            tile -= first + second
+        elif tile >= first:
+            weight_0, data_0, scales_0, rows_0, groups_0 = weight_1, data_1, scales_1, rows_1, groups_1
+            tile -= first
+        _quantize_tile(
+            weight_0, (None, None, data_0, scales_0) if TRANSPOSED else (data_0, scales_0, None, None), tile,
+            (rows_0, groups_0, groups_0, 1), 16, WAYS, True, True, True, True, VIA_FP16,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -59,14 +119,22 @@ def _mixed(index: tl.tensor, SEED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _hash_tile(x: tl.tensor) -> tl.tensor:
-    """A nonzero hash: the sum of the elements' bits times their row's and column's keys, one instruction each."""
-    bits = x.to(tl.uint32, bitcast=True) if x.dtype == tl.float32 else x.to(tl.uint16, bitcast=True).to(tl.uint32)
-    index = tl.arange(0, 128)
-    columns = tl.sum(bits.to(tl.uint64) * _mixed(index, 1)[:, None], 0)
-    return (tl.sum(columns * _mixed(index, 1000), 0) * 2 + 1).to(tl.int64, bitcast=True)
+    """A nonzero hash: the sum of the tile's 32-bit words, each times two keys that together are its own.
+
+    A thread of four warps holds every eighth row, so the first sum takes one instruction for each word.
+    """
+    if x.dtype == tl.float32:
+        words = x.to(tl.uint32, bitcast=True)
+    else:
+        low, high = tl.split(x.to(tl.uint16, bitcast=True).to(tl.uint32).reshape(128, 64, 2))
+        words = low | (high << 16)
+    WIDTH: tl.constexpr = words.shape[1]
+    sums = tl.sum(words.reshape(16, 8, WIDTH).to(tl.uint64) * _mixed(tl.arange(0, 16), 1)[:, None, None], 0)
+    places = tl.arange(0, 8)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return (tl.sum(tl.sum(sums * _mixed(places, 1000), 1), 0) * 2 + 1).to(tl.int64, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["rows", "column_groups", "row_stride_groups"])
+@triton.jit(do_not_specialize=_SIZES)
 def refresh_kernel(
     source: tl.tensor,
     hashes: tl.tensor,
@@ -87,18 +155,19 @@ def refresh_kernel(
     VIA_FP16: tl.constexpr,
 ) -> None:
     """`quantize_kernel`, for the tiles whose hashes are not those in `hashes`."""
-    tile = tl.program_id(0)
-    found = _hash_tile(load_tile(source, tile, (rows, column_groups, row_stride_groups, column_stride), GROUP, WAYS)[0])
+    tile, sizes = tl.program_id(0), (rows, column_groups, row_stride_groups, column_stride)
+    x = load_tile(source, tile, sizes, GROUP, 1)[0]
+    tl.debug_barrier()  # Without it ptxas starts only a few of the loads at a time.
+    found = _hash_tile(x)
     if found != tl.load(hashes + tile):
         tl.debug_barrier()  # Every warp must have read the old hash.
         tl.store(hashes + tile, found)
-        quantize_kernel(
-            source, data, scales, data_t, scales_t, rows, column_groups, row_stride_groups, column_stride,
-            GROUP, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16,
-        )  # fmt: skip
+        outputs = data, scales, data_t, scales_t
+        _quantize_tile(source, outputs, tile, sizes, GROUP, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
 
 
-def _launch(kernel: Any, source: Source, config: Config, target: Target) -> Launch:
+def _launch(kernel: Any, source: Source, target: Target) -> Launch:
+    config = source.config(target)
     flags = [flag for s in source.formats for flag in ((s.block == TILE, s.pow2) if s else (False, False))]
     return Launch(kernel, source.tiles, (*source.sizes, config.interleave, *flags, target.casts_via_fp16), config)
 
@@ -108,9 +177,23 @@ def launcher(
 ) -> Callable[[Tensor, list[Tensor]], None]:
     """A function that fills the buffers of such a matrix and then of its transpose, for each that has a format."""
     source = Source.of(shape, strides, formats)
-    launch = _launch(quantize_kernel, source, source.config(target), target)
-    return lambda x, buffers: launch(x, *source.outputs(buffers))
+    start = _launch(quantize_kernel, source, target)
+    return lambda x, buffers: start(x, *source.outputs(buffers))
 
 
 def refresher(source: Source, target: Target) -> Launch:
-    return _launch(refresh_kernel, source, _REFRESH, target)
+    return _launch(refresh_kernel, source, target)
+
+
+def launch_with_weights(
+    x: Tensor, source: Source, buffers: list[Tensor], weights: list[list[Tensor]], transposed: bool, target: Target
+) -> None:
+    """Fill the `buffers` of `x`. Each of up to three weights is given with the data and scales to fill."""
+    config, padded = source.config(target), [*weights, weights[0], weights[0]][:3]
+    tiles = source.tiles + sum(
+        ceil_div(weight.shape[0], BLOCK) * ceil_div(weight.shape[1], BLOCK) for weight, *_ in weights
+    )
+    sizes = [size for weight, *_ in padded for size in (weight.shape[0], weight.shape[1] // 16)]
+    tiled = [scaling is not None and scaling.block == TILE for scaling in source.formats]
+    scalars = *source.sizes[:3], *sizes, config.interleave, *tiled, transposed, target.casts_via_fp16
+    launch(with_weights_kernel, tiles, config, (x, *source.outputs(buffers), *itertools.chain(*padded)), scalars)

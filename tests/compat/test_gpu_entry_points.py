@@ -163,10 +163,13 @@ def test_torch_has_the_private_functions_that_only_a_gpu_calls():
 def test_inductors_allocator_takes_our_arguments(monkeypatch):
     """Its twin for the CPU parses them with the same code."""
     guards = SimpleNamespace(_empty_strided_cuda=mock.Mock(wraps=torch._C._dynamo.guards._empty_strided_cpu))
-    monkeypatch.setattr(cuda, "_C", SimpleNamespace(_cuda_getDevice=lambda: 0, _dynamo=SimpleNamespace(guards=guards)))
+    gpu = SimpleNamespace(
+        _cuda_getDevice=lambda: 0, _cuda_getCurrentRawStream=None, _dynamo=SimpleNamespace(guards=guards)
+    )
+    monkeypatch.setattr(cuda, "_C", gpu)
     (matrix,) = launch.allocate([((3, 5), torch.bfloat16)], torch.device("cuda", 0))
     assert (matrix.shape, matrix.stride(), matrix.dtype) == ((3, 5), (5, 1), torch.bfloat16)
-    assert cuda.strided_allocator()((3, 5), (1, 3), torch.int8).stride() == (1, 3)
+    assert cuda.device_functions()[0]((3, 5), (1, 3), torch.int8).stride() == (1, 3)
 
 
 def test_the_benchmarks_grouped_baseline_takes_our_arguments():

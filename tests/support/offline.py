@@ -33,6 +33,7 @@ from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import TrianglePlan
 from quantlib.ops.triangle.triton import launch as triton_backend
+from quantlib.quantize.blockwise_kernel import launch_with_weights
 from quantlib.quantize.grouped.metadata import GroupMetadata as Groups
 from quantlib.quantize.grouped.metadata import plan_groups
 from quantlib.quantize.grouped.metadata import reference as reference_plan
@@ -41,6 +42,7 @@ from quantlib.quantize.quantizer import QuantizeSpec, quantize_orientations
 from quantlib.quantize.reference import quantize
 from quantlib.quantize.repack import repack
 from quantlib.quantize.requantize import dequantize_rows, requantize_columnwise
+from quantlib.quantize.source import Source
 from quantlib.quantize.weight_cache import _Entry
 from quantlib.target import HIGH_PRECISION_ARCHS, TRITON_ARCHS, installed_triton, target_of
 from quantlib.tuning.config import shipped_table
@@ -63,6 +65,15 @@ KNOWN_SPILLS = {
 
 def refreshed(weight):
     _Entry(weight, (TILES._scheme, TILES._scheme), target_of(weight.device)).refresh(weight)
+
+
+def with_weights(x):
+    for transposed in (False, True):
+        source, buffers = (
+            Source.of(x.shape, x.stride(), (format_named(ROWS._scheme),) * 2),
+            [x.to(ROWS.dtype), x.float()],
+        )
+        launch_with_weights(x, source, buffers * 2, [[x, *buffers]], transposed, target_of(x.device))
 
 
 def launches(arch):
@@ -113,6 +124,7 @@ def launches(arch):
         "quantize a gradient of stride 0": lambda: ROWS.quantize_with_transpose(x[0, 0].expand(256, 512)),
         "quantize whole rows, both ways": lambda: WHOLE_ROWS.quantize_with_transpose(x),
         "quantize a float32 tensor, both ways": lambda: WHOLE.quantize_with_transpose(x.float()),
+        "quantize an input with its weights": lambda: [with_weights(x), with_weights(x.float())],
         "refresh a kept weight": lambda: [refreshed(x), refreshed(x.float())],
         "repack, transposed": lambda: repack(tiles._data.view(torch.uint8), tiles._scale, transposed=True),
         "repack an odd width": lambda: repack(x.new_zeros(256, 257, dtype=torch.uint8), torch.ones(2, 3)),
@@ -365,7 +377,7 @@ def omissions(arch, rows):
     kernels |= {"own_statistics", "shared_losses"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
-        | {"refresh", "high_precision"}
+        | {"refresh", "high_precision", "with_weights"}
         | {"plan", "gather", "combine", "combine_backward", "m_grouped", "k_grouped", "transpose", "dequantize_rows"}
         if arch in FP8_ARCHS
         else set()

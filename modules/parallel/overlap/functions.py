@@ -7,20 +7,25 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import refuse_double_backward
+from quantlib.modules.core.checks import checked_dtype
 from quantlib.modules.core.dense import DENSE
+from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.functions import release_on_out_of_memory
-from quantlib.modules.core.operands import OperandSpec, as_quantizer, from_saved, spec_name
+from quantlib.modules.core.grouped import GemmRecipe
+from quantlib.modules.core.operands import OperandSpec, from_saved, spec_name
 from quantlib.modules.core.plan import LinearPlan, plan_linear
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.parallel.overlap.concat_weights import split_sizes
 from quantlib.modules.parallel.overlap.op import all_gather_gemm, gemm_reduce_scatter
 
 _REASON = "through its collectives. Use PyTorch's ColwiseParallel and RowwiseParallel, without FP8"
+_HIGH_PRECISION = GemmRecipe()
 
 
 class OverlapPlan(NamedTuple):
     """What a call has besides its tensors."""
 
+    gathers: bool  # whether forward does
     linear: LinearPlan
     outer: int
     gather_chunks: int
@@ -29,12 +34,15 @@ class OverlapPlan(NamedTuple):
     group: str
 
 
-def plan_shards(
-    recipe: Any, dtype: torch.dtype, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None
-) -> LinearPlan:
-    """The plan of one layer whose weight is `weights`, concatenated."""
+def _plan_shards(recipe: Any, caller: str, x: Tensor, bias: Tensor | None, *weights: Tensor) -> LinearPlan:
+    dtype, *_ = [checked_dtype(caller, x, weight, None) for weight in weights]
     plans = [plan_linear(recipe, dtype, Weight(weight, None, bias), x.dtype, x.requires_grad) for weight in weights]
     return [*[plan for plan in plans if plan.wgrad[0] is not None], *plans][0]._replace(column_major=False)
+
+
+def plan_shards(caller: str, recipe: Any, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> LinearPlan:
+    """Check and plan one layer whose weight is `weights`, concatenated. With no recipe it runs in high precision."""
+    return remembered_plan(_plan_shards, recipe or _HIGH_PRECISION, caller, x, bias, *weights)[0]
 
 
 def _run(
@@ -60,49 +68,48 @@ def _as_operand(buffers: Sequence[Tensor]) -> list[Tensor]:
     return [buffers[0].t()] if len(buffers) == 1 else list(buffers)
 
 
+def _scatter_gradients(plan: OverlapPlan, grad: Tensor, weights: Sequence[Any], x_t: list[Tensor]) -> list[Any]:
+    """The backward of AllGather+GEMM: the gradients of the input, the bias and the weights."""
+    linear = plan.linear
+    results = _run(False, plan, grad, weights, (*linear.dgrad, *linear.wgrad), True, None, x_t)
+    widths = split_sizes([weight.shape[0] for weight in weights])
+    weight_grads = results[-1].split(widths)[::2] if x_t else [None] * len(weights)
+    bias_grad = None if linear.bias_dtype is None else grad.sum(0, dtype=linear.bias_dtype)
+    return [None if linear.dgrad[0] is None else results[0], bias_grad, *weight_grads]
+
+
+def _gather_gradients(plan: OverlapPlan, grad: Tensor, weights: Sequence[Any], x_t: list[Tensor]) -> list[Any]:
+    """The same for GEMM+ReduceScatter."""
+    linear, weight_grad = plan.linear, None
+    results = _run(True, plan, grad, weights, (*linear.dgrad, linear.wgrad[0]), True)
+    x_grad, grad_t = (None, results) if linear.dgrad[0] is None else (results[0], results[1:])
+    if grad_t:
+        (data, scale), rows = (*_as_operand(grad_t), None)[:2], plan.ranks * grad.shape[0]
+        operand = from_saved(data, scale, (grad.shape[1], rows), linear.wgrad[0])
+        weight_grad = linear.weight_grad(DENSE, operand, linear.saved_input(DENSE, (*x_t, None), rows))
+    return [x_grad, None, weight_grad]
+
+
 @release_on_out_of_memory
-class AllGatherGemmFn(torch.autograd.Function):
-    """Every rank's `x` by this rank's concatenated `weights`. It saves all the rows, so backward gathers nothing."""
+class OverlapFn(torch.autograd.Function):
+    """Every rank's `x` by this rank's concatenated `weights`; or this rank's rows of the sum of every rank's GEMM.
+
+    The former saves all the rows, so its backward gathers nothing.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, plan: OverlapPlan, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, plan: OverlapPlan, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
         ctx.plan, ctx.count, linear = plan, len(weights), plan.linear
+        kept: Any = linear.wgrad[1]
         bias = None if bias is None else bias.detach().to(linear.dtype)
-        y, *x_t = _run(True, plan, x, weights, (*linear.fprop, linear.wgrad[1]), False, bias)
-        ctx.save_for_backward(*weights, *x_t)
+        casts = not plan.gathers and isinstance(kept, torch.dtype)
+        y, *x_t = _run(plan.gathers, plan, x, weights, (*linear.fprop, None if casts else kept), False, bias)
+        ctx.save_for_backward(*weights, *([x.to(kept)] if casts else x_t))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_double_backward("AllGatherGemm", _REASON)
-        linear, saved = ctx.plan.linear, ctx.saved_tensors
-        weights, x_t = saved[: ctx.count], _as_operand(saved[ctx.count :])
-        results = _run(False, ctx.plan, grad, weights, (*linear.dgrad, *linear.wgrad), True, None, x_t)
-        widths = split_sizes([weight.shape[0] for weight in weights])
-        weight_grads = results[-1].split(widths)[::2] if x_t else [None] * ctx.count
-        bias_grad = DENSE.grad_operands(grad, None, None, linear.bias_dtype)[2]
-        return None if linear.dgrad[0] is None else results[0], bias_grad, None, *weight_grads
-
-
-@release_on_out_of_memory
-class GemmReduceScatterFn(torch.autograd.Function):
-    """This rank's rows of the sum of every rank's GEMM."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, plan: OverlapPlan) -> Tensor:
-        ctx.plan, kept = plan, plan.linear.wgrad[1]
-        y, *x_t = _run(False, plan, x, [weight], (*plan.linear.fprop, as_quantizer(kept)), False)
-        ctx.save_for_backward(weight, *([x.to(kept)] if isinstance(kept, torch.dtype) else x_t))
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_double_backward("GemmReduceScatter", _REASON)
-        linear, (weight, *x_t), weight_grad = ctx.plan.linear, ctx.saved_tensors, None
-        results = _run(True, ctx.plan, grad, [weight], (*linear.dgrad, linear.wgrad[0]), True)
-        x_grad, grad_t = (None, results) if linear.dgrad[0] is None else (results[0], results[1:])
-        if grad_t:
-            (data, scale), rows = (*_as_operand(grad_t), None)[:2], ctx.plan.ranks * grad.shape[0]
-            operand = from_saved(data, scale, (grad.shape[1], rows), linear.wgrad[0])
-            weight_grad = linear.weight_grad(DENSE, operand, linear.saved_input(DENSE, (*_as_operand(x_t), None), rows))
-        return x_grad, weight_grad, None
+        plan, saved = ctx.plan, ctx.saved_tensors
+        refuse_double_backward("AllGatherGemm" if plan.gathers else "GemmReduceScatter", _REASON)
+        gradients = _scatter_gradients if plan.gathers else _gather_gradients
+        return None, *gradients(plan, grad, saved[: ctx.count], _as_operand(saved[ctx.count :]))

@@ -3,6 +3,7 @@
 They quantize the weights themselves, while the first transfer runs.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import direct_op, empty_buffers
-from quantlib.modules.core.collectives import Collectives, collectives_of
+from quantlib.launch_plan import run_program
+from quantlib.launch_plan.cache import REMEMBERED_KEYS
+from quantlib.modules.core.collectives import collectives_of
 from quantlib.modules.core.operands import OperandSpec, from_saved, make_operands, matmul, spec_named
 from quantlib.modules.parallel.overlap import pipeline
 from quantlib.modules.parallel.overlap.chunks import Chunks, chunks_of
@@ -40,7 +43,7 @@ class OverlapArgs(NamedTuple):
     outer: int
     chunks: int
     ranks: int
-    group: str
+    group: str = ""
 
     def spec(self, index: int) -> OperandSpec:
         return spec_named(self.spec_names[index])
@@ -51,12 +54,6 @@ class OverlapArgs(NamedTuple):
 
     def weight(self) -> Any:
         return concat_weights(self.weights, self.scales, self.spec(1), self.transposed)
-
-    def cut(self, own_rows: int) -> Chunks:
-        chunks = chunks_of(self.outer, own_rows // self.outer, self.ranks, self.chunks, self.x.device)
-        if self.x.is_cuda and torch.cuda.is_current_stream_capturing():
-            _captured[id(chunks)] = chunks
-        return chunks
 
 
 _SCHEMA = (
@@ -85,11 +82,11 @@ def _gather_fake(args: OverlapArgs) -> list[Tensor]:
     return _empty_result(args, args.ranks * args.x.shape[0]) + _empty_columnwise(args, args.ranks * args.x.shape[0])
 
 
-def gather(args: OverlapArgs, collectives: Collectives) -> list[Tensor]:
+def gather(args: OverlapArgs, chunks: Chunks) -> list[Tensor]:
     """The GEMM of every rank's `x`, and then all those rows as `gathered_columnwise` gives them."""
-    spec, spec_t, chunks, results = args.spec(0), args.spec(2), args.cut(len(args.x)), []
+    spec, spec_t, results = args.spec(0), args.spec(2), []
     sent = make_operands(args.x, spec if stays_exact(spec, spec_t) else args.dtype, None)[0]
-    finish = pipeline.start_gather(sent, chunks, collectives)
+    finish = pipeline.start_gather(sent, chunks)
     b = None if spec is None else args.weight()
     gathered = finish()
     if b is not None:
@@ -104,14 +101,14 @@ def _scatter_fake(args: OverlapArgs) -> list[Tensor]:
     return results + _empty_columnwise(args, args.x.shape[0])
 
 
-def scatter(args: OverlapArgs, collectives: Collectives) -> list[Tensor]:
+def scatter(args: OverlapArgs, chunks: Chunks) -> list[Tensor]:
     """This rank's rows of the summed results; and then `x.T` quantized, or its GEMM with `other`."""
-    spec, chunks = args.spec(0), args.cut(len(args.x) // args.ranks)
+    spec = args.spec(0)
     b = None if spec is None else args.weight()
     quantized = b is not None and pipeline.takes_quantized(spec, b, chunks)
     a, a_t = make_operands(args.x, spec if quantized else None, args.spec(2))
     rows = a if quantized else args.x
-    finish = None if b is None else pipeline.start_scatter(rows, spec, b, args.out_dtype, chunks, collectives)
+    finish = None if b is None else pipeline.start_scatter(rows, spec, b, args.out_dtype, chunks)
     rest = [] if a_t is None else _buffers(a_t)
     if args.other:  # It runs beside the last transfers.
         data, scale = (*args.other, None)[:2]
@@ -119,14 +116,41 @@ def scatter(args: OverlapArgs, collectives: Collectives) -> list[Tensor]:
     return rest if finish is None else [finish(), *rest]
 
 
-def _define(
-    name: str, run: Callable[[OverlapArgs, Collectives], list[Tensor]], fake: Callable[[OverlapArgs], list[Tensor]]
-) -> Any:
-    def launch(*arguments: Any) -> list[Tensor]:
-        args = OverlapArgs(*arguments)
-        if len(args.x) == 0:  # So it is on every rank.
-            return [result.zero_() for result in fake(args)]
-        return run(args, collectives_of(args.group))
+class _Job(NamedTuple):
+    """A call without its tensors and its group, as a program's settings."""
+
+    run: Callable[[OverlapArgs, Chunks], list[Tensor]]
+    weight_count: int
+    settings: tuple[Any, ...]
+    chunks: Chunks
+    tables: list[Tensor]
+
+
+@functools.lru_cache(maxsize=REMEMBERED_KEYS)
+def _job(run: Any, rows: int, device: torch.device, count: int, *settings: Any) -> _Job:
+    outer, most, ranks = settings[-3:]
+    chunks = chunks_of(outer, (rows if run is gather else rows // ranks) // outer, ranks, most, device)
+    remaps = [remap.tiles for remap in (*chunks.inward, *chunks.outward)]
+    return _Job(run, count, settings, chunks, [chunks.inverse, chunks.order, *chunks.senders, *remaps])
+
+
+def _program(job: _Job, x: Tensor, bias: Tensor | None, *tensors: Any) -> list[Tensor]:
+    """`tensors` are the weights, their scales, `other`, and the tables, since a plan reads only what it is given."""
+    count = job.weight_count
+    weights, scales, other = tensors[:count], tensors[count : 2 * count], tensors[2 * count :]
+    return job.run(OverlapArgs(x, weights, scales, bias, other[: -len(job.tables)], *job.settings), job.chunks)  # type: ignore[arg-type]
+
+
+def _define(name: str, run: Callable[..., list[Tensor]], fake: Callable[[OverlapArgs], list[Tensor]]) -> Any:
+    def launch(*arguments: Any) -> list[Any]:
+        x, weights, scales, bias, other, transposed, spec_names, *settings, group = arguments
+        if x.shape[0] == 0:  # So it is on every rank.
+            return [result.zero_() for result in fake(OverlapArgs(*arguments))]
+        job = _job(run, x.shape[0], x.device, len(weights), transposed, tuple(spec_names), *settings)
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured[id(job.chunks)] = job.chunks
+        with pipeline.using(collectives_of(group)):
+            return list(run_program(_program, job, x, bias, *weights, *scales, *other, *job.tables))
 
     # The tables of a layout outlive a call, which Inductor's CUDA graphs do not allow.
     return direct_op(

@@ -4,14 +4,18 @@ AllGather+GEMM starts every chunk's gather, and multiplies each as it arrives. G
 reduction as its GEMM ends. The backward of either is the other.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantlib.formats import ROW_MULTIPLE, SUBCHANNEL, TILE, round_up
+from quantlib.launch import call_opaque
+from quantlib.launch_plan import several_streams
 from quantlib.matmul.row_remap import remapped_gemms
 from quantlib.modules.core.collectives import Collectives, Work, as_bytes
 from quantlib.modules.core.operands import Operand, OperandSpec, bias_epilogue, make_operands, matmul
@@ -23,6 +27,63 @@ from quantlib.tensor import QuantizedTensor
 _BLOCKS = SUBCHANNEL, TILE
 # A chunk with fewer results than this leaves SMs idle all along.
 _ONE_WAVE = 2**22
+_SCALES = -1  # The number of the scales' transfer, beside the chunks'.
+
+
+class _Running(threading.local):
+    """What a pipeline has besides its tensors. A launch plan calls these methods again on each replay."""
+
+    collectives: Any = None
+
+    def __init__(self) -> None:
+        self.works: dict[int, Work] = {}  # by chunk
+        self.in_flight: list[Tensor] = []
+        self.streams: list[torch.cuda.Stream] = []
+
+    def start_all_gather(self, rows: Tensor, first: int, edges: Sequence[int], spare: int) -> Tensor:
+        out, works = self.collectives.start_all_gather(as_bytes(rows) if rows.itemsize == 1 else rows, edges, spare)
+        self.works.update(enumerate(works, first))
+        self.in_flight += rows, out
+        return out
+
+    def start_reduce_scatter(self, out: Tensor, parts: Tensor, chunk: int) -> None:
+        self.works[chunk] = self.collectives.start_reduce_scatter(out, parts)
+        self.in_flight += out, parts
+
+    def wait(self, *chunks: int) -> None:
+        for chunk in chunks:
+            if chunk in self.works:
+                self.works.pop(chunk).wait()
+
+    def fork(self, device: torch.device, lanes: int) -> None:
+        self.streams = [torch.cuda.current_stream(device), *(_stream(device, lane) for lane in range(1, lanes))]
+        ready = self.streams[0].record_event()
+        for stream in self.streams[1:]:
+            stream.wait_event(ready)
+
+    def switch(self, lane: int) -> None:
+        torch.cuda.set_stream(self.streams[lane])
+
+    def join(self) -> None:
+        if self.streams:
+            (own, *others), self.streams = self.streams, []
+            torch.cuda.set_stream(own)
+            for stream in others:
+                own.wait_stream(stream)
+
+
+_running = _Running()
+
+
+@contextlib.contextmanager
+def using(collectives: Collectives) -> Iterator[None]:
+    """The block in which a pipeline runs, or is replayed."""
+    _running.collectives = collectives
+    try:
+        yield
+    finally:
+        _running.join()
+        _running.collectives, _running.works, _running.in_flight = None, {}, []
 
 
 @functools.cache
@@ -30,23 +91,19 @@ def _stream(device: torch.device, index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _each_chunk(run: Callable[[int], Any], count: int, device: torch.device, lanes: int) -> list[Any]:
+def _each_chunk(run: Callable[[int], None], count: int, device: torch.device, lanes: int) -> None:
     """Run the chunks on several streams in turn, so that each takes the SMs that the last one's final wave leaves."""
-    if device.type != "cuda" or min(count, lanes) == 1:
-        return [run(chunk) for chunk in range(count)]
-    own, results = torch.cuda.current_stream(device), []
-    streams, ready = [own, *(_stream(device, index) for index in range(1, min(count, lanes)))], own.record_event()
-    try:
+    if device.type != "cuda" or (lanes := min(count, lanes)) == 1:
         for chunk in range(count):
-            torch.cuda.set_stream(stream := streams[chunk % len(streams)])
-            if 0 < chunk < len(streams):
-                stream.wait_event(ready)
-            results.append(run(chunk))
-    finally:
-        torch.cuda.set_stream(own)
-        for stream in streams[1 : len(results) + 1]:
-            own.wait_stream(stream)
-    return results
+            run(chunk)
+        return
+    with several_streams():
+        call_opaque(_running.fork, device, lanes)
+        run(0)
+        for chunk in range(1, count):
+            call_opaque(_running.switch, chunk % lanes)
+            run(chunk)
+        call_opaque(_running.join)
 
 
 def _remaps_rows(spec: OperandSpec, b: Operand, chunks: Chunks) -> bool:
@@ -56,12 +113,11 @@ def _remaps_rows(spec: OperandSpec, b: Operand, chunks: Chunks) -> bool:
 
 
 class GatheredInput(NamedTuple):
-    """Every rank's rows in transfer order, and a transfer to wait for before reading each chunk."""
+    """Every rank's rows in transfer order. Wait for a chunk's transfer before reading it."""
 
     rows: Tensor
     scales: Tensor | None  # if the rows are FP8: in a `QuantizedTensor`'s layout
     width: int
-    works: list[Work]
 
     def quantized(self, part: slice) -> QuantizedTensor:
         """These rows as an operand. A chunk's padding is the next chunk's first rows, whose results are dropped."""
@@ -74,18 +130,18 @@ class GatheredInput(NamedTuple):
         return QuantizedTensor(self.rows[padded], scales.contiguous(), (length, self.width), SUBCHANNEL)
 
 
-def start_gather(own: Any, chunks: Chunks, collectives: Collectives) -> Callable[[], GatheredInput]:
+def start_gather(own: Any, chunks: Chunks) -> Callable[[], GatheredInput]:
     """Send this rank's rows, unquantized or with 1x128 scales. Launch other work before calling the result."""
     if isinstance(own, Tensor):
-        rows, works = collectives.start_all_gather(own.contiguous(), chunks.edges)
-        return lambda: GatheredInput(rows, None, own.shape[1], works)
-    scales, (first,) = collectives.start_all_gather(own._scale[None], (0, 1))
-    data, works = collectives.start_all_gather(as_bytes(own._data), chunks.edges, ROW_MULTIPLE)
+        rows = call_opaque(_running.start_all_gather, own.contiguous(), 0, chunks.edges, 0)
+        return lambda: GatheredInput(rows, None, own.shape[1])
+    scales = call_opaque(_running.start_all_gather, own._scale[None], _SCALES, (0, 1), 0)
+    data = call_opaque(_running.start_all_gather, own._data, 0, chunks.edges, ROW_MULTIPLE)
 
     def finish() -> GatheredInput:
-        first.wait()
+        call_opaque(_running.wait, _SCALES)
         ordered = scales.transpose(0, 1)[:, chunks.senders[0], chunks.senders[1]].contiguous()
-        return GatheredInput(data.view(own.dtype), ordered, own.shape[1], works)
+        return GatheredInput(data.view(own.dtype), ordered, own.shape[1])
 
     return finish
 
@@ -96,7 +152,7 @@ def gathered_gemm(
     """The GEMM of all the rows, in the layer's order. High-precision rows take `spec` as they arrive."""
 
     def chunk_gemm(chunk: int) -> Tensor:
-        gathered.works[chunk].wait()
+        call_opaque(_running.wait, chunk)
         part = chunks.transfer_rows(chunk)
         a = make_operands(gathered.rows[part], spec, None)[0] if gathered.scales is None else gathered.quantized(part)
         return matmul(a, b, dtype, bias_epilogue(bias))
@@ -110,7 +166,7 @@ def gathered_gemm(
 
     def run(chunk: int) -> None:
         if remapped is not None:
-            gathered.works[chunk].wait()
+            call_opaque(_running.wait, chunk)
             remapped(chunk)
         else:
             out.index_copy_(0, chunks.inverse[chunks.transfer_rows(chunk)], chunk_gemm(chunk))
@@ -121,8 +177,7 @@ def gathered_gemm(
 
 def gathered_columnwise(gathered: GatheredInput, spec: OperandSpec, chunks: Chunks) -> Tensor | QuantizedTensor:
     """All the rows in the layer's order, for a weight's gradient. Only a quantized result is transposed yet."""
-    for work in gathered.works:
-        work.wait()
+    call_opaque(_running.wait, *range(chunks.count))
     if gathered.scales is not None and isinstance(spec, Quantizer):
         return requantize_columnwise(gathered.quantized(slice(0, len(chunks.order))), chunks.order, spec)
     rows = gathered.rows if chunks.in_order else gathered.rows.index_select(0, chunks.order)
@@ -134,9 +189,7 @@ def takes_quantized(spec: OperandSpec, b: Operand, chunks: Chunks) -> bool:
     return (chunks.count == 1 and chunks.in_order) or _remaps_rows(spec, b, chunks)
 
 
-def start_scatter(
-    a: Any, spec: OperandSpec, b: Any, dtype: torch.dtype, chunks: Chunks, collectives: Collectives
-) -> Callable[[], Tensor]:
+def start_scatter(a: Any, spec: OperandSpec, b: Any, dtype: torch.dtype, chunks: Chunks) -> Callable[[], Tensor]:
     """Multiply, and sum the results over the ranks in `dtype`. The result waits for this rank's rows of the sum."""
     out = torch.empty((chunks.edges[-1], b.shape[0]), dtype=dtype, device=a.device)
     dense, remapped = chunks.count == 1 and chunks.in_order, None
@@ -144,7 +197,7 @@ def start_scatter(
         room = out.new_empty((a.shape[0], b.shape[0]))
         remapped = remapped_gemms(a, b, None, chunks.outward, room)
 
-    def run(chunk: int) -> tuple[Work, Tensor]:
+    def run(chunk: int) -> None:
         part = chunks.transfer_rows(chunk)
         if remapped is not None:
             remapped(chunk)
@@ -152,14 +205,13 @@ def start_scatter(
         else:
             rows = a if dense else make_operands(a.index_select(0, chunks.inverse[part]), spec, None)[0]
             parts = matmul(rows, b, dtype)
-        return collectives.start_reduce_scatter(out[chunks.own(chunk)], parts), parts
+        call_opaque(_running.start_reduce_scatter, out[chunks.own(chunk)], parts, chunk)
 
     # With more streams, the first chunk would end later, and with it the start of every transfer.
-    started = _each_chunk(run, chunks.count, out.device, 2)
+    _each_chunk(run, chunks.count, out.device, 2)
 
     def finish() -> Tensor:
-        for work, _ in started:
-            work.wait()
+        call_opaque(_running.wait, *range(chunks.count))
         return out
 
     return finish

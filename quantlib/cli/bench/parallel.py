@@ -72,13 +72,14 @@ class _Operands:
         chunks = chunks_of(1, self._own_rows, _RANKS, count, self._a.device)
 
         def run(collectives: Any, gathered: Any = None) -> Tensor:
-            if not self._gather:
-                return pipeline.start_scatter(self._a, BY_1X128, self._b, torch.bfloat16, chunks, collectives)()
-            gathered = gathered or pipeline.start_gather(self._own, chunks, collectives)()
-            return pipeline.gathered_gemm(gathered, BY_1X128, self._b, None, torch.bfloat16, chunks)
+            with pipeline.using(collectives):
+                if not self._gather:
+                    return pipeline.start_scatter(self._a, BY_1X128, self._b, torch.bfloat16, chunks)()
+                gathered = gathered or pipeline.start_gather(self._own, chunks)()
+                return pipeline.gathered_gemm(gathered, BY_1X128, self._b, None, torch.bfloat16, chunks)
 
-        timed = SimulatedCollectives(_RANKS, bandwidth, delivers=False)
-        gathered = pipeline.start_gather(self._own, chunks, timed)() if self._gather and not scales_too else None
+        with pipeline.using(timed := SimulatedCollectives(_RANKS, bandwidth, delivers=False)):
+            gathered = pipeline.start_gather(self._own, chunks)() if self._gather and not scales_too else None
         return Candidate(
             repeat_call(partial(run, timed, gathered), _CALLS_IN_A_GRAPH),
             tolerance=0.002,

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from quantlib._compat.autograd import apply_function
 from quantlib.cli.common import UsageError
-from quantlib.modules.core.grouped import GemmRecipe
 from quantlib.modules.parallel.overlap.concat_weights import split_outputs
 from quantlib.recipes.recipe import Recipe
 
@@ -123,15 +123,15 @@ class ParallelLayer:
         # PyTorch may lack torch.distributed.
         from quantlib.modules.parallel.overlap import functions
 
-        def plan(x: Tensor, weights: list[Tensor]) -> functions.OverlapPlan:
-            linear = functions.plan_shards(recipe or GemmRecipe(), torch.bfloat16, x, weights, None)
-            return functions.OverlapPlan(linear, 1, gathers, scatters, self._ranks, group)
+        def run(gather: bool, x: Tensor, *weights: Tensor) -> Tensor:
+            linear = functions.plan_shards("ParallelLayer", recipe, x, weights, None)
+            plan = functions.OverlapPlan(gather, linear, 1, gathers, scatters, self._ranks, group)
+            return apply_function(functions.OverlapFn, plan, x, None, *weights)
 
         def gather_gemm(x: Tensor, weights: list[Tensor]) -> Any:
-            y = functions.AllGatherGemmFn.apply(x, None, plan(x, weights), *weights)
-            return split_outputs(y, [len(weight) for weight in weights])
+            return split_outputs(run(True, x, *weights), [len(weight) for weight in weights])
 
-        return self._step(gather_gemm, lambda x, w: functions.GemmReduceScatterFn.apply(x, w, plan(x, [w])))
+        return self._step(gather_gemm, partial(run, False))
 
     def bf16_step(self, group: str) -> list[Tensor]:
         """The same in bf16, with the collectives and GEMMs of PyTorch's sequence parallelism, one after the other."""

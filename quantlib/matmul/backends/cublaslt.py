@@ -1,22 +1,16 @@
-"""cuBLASLt's scaled GEMMs, through `F.scaled_mm`.
-
-`torch._scaled_mm` is not an alternative: it misreads 128x128 scales, with no error, unless K is a multiple of 512.
-"""
-
-from typing import Any
+"""The "cublaslt" backend: cuBLASLt itself for blockwise scales, and `F.scaled_mm` for row and tensor scales."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlib.formats import E4M3, E5M2, SUBCHANNEL, TENSOR, TILE, dtype_name
-from quantlib.launch import ensure_aligned
+from quantlib.formats import E4M3, E5M2, TENSOR, dtype_name
+from quantlib.launch import allocate, ensure_aligned, launch_external
+from quantlib.matmul.backends.cublaslt_api import blockwise_launcher
 from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.matmul.problem import DynamicBounds, Problem, kernel_unsupported_reason
 from quantlib.target import Target, switch_unsupported_reason
 from quantlib.tensor import QuantizedTensor, kernel_scales
-
-_SCALING = {SUBCHANNEL: F.ScalingType.BlockWise1x128, TILE: F.ScalingType.BlockWise128x128}
 
 
 def unsupported_reason(problem: Problem, target: Target) -> str | None:
@@ -57,13 +51,22 @@ def _padded_bias(bias: Tensor, length: int) -> Tensor:
     return padded
 
 
-def _scales(problem: Problem, a: QuantizedTensor, b: QuantizedTensor) -> tuple[Tensor, Any, Tensor, Any]:
+def _coarse_gemm(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None) -> Tensor:
     if problem.blocks == (TENSOR, TENSOR):
-        return ensure_aligned(a._scale), F.ScalingType.TensorWise, ensure_aligned(b._scale), F.ScalingType.TensorWise
-    first, second = ensure_aligned(kernel_scales(a)), ensure_aligned(kernel_scales(b))
-    if problem.coarse:
-        return first.view(-1, 1), F.ScalingType.RowWise, second, F.ScalingType.RowWise
-    return first.t(), _SCALING[a._block], second.t(), _SCALING[b._block]
+        first, second, kind = a._scale, b._scale, F.ScalingType.TensorWise
+    else:
+        first, second, kind = kernel_scales(a).view(-1, 1), kernel_scales(b), F.ScalingType.RowWise
+    left, right, first, second = map(ensure_aligned, (a._data, b._data, first, second))
+    return F.scaled_mm(left, right.t(), first, kind, second, kind, bias=bias, output_dtype=problem.out_dtype)
+
+
+def _blockwise_gemm(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None) -> Tensor:
+    (m, k), n, device = a._data.shape, b._data.shape[0], a.device
+    bind, size = blockwise_launcher(m, n, k, problem.blocks, problem.out_dtype, bias is not None, device.index)
+    (out,) = allocate([((m, n), problem.out_dtype)], device)
+    workspace = allocate([((1, size), torch.uint8)], device)[0] if size else None
+    launch_external(bind, [*map(ensure_aligned, (a._data, a._scale, b._data, b._scale)), bias, out, workspace])
+    return out
 
 
 def run(
@@ -75,13 +78,8 @@ def run(
     target: Target,
 ) -> Tensor:
     padded_m, padded_n = a._data.shape[0], b._data.shape[0]
-    out = F.scaled_mm(
-        ensure_aligned(a._data),
-        ensure_aligned(b._data).t(),
-        *_scales(problem, a, b),
-        bias=None if epilogue.bias is None else _padded_bias(epilogue.bias, padded_n),
-        output_dtype=problem.out_dtype,
-    )
+    bias = None if epilogue.bias is None else _padded_bias(epilogue.bias, padded_n)
+    out = (_coarse_gemm if problem.coarse else _blockwise_gemm)(problem, a, b, bias)
     if padded_n != problem.n:
         return out[: problem.m, : problem.n].clone(memory_format=torch.contiguous_format)
     # Shrinking copies nothing and, unlike slicing, gives no view, which autograd would forbid changing in place.

@@ -40,6 +40,21 @@ class Attention(nn.Module):
         return self.after(self.o((self.head_norm(q) * self.head_norm(k) * self.gain).flatten(-2)))
 
 
+class Recomputed(Attention):
+    """It reads the norm both inside a checkpoint and outside."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+        self.before = checkpoint_wrapper(self.before, CheckpointImpl.REENTRANT) if reentrant else self.before
+
+    def forward(self, x):
+        x = self.before(x)
+        q, k = self.q(x).unflatten(-1, (-1, HEAD)), self.k(x).unflatten(-1, (-1, HEAD))
+        q = checkpoint(lambda q: self.head_norm(q) * self.gain, q, use_reentrant=self.reentrant)
+        return self.after(self.o((q * self.head_norm(k)).flatten(-2)))
+
+
 class Nested(nn.Module):
     def __init__(self):
         super().__init__()
@@ -119,6 +134,12 @@ def test_they_are_summed_once_under(ways):
     check(World("gloo", 2), Attention(), *ways)
 
 
+@pytest.mark.parametrize("ways", [[], ["checkpoint", "reentrant"], ["fsdp"], ["compile"]], ids=str)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_they_are_summed_once_where_a_part_of_the_module_is_recomputed(reentrant, ways):
+    check(World("gloo", 2), Recomputed(reentrant), *ways)
+
+
 def test_they_are_summed_once_with_fsdp2_on_top():
     check(World("gloo", 4), Attention(), "fsdp")
 
@@ -132,14 +153,12 @@ def doubtful(mesh):
     gathered = PrepareModuleOutput(output_layouts=Shard(1), desired_output_layouts=Replicate())
     rowwise, prepared = styled(Attention(), mesh, {"o": RowwiseParallel()}), styled(Attention(), mesh)
     parallelize_module(prepared.o, mesh, gathered)
-    unit, replayed = styled(Attention(), grid["tp"]), styled(Attention(), mesh)
+    unit = styled(Attention(), grid["tp"])
     fully_shard(unit.head_norm, mesh=grid["dp"])
-    replayed.head_norm = checkpoint_wrapper(replayed.head_norm, CheckpointImpl.REENTRANT)
     models = [
         ("after the style of o", rowwise),
         ("after the style of o", prepared),
         ("fully_shard replaces those of head_norm", unit),
-        ("head_norm is recomputed", replayed),
     ]
     x = torch.ones(1, 4, WIDTH)
     messages = [(text, error_of(lambda model=model: model(x))) for text, model in models]
