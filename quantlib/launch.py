@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from quantlib._compat.cuda import current_device, current_stream, empty_strided
-from quantlib._compat.triton import run_binary
+from quantlib._compat.triton import binary_key, run_binary
 from quantlib.formats import Layout
 from quantlib.target import TRITON_RELEASES, installed_triton
 from quantlib.tuning import Config
@@ -119,17 +119,23 @@ def descriptor(tensor: Tensor, *box: int, axes: tuple[int, ...] = ()) -> Any:
     return described
 
 
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _binaries_of(kernel: Any, config: Config, key: Hashable) -> dict[int, Any]:
+    return {}
+
+
 class Launch:
     """A kernel with its one-dimensional grid and its scalar arguments, which follow its descriptors and pointers.
 
     It keeps the binary for aligned pointers, so every call must pass tensors of the same dtypes, and None in the same
-    places. With the scalars fixed too, Triton's specialization cannot differ, whatever the rules of a given release.
-    The order of the binary's own arguments can, so on a release that we have never run it keeps none.
+    places. It takes that binary from any earlier launch that differs only in unspecialized sizes, as with a new token
+    count. The order of a binary's own arguments differs between releases, so on one that we have never run it keeps
+    none.
     """
 
     def __init__(self, kernel: Any, programs: int, scalars: tuple[Hashable, ...], config: Config) -> None:
         self.kernel, self.programs, self.scalars, self.config = kernel, programs, scalars, config
-        self._binaries: dict[int, Any] = {}
+        self._binaries: dict[int, Any] | None = None  # by device
 
     def __call__(self, *tensors: Any, descriptors: tuple[Any, ...] = ()) -> None:
         """Launch on the device of the first tensor, in its current stream."""
@@ -149,9 +155,12 @@ class Launch:
         if descriptors:
             ensure_context(device)
 
+        if self._binaries is None:
+            key = binary_key(self.kernel, tensors, descriptors, self.scalars)
+            self._binaries = _binaries_of(self.kernel, self.config, key)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         reusable = math.gcd(16, *pointers) == 16
-        if reusable and (binary := self._binaries.get(device)) is not None:
+        if reusable and self.programs > 0 and (binary := self._binaries.get(device)) is not None:
             run_binary(binary, self.programs, current_stream(device), *descriptors, *pointers, *self.scalars)
             return binary
         if self.programs > 0:

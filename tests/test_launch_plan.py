@@ -322,7 +322,7 @@ def test_threads_replay_one_plan_on_their_own_streams():
 
 
 @given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 6), st.integers(0, 6), st.booleans()), min_size=1))
-@pytest.mark.parametrize("small", [0, 2**27])
+@pytest.mark.parametrize("small", [0, 2**28])
 def test_packed_buffers_never_overlap_and_large_ones_never_raise_the_peak(small, drawn):
     lives = sorted((min(a, b), max(a, b), size, viewed) for size, a, b, viewed in drawn)
     buffers = [

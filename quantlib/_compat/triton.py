@@ -1,7 +1,7 @@
 """Triton's compiled kernels, called without `kernel[grid]`. Only for the releases in `target.TRITON_RELEASES`."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -9,6 +9,25 @@ from typing import Any
 def run_binary(binary: Any, programs: int, stream: int, *arguments: Any) -> None:
     # The three Nones are the metadata and hooks of Triton's own profiler.
     binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
+
+
+def binary_key(kernel: Any, tensors: Sequence[Any], descriptors: Sequence[Any], scalars: Sequence[Any]) -> Hashable:
+    """What is equal only for calls that take one binary, if their pointers are aligned and their options the same."""
+    loose = _unspecialized(kernel)
+    numbered = enumerate(scalars, len(descriptors) + len(tensors))
+    return (
+        *[described and (described.base.dtype, *described.block_shape) for described in descriptors],
+        *[None if tensor is None else tensor.dtype for tensor in tensors],
+        *[int if type(v) is int and index in loose and 0 <= v < 2**31 else (type(v), v) for index, v in numbered],
+    )
+
+
+@cache
+def _unspecialized(kernel: Any) -> frozenset[int]:
+    """The places of the arguments whose values the compiler does not see. The interpreter's kernels have none."""
+    return frozenset(
+        param.num for param in getattr(kernel, "params", ()) if param.do_not_specialize and not param.is_constexpr
+    )
 
 
 # Those whose C launcher `direct_launcher` has run on a GPU.

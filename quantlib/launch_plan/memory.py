@@ -14,7 +14,7 @@ _ALLOCATOR_ALIGNMENT = 512
 # The largest that a launcher asks about.
 _ALIGNMENT = 256
 # With this little scratch memory the host sets a plan's time, so it is one allocation, whatever that adds to the peak.
-_SMALL_SCRATCH = 2**27
+_SMALL_SCRATCH = 2**28
 
 
 @dataclass(eq=False, slots=True)
@@ -83,10 +83,10 @@ def _footprint(buffer: Buffer) -> int:
 def _lowest_offset(buffer: Buffer, placed: Iterable[tuple[int, Buffer]]) -> int:
     """Where it fits among buffers at these offsets, of which none starts its life later."""
     offset = 0
-    for start, size in sorted((start, _footprint(other)) for start, other in placed if other.last >= buffer.first):
+    for start, size in sorted([(start, other.size) for start, other in placed if other.last >= buffer.first]):
         if offset + buffer.size <= start:
             break
-        offset = max(offset, start + size)
+        offset = max(offset, start + size + -size % _ALLOCATOR_ALIGNMENT)
     return offset
 
 

@@ -14,6 +14,7 @@ from quantlib.jit.fp8 import load_tile, store_quantized
 from quantlib.launch import Launch, launch
 from quantlib.quantize.source import Formats, Source
 from quantlib.target import Target
+from quantlib.tuning import Config
 
 
 @triton.jit
@@ -135,9 +136,25 @@ def _hash_tile(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=_SIZES)
+def hash_kernel(
+    source: tl.tensor,
+    hashes: tl.tensor,
+    rows: tl.tensor,
+    column_groups: tl.tensor,
+    row_stride_groups: tl.tensor,
+    column_stride: tl.tensor,
+    GROUP: tl.constexpr,
+) -> None:
+    """Each tile's hash. In one kernel with the quantizer, it would take twice as long."""
+    tile, sizes = tl.program_id(0), (rows, column_groups, row_stride_groups, column_stride)
+    tl.store(hashes + tile, _hash_tile(load_tile(source, tile, sizes, GROUP, 1)[0]))
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def refresh_kernel(
     source: tl.tensor,
     hashes: tl.tensor,
+    old_hashes: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     data_t: tl.tensor,
@@ -154,14 +171,12 @@ def refresh_kernel(
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
-    """`quantize_kernel`, for the tiles whose hashes are not those in `hashes`."""
+    """`quantize_kernel`, for the tiles whose hashes have changed."""
     tile, sizes = tl.program_id(0), (rows, column_groups, row_stride_groups, column_stride)
-    x = load_tile(source, tile, sizes, GROUP, 1)[0]
-    tl.debug_barrier()  # Without it ptxas starts only a few of the loads at a time.
-    found = _hash_tile(x)
-    if found != tl.load(hashes + tile):
+    found = tl.load(hashes + tile)
+    if found != tl.load(old_hashes + tile):
         tl.debug_barrier()  # Every warp must have read the old hash.
-        tl.store(hashes + tile, found)
+        tl.store(old_hashes + tile, found)
         outputs = data, scales, data_t, scales_t
         _quantize_tile(source, outputs, tile, sizes, GROUP, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
 
@@ -181,8 +196,8 @@ def launcher(
     return lambda x, buffers: start(x, *source.outputs(buffers))
 
 
-def refresher(source: Source, target: Target) -> Launch:
-    return _launch(refresh_kernel, source, target)
+def refreshers(source: Source, target: Target) -> tuple[Launch, Launch]:
+    return Launch(hash_kernel, source.tiles, source.sizes, Config(warps=4)), _launch(refresh_kernel, source, target)
 
 
 def launch_with_weights(

@@ -46,17 +46,18 @@ class _Entry:
 
     def __init__(self, matrix: Tensor, formats: tuple[str | None, str | None], target: Target) -> None:
         check_target(target)
-        from quantlib.quantize.blockwise_kernel import refresher  # Triton may be absent.
+        from quantlib.quantize.blockwise_kernel import refreshers  # Triton may be absent.
 
         self.formats = formats
         source = Source.of(matrix.shape, matrix.stride(), tuple(format_named(s) if s else None for s in formats))
         with torch.inference_mode(False):
             self.buffers = allocate(layout_of(matrix.shape, *formats), matrix.device)
-            hashes = torch.zeros(source.tiles, dtype=torch.int64, device=matrix.device)
-        self._launch, self._outputs = refresher(source, target), (hashes, *source.outputs(self.buffers))
+            self._hashes = [torch.zeros(source.tiles, dtype=torch.int64, device=matrix.device) for _ in range(2)]
+        (self._hash, self._quantize), self._outputs = refreshers(source, target), source.outputs(self.buffers)
 
     def refresh(self, matrix: Tensor) -> None:
-        self._launch(matrix, *self._outputs)
+        self._hash(matrix, self._hashes[0])
+        self._quantize(matrix, *self._hashes, *self._outputs)
 
 
 class Cache:

@@ -1,6 +1,7 @@
 """What a Triton release that we have never run turns off, and the private names that only a GPU would reach."""
 
 import inspect
+import itertools
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +12,7 @@ import torch
 import quantlib as ql
 from quantlib import launch, target
 from quantlib._compat import cuda
-from quantlib._compat.triton import DIRECT_RELEASES
+from quantlib._compat.triton import DIRECT_RELEASES, binary_key
 from quantlib.cli import doctor, main
 from quantlib.launch_plan import memory
 from quantlib.launch_plan.recorder import record
@@ -130,6 +131,25 @@ def launched_twice(monkeypatch, release):
 def test_only_a_known_release_is_launched_directly(monkeypatch, release, direct):
     ordinary, binary = launched_twice(monkeypatch, release)
     assert (ordinary.call_count, binary.run.call_count) == (2 - direct, direct)
+
+
+def test_calls_that_share_a_binary_are_specialized_alike_by_triton():
+    jit = pytest.importorskip("triton.runtime.jit")
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+
+    def add(x, loose, size):
+        pass
+
+    kernel, x = jit.JITFunction(add, do_not_specialize=["loose"]), torch.ones(4)
+    binder = jit.create_function_from_signature(
+        kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32))
+    )
+    values, found = [0, 1, 16, 17, 2**31 - 1, 2**31, -(2**31) - 1, None, True, 1.0], {}
+    for tensor, *scalars in itertools.product([x, x.half(), None], values, values):
+        specialization = binder(tensor, *scalars)[1]
+        assert found.setdefault(binary_key(kernel, [tensor], [], scalars), specialization) == specialization
+    assert len(found) == 3 * 6 * len(values)
 
 
 def test_the_installed_launcher_takes_our_arguments_in_our_order(monkeypatch):

@@ -377,7 +377,7 @@ def omissions(arch, rows):
     kernels |= {"own_statistics", "shared_losses"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
-        | {"refresh", "high_precision", "with_weights"}
+        | {"hash", "refresh", "high_precision", "with_weights"}
         | {"plan", "gather", "combine", "combine_backward", "m_grouped", "k_grouped", "transpose", "dequantize_rows"}
         if arch in FP8_ARCHS
         else set()
