@@ -28,7 +28,8 @@ test-fast: $(VENV)/installed-test
 # The GPU tests of the launch paths. Run them after any change to one.
 test-gpu: $(VENV)/installed-test
 	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal -m "gpu and not long" -k "not portable" \
-		tests/test_launch_plan.py tests/modules/core tests/modules/conversion tests/modules/test_gated_mlp.py $(ARGS)
+		tests/test_launch_plan.py tests/matmul/test_cublaslt_api.py tests/modules/core tests/modules/conversion \
+		tests/modules/test_gated_mlp.py $(ARGS)
 
 # The rest: every format, option and cell of the support matrix in Triton's interpreter, and the longest single tests.
 test-long: $(VENV)/installed-test

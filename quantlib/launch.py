@@ -156,7 +156,8 @@ class Launch:
             ensure_context(device)
 
         if self._binaries is None:
-            key = binary_key(self.kernel, tensors, descriptors, self.scalars)
+            known = installed_triton() in TRITON_RELEASES
+            key = known and binary_key(self.kernel, tensors, descriptors, self.scalars)
             self._binaries = _binaries_of(self.kernel, self.config, key)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         reusable = math.gcd(16, *pointers) == 16
@@ -192,9 +193,11 @@ def launch(
 
 def launch_external(bind: Bind, tensors: Sequence[Any]) -> None:
     """Launch another library's kernel, whose arguments are these tensors' addresses, on the first one's device."""
-    with torch.cuda.device(device := tensors[0].get_device()):
-        ensure_context(device)
-        bind(current_stream(device), [0 if tensor is None else tensor.data_ptr() for tensor in tensors])()
+    if (device := tensors[0].get_device()) != current_device():
+        with torch.cuda.device(device):
+            return launch_external(bind, tensors)
+    ensure_context(device)
+    bind(current_stream(device), [0 if tensor is None else tensor.data_ptr() for tensor in tensors])()
     if this_thread.recorder is not None:
         this_thread.recorder.add_kernel(bind, tensors)
 

@@ -24,13 +24,14 @@ from quantlib.errors import UnsupportedError
 from quantlib.recipes.recipe import Recipe
 
 _lock = threading.Lock()
-_wraps: set[object] = set()
+_wrapped = False
 
 
 def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Make both kinds of PyTorch's checkpoint recompute `wrap(function)` from now on. Each `wrap` counts once."""
+    """Make both kinds of PyTorch's checkpoint recompute `wrap(function)` from now on. Later calls do nothing."""
+    global _wrapped
     with _lock:
-        if wrap in _wraps:
+        if _wrapped:
             return
         if not can_patch_checkpoints():
             raise UnsupportedError(
@@ -38,7 +39,7 @@ def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]])
                 "or drop the block and bind the recipe: quantlib.convert(model, quantlib.BlockScaling())."
             )
         patch_checkpoints(wrap)
-        _wraps.add(wrap)
+        _wrapped = True
 
 
 @dataclass(slots=True)

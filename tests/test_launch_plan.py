@@ -20,7 +20,7 @@ from torch import nn
 
 import quantlib as ql
 from quantlib.formats import round_up
-from quantlib.launch import Launch, call_opaque, intercept_launches, launches
+from quantlib.launch import Launch, allocate, call_opaque, intercept_launches, launches, this_thread
 from quantlib.launch_plan import cache, memory, plan, plans_of, recorder, run_program, several_streams
 from quantlib.launch_plan.memory import Buffer, pack_scratch
 from quantlib.modules.core.collectives import simulated_groups
@@ -143,17 +143,20 @@ def test_so_it_does_on_each_backend(layer, shape):
 
 
 class Mirror:
-    """Collectives with two ranks, of which the other holds this one's rows in reverse."""
+    """Collectives with two ranks, of which the other holds this one's rows in reverse. Only `wait` delivers."""
 
     size = 2
 
     def start_all_gather(self, rows, edges, spare):
-        parts = [part for a, b in itertools.pairwise(edges) for part in (rows[a:b], rows[a:b].flip(0))]
-        return torch.cat([*parts, rows.new_zeros(spare, *rows.shape[1:])]), [mock.Mock() for _ in edges[1:]]
+        def deliver(a, b):
+            out[2 * a : 2 * b] = torch.cat([rows[a:b], rows[a:b].flip(0)])
+
+        out = rows.new_zeros(2 * edges[-1] + spare, *rows.shape[1:])
+        return out, [SimpleNamespace(wait=functools.partial(deliver, *edge)) for edge in itertools.pairwise(edges)]
 
     def start_reduce_scatter(self, out, parts):
-        torch.add(*parts.chunk(2), out=out)
-        return mock.Mock()
+        out.zero_()
+        return SimpleNamespace(wait=lambda: torch.add(*parts.chunk(2), out=out))
 
 
 @pytest.mark.ragged
@@ -174,32 +177,47 @@ def test_a_gemm_beside_its_collective_replays(untuned_device, replays, gathers, 
         with unplanned():
             expected = overlapped(*second)
         assert_all_equal(overlapped(*second), expected)
-    assert replays.call_count == 2
+    assert all(result.any(1).all() for result in expected)  # No row is left as it was before its transfer.
+    # On a GPU, short chunks are copied in several streams, and such a program gets no plan.
+    assert replays.call_count == (0 if untuned_device.type == "cuda" and chunks == 3 else 2)
 
 
 def test_what_several_streams_use_is_neither_shared_nor_freed_between_them(untuned_device, replays):
     def program(_, x):
+        scratch = [allocate([(x.shape, x.dtype)], x.device)[0] for _ in range(2)]
         call_opaque(note)
         with several_streams():
-            sums = [ROWS.quantize(x).dequantize().sum() for _ in range(2)]
-            call_opaque(note)
+            for buffer in scratch:
+                this_thread.recorder.add_kernel(lambda _, given: lambda: addresses.extend(given), [buffer])
+                call_opaque(note)
         call_opaque(note)
-        return sums
+        return [x + 1]
 
     def note():
         alive.append(sum(tensor() is not None for tensor in allocated))
 
     def empty(*layout):
-        allocated.append(weakref.ref(tensor := allocate(*layout)))
+        allocated.append(weakref.ref(tensor := original(*layout)))
         return tensor
 
-    alive, allocated, x = [], [], varied(8, 16, device=untuned_device)
-    expected = run_program(program, None, x)
+    alive, allocated, addresses, x = [], [], [], varied(8, 16, device=untuned_device)
+    run_program(program, None, x)
     ((_, recorded, _),) = plans_of(program, None, [x])
-    (allocate, *rest), alive[:] = recorded._functions, []
+    (original, *rest), alive[:] = recorded._functions, []
     recorded._functions = empty, *rest
-    assert_all_equal(run_program(program, None, x), expected)
-    assert alive == [0, len(allocated), 0] != [0] * 3
+    run_program(program, None, x)
+    assert alive == [0, 1, 1, 0]
+    assert abs(addresses[0] - addresses[1]) >= x.nbytes
+
+
+def test_several_streams_that_allocate_get_no_plan(untuned_device, replays):
+    def program(_, x):
+        with several_streams():
+            return [ROWS.quantize(x).dequantize()]
+
+    x = varied(8, 16, device=untuned_device)
+    assert_all_equal(run_program(program, None, x), run_program(program, None, x))
+    assert replays.call_count == 0
 
 
 def quantized_sum(_, x, y):

@@ -4,7 +4,6 @@ There a rank sees only its own tokens or heads, and so gets only its own part of
 be made DTensors in advance, since a later entry of the plan may yet give them a style.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
-from quantlib._compat.autograd import is_in_function_forward
+from quantlib._compat.autograd import backward_pass_number, call_after_backward
+from quantlib._compat.dispatch import tree_leaves
 from quantlib._compat.distributed import is_fsdp2_managed, is_fsdp2_unit, traceable_all_reduce
-from quantlib._compat.dynamo import assume_constant_result
 from quantlib._compat.dynamo_tracing import allow_side_effects
 from quantlib.errors import UnsupportedError
 from quantlib.modules.patching.hooks import ParallelForward, forward_hooks
-from quantlib.recipes.activation_checkpoint import wrap_recomputation
 
 
 class SummingForward(ParallelForward):
@@ -89,30 +89,54 @@ def _doubt(module: nn.Module, paths: list[str]) -> str | None:
     return None
 
 
-class _Summing(threading.local):
-    def __init__(self) -> None:
-        self.where: tuple[nn.Module, DeviceMesh, str] | None = None  # of the innermost call
+def _refusal(paths: Sequence[str], kind: str, doubt: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"AllGatherGemm: {', '.join(paths)} of this {kind} have no style, and their gradients "
+        f"cannot be summed over the ranks for them, since {doubt}. Give them one in the plan. For a norm over each "
+        "head, that is SequenceParallel(sequence_dim=2, use_local_output=True)."
+    )
 
 
-_thread = _Summing()
+class _ReentrantGuard:
+    """A parameter's hook, which refuses a gradient from a backward pass that was started inside its module's.
+
+    Any library's reentrant checkpoint does that, and recomputes from the parameter itself and not from its alias.
+    """
+
+    def __init__(self, path: str, kind: str) -> None:
+        self.path, self.kind = path, kind
+        self.module_pass: int | None = None
+
+    def __call__(self, _: Tensor) -> None:
+        if self.module_pass not in (None, backward_pass_number()):
+            raise _refusal([self.path], self.kind, "a checkpoint inside the module reads them, and is reentrant")
 
 
-def _put(entries: list[_UnstyledParameter], values: Sequence[Any], where: Any) -> None:
-    _thread.where = where
+_guards = WeakIdKeyDictionary()
+
+
+def _guard_backward(entries: list[_UnstyledParameter], kind: str, result: Any) -> None:
+    def note(number: int | None) -> None:
+        for guard in guards:
+            guard.module_pass = number
+
+    def begin(_: Tensor) -> None:
+        note(backward_pass_number())
+        call_after_backward(lambda: note(None))
+
+    for entry in entries:
+        if entry.value not in _guards:
+            _guards[entry.value] = _ReentrantGuard(entry.path, kind)
+            entry.value.register_hook(unserializable_hook(_guards[entry.value]))
+    guards = [_guards[entry.value] for entry in entries]
+    for output in tree_leaves(result):
+        if isinstance(output, Tensor) and output.grad_fn is not None:
+            output.register_hook(unserializable_hook(begin))
+
+
+def _put(entries: list[_UnstyledParameter], values: Sequence[Any]) -> None:
     for entry, value in zip(entries, values, strict=True):
         entry.owner._parameters[entry.name] = value
-
-
-def _sum_when_recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A reentrant checkpoint makes its graph in backward, when the module holds the parameters themselves again."""
-    if (where := _thread.where) is None or not is_in_function_forward():
-        return function
-    return lambda *args: call_with_summed_gradients(*where, lambda: function(*args))
-
-
-@assume_constant_result
-def _follow_checkpoints() -> None:
-    wrap_recomputation(_sum_when_recomputed)
 
 
 def call_with_summed_gradients(module: nn.Module, mesh: DeviceMesh, group: str, forward: Callable[[], Any]) -> Any:
@@ -120,18 +144,15 @@ def call_with_summed_gradients(module: nn.Module, mesh: DeviceMesh, group: str, 
     found = _find_unstyled(module, mesh) if torch.is_grad_enabled() else []
     if not found:
         return forward()
-    paths = [entry.path for entry in found]
+    paths, originals, kind = [entry.path for entry in found], [entry.value for entry in found], type(module).__name__
     if doubt := _doubt(module, paths):
-        raise UnsupportedError(
-            f"AllGatherGemm: {', '.join(paths)} of this {type(module).__name__} have no style, and their gradients "
-            f"cannot be summed over the ranks for them, since {doubt}. Give them one in the plan. For a norm over each "
-            "head, that is SequenceParallel(sequence_dim=2, use_local_output=True)."
-        )
-    originals, outer = [entry.value for entry in found], _thread.where
-    _follow_checkpoints()
+        raise _refusal(paths, kind, doubt)
     # Dynamo refuses any write inside a checkpoint, even one that is undone before the checkpoint ends.
-    allow_side_effects(_put, found, _SumGradients.apply(group, *originals), (module, mesh, group))
+    allow_side_effects(_put, found, _SumGradients.apply(group, *originals))
     try:
-        return forward()
+        result = forward()
     finally:
-        allow_side_effects(_put, found, originals, outer)
+        allow_side_effects(_put, found, originals)
+    if not torch.compiler.is_compiling():  # A graph's checkpoints are never reentrant.
+        _guard_backward(found, kind, result)
+    return result

@@ -16,6 +16,16 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def backward_pass_number() -> int:
+    """The number of the running backward pass. One that is started inside it has another."""
+    return _C._current_graph_task_id()
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """Call it when the running backward pass has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def next_node_number() -> int:
     """Autograd's sequence number, which counts the nodes that this thread has made."""
     return _C._autograd._get_sequence_nr()

@@ -19,6 +19,8 @@ dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_jit_tracing = _C._is_tracing
+# As `as_strided`, from the tensor's own offset, but with no dispatch, and the result has a version counter of its own.
+reinterpret_tensor = _C._dynamo.guards._reinterpret_tensor
 make_wrapper_subclass = _C.TensorBase._make_wrapper_subclass
 set_data = _C.TensorBase.data.__set__
 # What `Tensor.to` and `Tensor.pin_memory` dispatch to, and two ops on lists with the method that each applies.

@@ -1,7 +1,7 @@
 """Triton's compiled kernels, called without `kernel[grid]`. Only for the releases in `target.TRITON_RELEASES`."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -30,6 +30,8 @@ def _unspecialized(kernel: Any) -> frozenset[int]:
     )
 
 
+# From layer to layer, scratch buffers get the same few addresses.
+_keep_few = lru_cache(maxsize=4)
 # Those whose C launcher `direct_launcher` has run on a GPU.
 DIRECT_RELEASES = ((3, 6), (3, 9))
 
@@ -54,16 +56,21 @@ def direct_launcher(binary: Any, programs: int) -> Callable[[int, list[Any]], Ca
     return lambda stream, arguments: partial(launch, programs, 1, 1, stream, *before, *arguments)
 
 
+@cache
+def _tma_encoding() -> tuple[Any, Any]:
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST  # Triton may be absent.
+    from triton.runtime import driver
+
+    utils = driver.active.utils
+    return getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor, TMA_DTYPE_DEVICE_TO_HOST
+
+
 def descriptor_encoder(binary: Any, index: int, descriptor: Any) -> Callable[[int], Any]:
     """A function from an address to the TMA map of the binary's descriptor number `index`, if its tensor lay there.
 
     Among the C launcher's arguments, the map is followed by the descriptor's shape and strides.
     """
-    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST  # Triton may be absent.
-    from triton.runtime import driver
-
-    utils, meta = driver.active.utils, binary.metadata.tensordesc_meta[index]
-    fill = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
-    box = meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]], meta["block_size"]
+    (fill, dtypes), meta = _tma_encoding(), binary.metadata.tensordesc_meta[index]
+    box = meta["swizzle"], meta["elem_size"], dtypes[meta["elem_type"]], meta["block_size"]
     rest = *box, descriptor.shape, descriptor.strides, 0  # The 0 pads with zeros.
-    return lambda address: fill(address, *rest)
+    return _keep_few(lambda address: fill(address, *rest))

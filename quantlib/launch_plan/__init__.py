@@ -6,7 +6,7 @@ tensors' shapes, strides, dtypes and alignment. It may be any number of layers l
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -58,14 +58,10 @@ def replay_or_record(plans: Entries, program: Program, settings: object, tensors
     return results
 
 
-@contextlib.contextmanager
-def several_streams() -> Iterator[None]:
+def several_streams() -> contextlib.AbstractContextManager[None]:
     """A block of a program in which `call_opaque` changes the stream. It must end on the first, with the others joined.
 
-    A plan allocates what the block uses before it, and frees or reuses none of that until after it.
+    A plan allocates what the block uses before it, and frees or reuses none of that until after it. If the block itself
+    allocates, the program gets no plan.
     """
-    recorder = this_thread.recorder
-    first = 0 if recorder is None else len(recorder.steps)
-    yield
-    if recorder is not None:
-        recorder.hold_since(first)
+    return contextlib.nullcontext() if this_thread.recorder is None else this_thread.recorder.holding()

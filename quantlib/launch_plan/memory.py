@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from quantlib._compat.dispatch import reinterpret_tensor
 from quantlib.formats import round_up
 
 _ALLOCATOR_ALIGNMENT = 512
@@ -60,11 +61,14 @@ class View:
         return (self.shape, self.strides, self.dtype, self.offset) == (buffer.shape, buffer.strides, buffer.dtype, 0)
 
     def of(self, tensors: Sequence[Any]) -> Tensor:
+        """The tensor. To autograd it is no view, which a layer must not return; an input's shares its version."""
         base = tensors[self.buffer.index]
         if self.dtype != self.buffer.dtype:
             start = (base.storage_offset() * base.itemsize + self.offset) // self.dtype.itemsize
             return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), start, self.shape, self.strides)
-        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset // base.itemsize)
+        if self.buffer.alignment is None:
+            return reinterpret_tensor(base, self.shape, self.strides, self.offset // base.itemsize)
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset // base.itemsize).detach()
 
 
 def alignment_of(address: int) -> int:

@@ -197,7 +197,7 @@ class LaunchPlan:
         tensors.append(None)
         outputs = [*map(tensors.__getitem__, self._outputs)]
         for place, view in self._views:
-            outputs[place] = view.of(tensors).detach()  # A layer must not return a view.
+            outputs[place] = view.of(tensors)
         return outputs
 
 

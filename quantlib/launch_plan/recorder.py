@@ -1,9 +1,10 @@
 """Runs a program once, and notes its launches, its PyTorch ops, and the memory that each of them uses."""
 
+import contextlib
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Recorder(DispatchMode):
         super().__init__()
         self.steps: list[Kernel | Call] = []
         self.gemms: Counter[str] = Counter()
-        self.replayable, self._inside_step = True, False
+        self.replayable, self._inside_step, self._buffer_count = True, False, 0
         # Inputs may lie side by side in one storage, as FSDP's do.
         self._storages: weakref.WeakKeyDictionary[Any, list[tuple[range, Buffer]]] = weakref.WeakKeyDictionary()
         self.inputs = [self._add(tensor, False) for tensor in inputs]
@@ -47,7 +48,7 @@ class Recorder(DispatchMode):
             buffer.alignment = alignment_of(tensor.data_ptr())
 
     def _add(self, tensor: Tensor, allocated: bool) -> Buffer:
-        extent = _extent(tensor)
+        extent, self._buffer_count = _extent(tensor), self._buffer_count + 1
         buffer = Buffer(tuple(tensor.shape), tensor.stride(), tensor.dtype, len(extent), allocated)
         self._storages.setdefault(tensor.untyped_storage(), []).append((extent, buffer))
         return buffer
@@ -129,8 +130,12 @@ class Recorder(DispatchMode):
             pointers = [0 if tensor is None else Pointer(*self._locate(tensor)) for tensor in tensors]
             self.steps.append(Kernel(bind, [*before, *pointers, *after]))
 
-    def hold_since(self, first: int) -> None:
-        """Give each buffer that the steps from number `first` on have used a life that spans them all."""
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Give each buffer that the block uses a life that spans it."""
+        first, count = len(self.steps), self._buffer_count
+        yield
+        self.replayable &= count == self._buffer_count  # To hold all its temporaries at once would raise the peak.
         used = [Pointer(buffer, 0) for step in self.steps[first:] for buffer in step.buffers]
         self.steps.insert(first, Kernel(None, [pointer for pointer in used if pointer.buffer.allocated]))
         self.steps.append(Kernel(None, used))

@@ -117,3 +117,16 @@ def test_a_checkpoint_has_saved_tensor_hooks_of_its_own():
         checkpointing.checkpoint(lambda: seen.append(autograd.saved_tensor_hooks()), use_reentrant=False)
     assert seen[:2] == [None, (torch.clone, torch.detach)]
     assert seen[2] not in seen[:2]
+
+
+def test_a_nested_backward_pass_has_its_own_number_and_callbacks():
+    def outer(_):
+        seen.append(autograd.backward_pass_number())
+        autograd.call_after_backward(lambda: seen.append("ended"))
+        inner.backward()
+
+    seen, (x, inner) = [], (torch.ones((), requires_grad=True) for _ in range(2))
+    x.register_hook(outer)
+    inner.register_hook(lambda _: seen.append(autograd.backward_pass_number()))
+    x.backward()
+    assert seen == [seen[0], seen[0] + 1, "ended"]

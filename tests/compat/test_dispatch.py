@@ -138,3 +138,10 @@ def test_trees_keep_their_containers():
     assert dispatch.tree_leaves(tree) == [1, "a", 2]
     assert dispatch.tree_map_only(int, lambda value: -value, tree) == Pair([-1, "a"], {"key": -2})
     assert dispatch.tree_map(str, tree).second == {"key": "2"}
+
+
+def test_a_reinterpreted_tensor_starts_from_its_bases_offset_and_is_no_view():
+    base = torch.arange(12.0)[2:]
+    found = dispatch.reinterpret_tensor(base, (2, 2), (4, 1), 1)
+    assert (found.tolist(), found._is_view()) == ([[3, 4], [7, 8]], False)
+    assert found.untyped_storage() is base.untyped_storage()

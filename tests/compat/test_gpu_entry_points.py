@@ -1,5 +1,6 @@
 """What a Triton release that we have never run turns off, and the private names that only a GPU would reach."""
 
+import ctypes
 import inspect
 import itertools
 import warnings
@@ -11,7 +12,7 @@ import torch
 
 import quantlib as ql
 from quantlib import launch, target
-from quantlib._compat import cuda
+from quantlib._compat import cublaslt, cuda, triton
 from quantlib._compat.triton import DIRECT_RELEASES, binary_key
 from quantlib.cli import doctor, main
 from quantlib.launch_plan import memory
@@ -180,6 +181,25 @@ def test_torch_has_the_private_functions_that_only_a_gpu_calls():
     assert callable(torch._C._dynamo.guards._empty_strided_cuda)
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a PyTorch built for CUDA")
+def test_cublaslt_initializes_structs_of_our_sizes():
+    def attribute(kind, struct, number, value):
+        size = ctypes.c_size_t(ctypes.sizeof(value))
+        cublaslt.function(f"{kind}GetAttribute")(struct, number, ctypes.byref(value), size, None)
+        return value.value
+
+    layout = cublaslt.initialized("MatrixLayout", 28, *map(ctypes.c_int64, (48, 32, 64)))
+    assert [attribute("MatrixLayout", layout, number, ctypes.c_int64()) for number in (2, 3, 4)] == [48, 32, 64]
+    assert attribute("MatmulDesc", cublaslt.initialized("MatmulDesc", 68, 0), 0, ctypes.c_int()) == 68
+    assert attribute("MatmulPreference", cublaslt.initialized("MatmulPreference"), 1, ctypes.c_uint64(7)) == 0
+
+
+def test_a_cublaslt_that_cannot_be_loaded_names_the_way_around_it(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "99.0")
+    with pytest.raises(RuntimeError, match=r"libcublasLt\.so\.99.*QUANTLIB_DISABLE=cublaslt"):
+        cublaslt.function.__wrapped__("Create")
+
+
 def test_inductors_allocator_takes_our_arguments(monkeypatch):
     """Its twin for the CPU parses them with the same code."""
     guards = SimpleNamespace(_empty_strided_cuda=mock.Mock(wraps=torch._C._dynamo.guards._empty_strided_cpu))
@@ -220,6 +240,7 @@ def test_a_launch_plan_gives_the_c_launcher_what_triton_gives_it(monkeypatch):
         monkeypatch.setattr(driver, name, lambda *_, name=name: name, raising=False)
     monkeypatch.setattr(cuda, "_C", SimpleNamespace(_cuda_getCurrentRawStream=lambda _: 0))
     monkeypatch.setattr(memory, "_ALIGNMENT", 16)
+    monkeypatch.setattr(triton, "_tma_encoding", triton._tma_encoding.__wrapped__)
     run = driver.CudaLauncher(SimpleNamespace(signature=signature), metadata)
     kernel = mock.MagicMock()
     kernel[7].return_value = SimpleNamespace(run=run, metadata=metadata, function="function", packed_metadata="packed")

@@ -133,7 +133,7 @@ def test_other_forwards_do_not_get_a_right_replay_refused(x):
 
 
 def test_a_torch_without_the_hook_points_is_refused(monkeypatch):
-    monkeypatch.setattr(activation_checkpoint, "_wraps", set())
+    monkeypatch.setattr(activation_checkpoint, "_wrapped", False)
     monkeypatch.delattr(checkpointing, "_CheckpointFrame")
     with pytest.raises(ql.UnsupportedError, match="bind the recipe"), ql.fp8_recipe():
         pass

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -40,19 +41,41 @@ class Attention(nn.Module):
         return self.after(self.o((self.head_norm(q) * self.head_norm(k) * self.gain).flatten(-2)))
 
 
-class Recomputed(Attention):
-    """It reads the norm both inside a checkpoint and outside."""
+class OtherCheckpoint(torch.autograd.Function):
+    """A reentrant checkpoint, as DeepSpeed and Megatron have their own."""
 
-    def __init__(self, reentrant):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach().requires_grad_()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        torch.enable_grad()(ctx.function)(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+CHECKPOINTS = {
+    "not reentrant": partial(checkpoint, use_reentrant=False),
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "another library's": OtherCheckpoint.apply,
+}
+
+
+class Recomputed(Attention):
+    """It reads the norm outside a checkpoint, and `inside` too."""
+
+    def __init__(self, kind, inside):
         super().__init__()
-        self.reentrant = reentrant
-        self.before = checkpoint_wrapper(self.before, CheckpointImpl.REENTRANT) if reentrant else self.before
+        self.checkpoint, self.inside = CHECKPOINTS[kind], inside
+
+    def part(self, q):
+        return self.head_norm(q) if self.inside == "head_norm" else q * self.gain if self.inside == "gain" else q.sin()
 
     def forward(self, x):
         x = self.before(x)
         q, k = self.q(x).unflatten(-1, (-1, HEAD)), self.k(x).unflatten(-1, (-1, HEAD))
-        q = checkpoint(lambda q: self.head_norm(q) * self.gain, q, use_reentrant=self.reentrant)
-        return self.after(self.o((q * self.head_norm(k)).flatten(-2)))
+        return self.after(self.o((self.checkpoint(self.part, q) * self.gain * self.head_norm(k)).flatten(-2)))
 
 
 class Nested(nn.Module):
@@ -90,7 +113,9 @@ def accumulated(mesh, model, inputs, ways=()):
     def run(x):
         return checkpoint(model, x, use_reentrant="reentrant" in ways) if "checkpoint" in ways else model(x)
 
-    if "compile" in ways and "fsdp" in ways:
+    if "compile a part" in ways:
+        model.head_norm.compile(backend="aot_eager")
+    elif "compile" in ways and "fsdp" in ways:
         model.compile(backend="aot_eager")
     elif "compile" in ways:
         run = torch.compile(run, backend="aot_eager", fullgraph=True)
@@ -134,10 +159,50 @@ def test_they_are_summed_once_under(ways):
     check(World("gloo", 2), Attention(), *ways)
 
 
-@pytest.mark.parametrize("ways", [[], ["checkpoint", "reentrant"], ["fsdp"], ["compile"]], ids=str)
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_they_are_summed_once_where_a_part_of_the_module_is_recomputed(reentrant, ways):
-    check(World("gloo", 2), Recomputed(reentrant), *ways)
+@pytest.mark.parametrize(
+    ("kind", "inside", "ways"),
+    [
+        *[("not reentrant", "head_norm", ways) for ways in ([], ["checkpoint", "reentrant"], ["fsdp"], ["compile"])],
+        ("not reentrant", "gain", ["compile a part"]),
+        ("reentrant", "gain", ["compile"]),
+        ("reentrant", "nothing", []),
+        ("another library's", "nothing", []),
+    ],
+    ids=str,
+)
+def test_they_are_summed_once_where_a_part_of_the_module_is_recomputed(kind, inside, ways):
+    check(World("gloo", 2), Recomputed(kind, inside), *ways)
+
+
+def refuse_reentrant_reads(mesh):
+    models = [
+        Recomputed(kind, inside) for kind in ("reentrant", "another library's") for inside in ("head_norm", "gain")
+    ]
+    wrapped, compiled = Attention(), Recomputed("another library's", "head_norm")
+    wrapped.head_norm = checkpoint_wrapper(wrapped.head_norm, CheckpointImpl.REENTRANT)
+    compiled.head_norm.compile(backend="aot_eager")
+    for model, name in zip([*models, wrapped, compiled], ["head_norm", "gain"] * 2 + ["head_norm"] * 2, strict=True):
+        y = styled(model, mesh)(torch.ones(1, 4, WIDTH))
+        with pytest.raises(ql.UnsupportedError, match=f"{name}.*is reentrant.*SequenceParallel"):
+            y.sum().backward()
+
+
+def test_every_rank_refuses_a_reentrant_checkpoint_that_reads_one():
+    World("gloo", 2).run(refuse_reentrant_reads)
+
+
+def penalized(mesh):
+    model = styled(Attention(), mesh)
+    first, second = (model(torch.ones(1, 4, WIDTH)).sum() for _ in range(2))
+    second.backward()
+    first.backward()
+    model.zero_grad()
+    model.gain.sum().backward()
+    return model.gain.grad.tolist()
+
+
+def test_passes_that_follow_one_another_are_not_taken_for_a_checkpoint():
+    assert World("gloo", 2).run(penalized) == [[1] * HEAD] * 2
 
 
 def test_they_are_summed_once_with_fsdp2_on_top():
