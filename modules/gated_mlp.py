@@ -1,5 +1,6 @@
 """`GatedMLP`: `down(activation(gate(x)) * up(x))`, with only FP8 written after `gate` and `up`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, com
 from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.functions import run_mlp
-from quantlib.modules.core.programs import MLPPlan, plan_mlp, split_weights
+from quantlib.modules.core.programs import NO_WEIGHT, MLPPlan, can_pack_gates, plan_mlp, split_weights
 from quantlib.modules.core.shared_input import SharedInput
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.ops.glu.reference import ACTIVATIONS
@@ -27,18 +28,22 @@ def _plan(recipe: Recipe, activation: str, x: Tensor, *parameters: Any) -> MLPPl
         return None
     gate, up, down = weights = split_weights(parameters)
     dtype = checked_dtype("GatedMLP", x, gate.values, gate.bias, gate.scale is not None)
-    checked_dtype("GatedMLP", x, up.values, up.bias, up.scale is not None)
-    if not gate.values.shape[:1] == up.values.shape[:1] == down.values.shape[1:]:
-        raise ValueError(
-            "GatedMLP: the weights must be (hidden, in), (hidden, in) and (out, hidden), not "
-            f"{tuple(gate.values.shape)}, {tuple(up.values.shape)} and {tuple(down.values.shape)}."
-        )
+    if up.values is None:
+        if not can_pack_gates(gate) or down.lora_a is not None or gate.values.shape[0] != 2 * down.values.shape[-1]:
+            return None
+    else:
+        checked_dtype("GatedMLP", x, up.values, up.bias, up.scale is not None)
+        if not gate.values.shape[:1] == up.values.shape[:1] == down.values.shape[1:]:
+            raise ValueError(
+                "GatedMLP: the weights must be (hidden, in), (hidden, in) and (out, hidden), not "
+                f"{tuple(gate.values.shape)}, {tuple(up.values.shape)} and {tuple(down.values.shape)}."
+            )
     check_linear_shapes("GatedMLP", down.values.shape[1:], down.values, down.bias)
     common_dtype("GatedMLP", x, down.values, down.bias, down.scale is not None)
     return plan_mlp(recipe, dtype, DENSE, x, weights, activation)
 
 
-def _fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:
+def fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:
     """The layers' one active recipe, or None; and the entries of their `Weight`s."""
     recipe = None
     parameters: list[Any] = []
@@ -51,14 +56,22 @@ def _fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]
     return recipe, parameters
 
 
-def fused_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
-    """The MLP of these layers; or None where the caller must call them, since they do more or do not share FP8."""
-    recipe, parameters = _fusable_weights(x, gate, up, down)
+def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | None:
+    """The MLP of gate, up and down layers, of which the first two may be one.
+
+    It is None where the caller must call them, since they do more or do not share FP8.
+    """
+    recipe, parameters = fusable_weights(x, *layers)
     if not has_fp8(recipe):
         return None
+    if len(layers) == 2:
+        parameters = [*parameters[:5], *NO_WEIGHT, *parameters[5:]]
     plan, call = remembered_plan(_plan, recipe, activation, x, *parameters)
     if plan is not None:
         return run_mlp(plan, x, *parameters) if call is None else call(x, *parameters)
+    if len(layers) == 2:
+        return None
+    gate, up, down = layers
 
     def unfused() -> Tensor:
         return down(ACTIVATIONS[activation](gate(x)) * up(x))
@@ -111,12 +124,16 @@ class GatedMLP(nn.Module):
         for layer in layers:
             layer.recipe = recipe
 
-    def forward(self, input: Tensor) -> Tensor:
+    def fusable_layers(self) -> tuple[Sequence[Any], str]:
+        """The arguments of `fused_mlp`."""
         _check_activation(self.activation)
-        children: Any = self._modules  # `nn.Module` finds an attribute only after a failed lookup.
-        gate, up, down = children["gate_proj"], children["up_proj"], children["down_proj"]
-        y = fused_mlp(input, gate, up, down, self.activation)
-        return down(ACTIVATIONS[self.activation](gate(input)) * up(input)) if y is None else y
+        children = self._modules  # `nn.Module` finds an attribute only after a failed lookup.
+        return (children["gate_proj"], children["up_proj"], children["down_proj"]), self.activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        (gate, up, down), activation = self.fusable_layers()
+        y = fused_mlp(input, (gate, up, down), activation)
+        return down(ACTIVATIONS[activation](gate(input)) * up(input)) if y is None else y
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"

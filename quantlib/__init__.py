@@ -11,6 +11,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.matmul.api import explain_gemm, gemm
 from quantlib.matmul.epilogues import Accumulate, Bias, BiasGrad, DGelu, Gelu
 from quantlib.matmul.grouped.api import grouped_gemm
+from quantlib.modules.block import RMSNormLinear, RMSNormMLP
 from quantlib.modules.conversion.api import convert, revert
 from quantlib.modules.conversion.freeze import freeze
 from quantlib.modules.core.weight_cache import quantize_once
@@ -67,6 +68,8 @@ __all__ = [
     "LinearCrossEntropy",
     "QuantizedTensor",
     "Quantizer",
+    "RMSNormLinear",
+    "RMSNormMLP",
     "Recipe",
     "RowQuantizer",
     "RowScaling",

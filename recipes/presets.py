@@ -47,6 +47,7 @@ class BlockScaling(_Preset):
 
     Args:
         tile_wgrad: Give the saved input 128x128 scales, so that the weight gradient is as fast as the other GEMMs.
+        fp8_activations: Save a fused dense MLP's gate and up outputs for backward in FP8, which takes less memory.
         grad_dtype: The format of the output gradient. E5M2 has more range and less precision.
         pow2: Power-of-two scales; if False, plain fp32 scales.
         high_precision: Those of "forward", "dgrad" and "wgrad" that do not run in FP8.
@@ -55,15 +56,17 @@ class BlockScaling(_Preset):
     """
 
     tile_wgrad: bool = False
+    fp8_activations: bool = False
 
     def __post_init__(self) -> None:
         check_switch("BlockScaling", "tile_wgrad", self.tile_wgrad)
+        check_switch("BlockScaling", "fp8_activations", self.fp8_activations)
         self._arrange(SubchannelQuantizer, BlockQuantizer, BlockQuantizer if self.tile_wgrad else SubchannelQuantizer)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowScaling(_Preset):
-    """Each scale spans the axis that its GEMM contracts. Options as in `BlockScaling`, less `tile_wgrad`."""
+    """Each scale spans the axis that its GEMM contracts. Options as in `BlockScaling`, less its first two."""
 
     def __post_init__(self) -> None:
         self._arrange(RowQuantizer, RowQuantizer, RowQuantizer)

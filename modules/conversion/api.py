@@ -1,20 +1,24 @@
 """`convert` and `revert`."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from quantlib.errors import UnsupportedError, check_switch
-from quantlib.modules.conversion.converters import Change, Context, Skipped
+from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped
 from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip, as_list
 from quantlib.modules.conversion.fp8_all_gather import GatherConverter, forget_gathers
 from quantlib.modules.conversion.frozen_layers import unfreeze_layers
-from quantlib.modules.conversion.fuse_head import HeadConverter
+from quantlib.modules.conversion.fuse_block import BlockConverter
+from quantlib.modules.conversion.fuse_head import HeadConverter, LossConverter, restore_loss
 from quantlib.modules.conversion.fuse_lora import LoRAConverter
 from quantlib.modules.conversion.fuse_mlp import MLPConverter
 from quantlib.modules.conversion.fuse_qkv import QKVConverter
 from quantlib.modules.conversion.layers import LayerConverter
+from quantlib.modules.conversion.losing_layers import losing_layers
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.core.checks import check_model
 from quantlib.modules.frozen.base import FrozenWeights
@@ -25,9 +29,10 @@ from quantlib.modules.patching.hooks import remove_scoped_forward
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 
 # In the order in which they plan: each sees what those before it will change.
-_CONVERTERS = HeadConverter, LayerConverter, GatherConverter, LoRAConverter, MLPConverter, QKVConverter
+_CONVERTERS = HeadConverter, LayerConverter, GatherConverter, LoRAConverter, BlockConverter, MLPConverter, QKVConverter
 _FUSED = {marker: attributes for converter in _CONVERTERS for marker, attributes in converter.markers.items()}
 _KINDS = sorted(converter.kind for converter in _CONVERTERS if converter.kind)
+_AUTOMATIC = {"auto": [kind for kind in _KINDS if kind != "head"], "all": _KINDS}
 
 
 def convert(
@@ -35,7 +40,7 @@ def convert(
     recipe: RecipeChoice = None,
     *,
     skip: Skip = (),
-    fuse: str | Iterable[str] = (),
+    fuse: str | Iterable[str] = "auto",
     fp8_all_gather: bool = False,
 ) -> ConversionReport:
     """Make `model`'s `nn.Linear` and GPT-2 `Conv1D` layers, and transformers' experts, follow `fp8_recipe`, in place.
@@ -47,10 +52,13 @@ def convert(
         recipe: Bind this recipe to the layers, which then need no `fp8_recipe` block. None keeps what is bound.
             A dict from name globs to recipes gives each layer that of the last glob that matches it.
         skip: More layers to leave: globs that match whole parts of a name, or a predicate of (name, module).
-        fuse: Any of "head", "mlp", "qkv" and "lora". With "head", a Hugging Face causal language model that is given
-            labels in training computes its loss with `linear_cross_entropy`, and returns no logits. With "mlp", gated
-            MLPs run as `GatedMLP` does. With "qkv", an attention's projections quantize and save their input once.
-            With "lora", PEFT's adapters on frozen layers are added inside those layers' GEMMs.
+        fuse: "auto" fuses all that can be verified and that leaves the model's outputs as they are, and leaves out the
+            layers that can only lose in FP8. "all" adds "head". Neither raises for what it cannot fuse: the report
+            gives the reason. `()` converts layer by layer. Or name any of these, each of which must then be found.
+            "block": transformers' decoder layers run as fused halves. "head": a Hugging Face causal language model
+            that is given labels in training computes its loss with `linear_cross_entropy`, and returns no logits.
+            "mlp": gated MLPs run as `GatedMLP` does. "qkv": an attention's projections quantize and save their input
+            once. "lora": PEFT's adapters on frozen layers are added inside those layers' GEMMs.
         fp8_all_gather: Have FSDP2 gather the layers' weights in FP8, wherever no tile would straddle two ranks. Such a
             layer then runs only in FP8.
 
@@ -58,30 +66,53 @@ def convert(
         A report of every layer, which prints as a table.
     """
     module_filter, wanted = ModuleFilter("convert", model, recipe, skip), as_list(fuse)
-    if any(name not in _KINDS for name in wanted):
-        raise ValueError(f'convert: fuse is {fuse!r}. Name any of {", ".join(_KINDS)}, as in fuse=("mlp", "qkv").')
+    automatic = len(wanted) == 1 and wanted[0] in tuple(_AUTOMATIC)
+    if not automatic and any(name not in _KINDS for name in wanted):
+        raise ValueError(
+            f'convert: fuse is {fuse!r}. Pass "auto" or "all"; or name any of {", ".join(_KINDS)}, as in '
+            'fuse=("mlp", "qkv").'
+        )
     check_switch("convert", "fp8_all_gather", fp8_all_gather)
-    return apply(module_filter, wanted, fp8_all_gather)
+    return apply(Context(module_filter, _AUTOMATIC[str(wanted[0])] if automatic else wanted, fp8_all_gather, automatic))
 
 
-def apply(module_filter: ModuleFilter, wanted: Collection[object], fp8_all_gather: bool = False) -> ConversionReport:
+def _plan(converter: Converter) -> list[tuple[Converter, nn.Module, Change]]:
+    context, planned, changes = converter.context, {}, []
+    for module in context.module_filter.names:
+        if (result := converter.plan(module)) is not None:
+            planned[module] = result
+            if isinstance(result, Skipped):
+                result = Change(note=f'"{converter.kind}" not fused: {result.reason}', names=result.names, skipped=True)
+            context.add(module, result)
+            changes.append((converter, module, result))
+    converter.check(planned)
+    return changes
+
+
+def apply(context: Context) -> ConversionReport:
     """Plan every change and then make it, so that an error leaves the model as it was."""
-    context, changes = Context(module_filter, wanted, fp8_all_gather), []
-    for kind in _CONVERTERS:
-        converter, planned = kind(context), {}
-        for module in module_filter.names:
-            if (result := converter.plan(module)) is not None:
-                planned[module] = result
-                if isinstance(result, Skipped):
-                    result = Change(note=f'"{converter.kind}" not fused: {result.reason}', names=result.names)
-                context.add(module, result)
-                changes.append((converter, module, result))
-        converter.check(planned)
+    changes, left = [change for kind in _CONVERTERS for change in _plan(kind(context))], {}
+    if context.automatic:
+        for layer, reason in (left := losing_layers(context)).items():
+            context.lines[layer] = replace(context.lines[layer], converted=False, too_small=False, note=reason)
+            del context.new_classes[layer]
+        changes += _plan(LossConverter(context))
     for converter, module, change in changes:
-        converter.apply(module, change)
-    converted = (layer for layer, line in context.lines.items() if line.converted)
+        if module not in left:
+            converter.apply(module, change)
+    converted = [layer for layer, line in context.lines.items() if line.converted]
     bound = all(context.head_recipes.get(layer, getattr(layer, "recipe", None)) is not None for layer in converted)
-    return ConversionReport(tuple(context.lines.values()), bound)
+    in_fp8 = [layer for layer in converted if context.lines[layer].fp8]
+    return ConversionReport(tuple(context.lines.values()), bound, _share(in_fp8, context.module_filter.model))
+
+
+def _share(layers: Iterable[nn.Module], model: nn.Module) -> float:
+    """How much of the model's parameters are these layers' own matrices."""
+    sizes = {id(parameter): parameter.numel() for parameter in model.parameters() if not is_lazy(parameter)}
+    own = {
+        id(part) for layer in layers for part in layer.parameters(recurse=False) if id(part) in sizes and part.ndim > 1
+    }
+    return sum(map(sizes.__getitem__, own)) / max(sum(sizes.values()), 1)
 
 
 def revert(model: nn.Module) -> None:
@@ -104,6 +135,7 @@ def revert(model: nn.Module) -> None:
     kept, stale = unfreeze_layers([module for module in model.modules() if isinstance(module, FrozenWeights)])
     for module in model.modules():
         remove_scoped_forward(module)
+        restore_loss(module)
         if type(module) in originals:
             for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):
                 vars(module).pop(name, None)

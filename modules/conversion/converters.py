@@ -27,6 +27,7 @@ class Change(NamedTuple):
     line: LayerReport | None = None
     note: str = ""
     names: tuple[str, ...] = ()
+    skipped: bool = False  # whether the note says that they are not fused
 
 
 class Skipped(NamedTuple):
@@ -43,9 +44,13 @@ class Context:
     module_filter: ModuleFilter
     fuse: Collection[object] = ()
     fp8_all_gather: bool = False
+    automatic: bool = False  # Whether `fuse` is what "auto" or "all" stands for, so that no kind must be found.
     head_recipes: dict[nn.Module, Recipe | None] = field(default_factory=dict)
     lines: dict[nn.Module, LayerReport] = field(default_factory=dict)
     new_classes: dict[nn.Module, type[nn.Module]] = field(default_factory=dict)
+    in_blocks: set[nn.Module] = field(default_factory=set)  # the attentions and MLPs of fused blocks
+    fused_layers: set[nn.Module] = field(default_factory=set)
+    head_refusal: str = ""
 
     def add(self, module: nn.Module, change: Change) -> None:
         if change.new_class is not None:
@@ -53,6 +58,7 @@ class Context:
         if change.line is not None:
             self.lines[module] = change.line
         layers = [layer for name in change.names for layer in getattr(module, name).modules()] or [module]
+        self.fused_layers.update(layers if change.names and not change.skipped else ())
         for layer in dict.fromkeys(layers) if change.note else ():
             if (line := self.lines.get(layer)) is not None and line.converted:
                 self.lines[layer] = replace(line, note="; ".join(filter(None, [line.note, change.note])))
@@ -77,7 +83,11 @@ class Converter:
 
     def check(self, planned: Mapping[nn.Module, Change | Skipped]) -> None:
         """Raise if the plan for the whole model will not do."""
-        if self.wanted and all(isinstance(result, Skipped) for result in planned.values()):
+        if (
+            self.wanted
+            and not self.context.automatic
+            and all(isinstance(result, Skipped) for result in planned.values())
+        ):
             skipped: Any = planned.items()
             reasons = "".join(dict.fromkeys(f"\n  {type(module).__name__}: {why.reason}" for module, why in skipped))
             raise UnsupportedError(
@@ -94,7 +104,8 @@ class Converter:
     def packed(self, name: str | None) -> Change | None:
         """The report's note for a module whose projections are one layer of this name."""
         note = f'"{self.kind}" has nothing to fuse: already packed in one layer'
-        return Change(note=note, names=(name,)) if self.wanted and name is not None else None
+        asked = self.wanted and not self.context.automatic
+        return Change(note=note, names=(name,), skipped=True) if asked and name is not None else None
 
 
 def projections_unsupported_reason(

@@ -62,6 +62,7 @@ class ModuleFilter:
         for name, module in self._modules.items():
             self.names[module].append(name)
         self.recipes, self.skipped = self._recipes(recipe), self._predicate(skip)
+        self.named_for_a_recipe = set(self.recipes if isinstance(recipe, Mapping) else ())
 
     @functools.cached_property
     def _index(self) -> _NameIndex:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from quantlib.errors import UnsupportedError
 from quantlib.formats import is_finite
 from quantlib.modules.conversion.api import apply
+from quantlib.modules.conversion.converters import Context
 from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip
 from quantlib.modules.conversion.frozen_layers import PARTITIONED, freeze_layer, freeze_unsupported_reason, frozen_class
 from quantlib.modules.conversion.layers import ConversionPlanner
@@ -51,9 +52,9 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
         check_frozen_recipe(f"freeze: {names[0] or 'the model'}", recipes[layer])
         if not isinstance(layer, FrozenWeights):
             _check_finite(names[0], layer)
-    apply(module_filter, ())
+    apply(Context(module_filter))
     _quantize({layer: recipe for layer, recipe in recipes.items() if not isinstance(layer, FrozenWeights)})
-    return apply(module_filter, ())
+    return apply(Context(module_filter))
 
 
 def _quantize(recipes: dict[Any, Recipe]) -> None:

@@ -7,6 +7,7 @@ which match an activation over a range of probes match it everywhere: a clamp at
 import functools
 import inspect
 from collections.abc import Callable
+from operator import getitem
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor, fx, nn
 from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion import fuse_qkv
 from quantlib.modules.conversion.converters import Change, Converter, Skipped, projections_unsupported_reason
+from quantlib.modules.core.programs import can_pack_gates
+from quantlib.modules.core.weights import Weight
 from quantlib.modules.gated_mlp import GatedMLP, fused_mlp, fuses_activation
 from quantlib.modules.integrations import peft_lora
 from quantlib.modules.patching.hooks import bypass_reason
@@ -31,9 +34,7 @@ _OTHER_PATTERN = "its forward is not down(activation(gate(x)) * up(x))"
 class MLPPattern(NamedTuple):
     """What a trace found. It holds while the class keeps this `forward`, and the `guards` pass."""
 
-    gate: str
-    up: str
-    down: str
+    layers: tuple[str, ...]  # gate, up and down, of which the first two may be one
     activation: str
     forward: Callable[..., Any]
     guards: Guards
@@ -64,52 +65,64 @@ def projections_of(module: nn.Module) -> tuple[str, ...]:
     return next((tuple(name for name in children if name in names) for names in _NAMINGS if names <= {*children}), ())
 
 
-def _packed_of(module: nn.Module) -> str | None:
-    """The name of a layer that gives both the gate and the value that it multiplies."""
+def _packed_of(module: nn.Module) -> tuple[str, ...]:
+    """The names of a layer that gives the gates and the ups side by side, and of the down layer; or none."""
     shapes = _linears(module)
     if len(shapes) != 2:
-        return None
-    first, second = shapes
-    pairs = (first, second), (second, first)
-    return next((a for a, b in pairs if shapes[a] == (2 * shapes[b][1], shapes[b][0])), None)
+        return ()
+    pairs = tuple(shapes), tuple(shapes)[::-1]
+    return next(((a, b) for a, b in pairs if shapes[a] == (2 * shapes[b][1], shapes[b][0])), ())
 
 
 def _original_forward(module: Any) -> Any:
     return (module.original_class if isinstance(module, FusedMLP) else type(module)).forward
 
 
-def _match(graph: fx.Graph) -> tuple[str, str, str, str]:
-    """The names of the gate, up and down layers, and of the activation."""
-    (x, *_, output), layers = graph.nodes, [node for node in graph.nodes if node.op == "call_module"]
-    if len({layer.target for layer in layers}) != 3 or len(layers) != 3 or list(x.users) != layers[:2]:
+def _halves(packed: fx.Node) -> list[fx.Node]:
+    """The two nodes that take the halves of this layer's output, if nothing else reads it."""
+    chunk = next(iter(packed.users), packed)
+    arguments = (*chunk.args[1:], *[chunk.kwargs[name] for name in ("chunks", "dim") if name in chunk.kwargs])
+    halves = list(chunk.users) if len(packed.users) == 1 and chunk.target in ("chunk", torch.chunk) else []
+    if arguments != (2, -1) or [(half.target, *half.args[1:]) for half in halves] != [(getitem, 0), (getitem, 1)]:
         raise UnsupportedError(_OTHER_PATTERN)
-    one, other, down = layers
+    return halves
+
+
+def _match(graph: fx.Graph, count: int) -> tuple[tuple[Any, ...], str]:
+    """The names of the `count` layers, as in `MLPPattern`, and of the activation."""
+    (x, *_, output), layers = graph.nodes, [node for node in graph.nodes if node.op == "call_module"]
+    if len({layer.target for layer in layers}) != count or len(layers) != count or list(x.users) != layers[:-1]:
+        raise UnsupportedError(_OTHER_PATTERN)
+    (one, other), down = layers[:2] if count == 3 else _halves(layers[0]), layers[-1]
     if any(len(layer.all_input_nodes) != 1 or len(layer.args) + len(layer.kwargs) != 1 for layer in layers):
         raise UnsupportedError(_OTHER_PATTERN)
-    if output.args != (down,) or down.next is not output:
+    splits = [node for node in graph.nodes if node.target in ("chunk", torch.chunk, getitem)]
+    if output.args != (down,) or down.next is not output or len(splits) != (3 if count == 2 else 0):
         raise UnsupportedError(_OTHER_PATTERN)
     ramp = torch.linspace(-12, 12, 193, dtype=torch.float64, device="cpu")
     probes = {one: ramp, other: ramp.roll(67)}
     interpreter = fx.Interpreter(nn.Module(), False, graph)
-    interpreter.run(initial_env={x: None, down: None} | {layer: probe.clone() for layer, probe in probes.items()})
+    unread = dict.fromkeys([x, *layers, *splits])
+    interpreter.run(initial_env=unread | {layer: probe.clone() for layer, probe in probes.items()})
     hidden: Any = interpreter.env[down.all_input_nodes[0]]
-    for gate, up in ((one, other), (other, one)):
+    for gate, up in ((one, other), (other, one))[: count - 1]:
         for activation, function in ACTIVATIONS.items():
             # The two GELUs differ by 5e-4.
             if torch.allclose(hidden.double(), function(probes[gate]) * probes[up], rtol=1e-5, atol=2e-5):
-                return gate.target, up.target, down.target, activation
+                return tuple(node.target for node in ((gate, up, down) if count == 3 else layers)), activation
     raise UnsupportedError(f"{_OTHER_PATTERN} with SiLU or GELU")
 
 
 def find_pattern(module: nn.Module, names: tuple[str, ...]) -> MLPPattern | str:
     """What the module computes, or the reason why it is not known to be a gated MLP. Changes nothing."""
-    forward, tracer = _original_forward(module), ForwardTracer(module, names, _ALLOWED)
+    allowed = _ALLOWED if len(names) == 3 else _ALLOWED | {"chunk", "getitem"}
+    forward, tracer = _original_forward(module), ForwardTracer(module, names, allowed)
     if len(inspect.signature(forward).parameters) != 2:
         return "its forward takes more than the input"
     if hasattr(module, "gated_form") and not isinstance(module, FusedMLP):
         return "it has a `gated_form` of its own"
     try:
-        training, evaluating = (_match(tracer.trace(forward, 1, mode)) for mode in (True, False))
+        training, evaluating = (_match(tracer.trace(forward, 1, mode), len(names)) for mode in (True, False))
     except UnsupportedError as error:
         return str(error)
     if training != evaluating:
@@ -123,6 +136,12 @@ def _holds(pattern: MLPPattern | str, module: nn.Module) -> bool:
     return _original_forward(module) is pattern.forward and guards_pass(module, pattern.guards)
 
 
+def _fusable_layers(module: Any) -> tuple[list[Any], str] | None:
+    """As `GatedMLP.fusable_layers`, for as long as the module's pattern holds."""
+    pattern = module.gated_form
+    return ([module._modules[name] for name in pattern.layers], pattern.activation) if _holds(pattern, module) else None
+
+
 def _fused_forward(original: Any) -> Callable[..., Any]:
     keyword = list(inspect.signature(original.forward).parameters)[1]
 
@@ -130,11 +149,9 @@ def _fused_forward(original: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x, y = args[0] if args else kwargs.get(keyword), None
         # Accelerate may keep this function after `revert`.
-        if isinstance(self, FusedMLP) and isinstance(x, Tensor) and len(args) + len(kwargs) == 1:
-            pattern = self.gated_form
-            if _holds(pattern, self):
-                layers = getattr(self, pattern.gate), getattr(self, pattern.up), getattr(self, pattern.down)
-                y = fused_mlp(x, *layers, pattern.activation)
+        plain = isinstance(self, FusedMLP) and isinstance(x, Tensor) and len(args) + len(kwargs) == 1
+        if plain and (found := _fusable_layers(self)):
+            y = fused_mlp(x, *found)  # type: ignore[arg-type]
         return original.forward(self, *args, **kwargs) if y is None else y
 
     return forward
@@ -144,10 +161,10 @@ def _fused_forward(original: Any) -> Callable[..., Any]:
 def fused_class(original: Any) -> Any:
     def restore(self: Any, state: Any) -> None:
         original.__setstate__(self, state)
-        self.gated_form = find_pattern(self, projections_of(self))
+        self.gated_form = find_pattern(self, projections_of(self) or _packed_of(self))
 
     fused = derived_class(original, FusedMLP, _fused_forward(original), fused_class)
-    fused.__setstate__ = restore
+    fused.__setstate__, fused.fusable_layers = restore, _fusable_layers
     return fused
 
 
@@ -159,7 +176,7 @@ class FusedMLP(nn.Module):
 
 
 class MLPConverter(Converter):
-    kind, none_found = "mlp", "no module has a gated MLP's three Linears"
+    kind, none_found = "mlp", "no module has a gated MLP's three Linears, or two of which one gives both halves"
     markers: ClassVar = {FusedMLP: ("gated_form",)}
 
     def _base_layer(self, layer: Any) -> nn.Module:
@@ -168,18 +185,27 @@ class MLPConverter(Converter):
         return layer.base_layer if fused and bypass_reason(layer) is None else layer
 
     def plan(self, module: Any) -> Change | Skipped | None:
+        result = self._plan(module)
+        if isinstance(result, Skipped) and len(result.names) == 2:  # It is no error to ask for what is packed already.
+            return Change(note=f'"mlp" not fused: {result.reason}', names=result.names, skipped=True)
+        return result
+
+    def _plan(self, module: Any) -> Change | Skipped | None:
         if peft_lora.is_lora_layer(module) or fuse_qkv.projections_of(module):
             return None
-        if not (names := projections_of(module)):
-            return self.packed(_packed_of(module))
+        if not (names := projections_of(module) or _packed_of(module)):
+            return None
         own = type(module).forward is GatedMLP.forward
         new = not own and not isinstance(module, FusedMLP)
-        if new and not self.wanted:
+        if new and not (self.wanted or module in self.context.in_blocks):
             return None
         layers = {name: self._base_layer(getattr(module, name)) for name in names}
         if reason := projections_unsupported_reason(self.context, module, layers, new):
             return Skipped(reason, names)
-        recipe = self.context.bound_recipe(layers[names[0]])
+        first: Any = layers[names[0]]
+        if len(names) == 2 and not can_pack_gates(Weight(first.weight, None, first.bias)):
+            return Skipped(f"{names[0]} has a bias, or halves that are not multiples of 128 wide", names)
+        recipe = self.context.bound_recipe(first)
         limit = "" if recipe is None or fuses_activation(recipe) else "; this recipe keeps its activation unfused"
         if any(layer is not getattr(module, name) for name, layer in layers.items()):
             limit += ", wherever its adapters are fused and have no dropout"

@@ -25,10 +25,14 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class ConversionReport:
-    """Every layer's line. `bound` says that each converted one has a recipe, and so needs no `fp8_recipe` block."""
+    """Every layer's line. `bound` says that each converted one has a recipe, and so needs no `fp8_recipe` block.
+
+    `fp8_share` is the part of the model's parameters that are the weights of layers in FP8.
+    """
 
     layers: tuple[LayerReport, ...]
     bound: bool = False
+    fp8_share: float = 0.0
 
     def __repr__(self) -> str:
         converted = [layer for layer in self.layers if layer.converted]
@@ -41,6 +45,8 @@ class ConversionReport:
                 "" if self.bound else " inside fp8_recipe()"
             )
         summary += "."
+        if self.fp8_share:
+            summary += f" Weights in FP8: {self.fp8_share:.0%}."
         if small := sum(layer.too_small for layer in converted):
             summary += f" Too small to gain: {small}."
         return "\n".join([summary, *format_table(_rows(self.layers))])

@@ -4,7 +4,7 @@ At usual sizes the host sets a step's time, and each Python call between a modul
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,8 +13,10 @@ from torch import Tensor
 from quantlib._compat.autograd import apply_function, are_transforms_active
 from quantlib._compat.dispatch import is_any_autocast_enabled
 from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
-from quantlib.launch_plan import Program, plans_of, replay_or_record
+from quantlib.launch_plan import Program, plans_of, replay_or_record, run_program
 from quantlib.launch_plan.cache import REMEMBERED_KEYS, add_entry, find_entries
+from quantlib.modules.core import halves
+from quantlib.modules.core.fsdp import GatheredWeight
 from quantlib.modules.core.plan import LinearPlan
 from quantlib.modules.core.programs import (
     MLPPlan,
@@ -49,54 +51,88 @@ def _mlp_backward(plan: MLPPlan, *tensors: Any) -> Results:
     return mlp_backward(plan, *tensors)
 
 
-# Forward gives the output, and then all that backward takes after the gradient. Backward gives each input's gradient.
+# Forward gives the outputs, and then all that backward takes after their gradients. Backward gives the inputs'.
 _PROGRAMS: dict[type, tuple[Program, Program]] = {
     LinearPlan: (_linear_forward, _linear_backward),
     MLPPlan: (_mlp_forward, _mlp_backward),
+    halves.ProjectionPlan: (halves.projection_forward, halves.projection_backward),
+    halves.OutputPlan: (halves.output_forward, halves.output_backward),
+    halves.MLPHalfPlan: (halves.mlp_half_forward, halves.mlp_half_backward),
 }
 
 
 class EagerCall(NamedTuple):
-    """One kind of call. Each direction has the launch plans, the program and the layer's plan."""
+    """One kind of call. Each direction is a function from its program's tensors to its results."""
 
+    plan: Any
     trains: bool
-    forward: Any
-    backward: Any
+    outputs: int
+    forward: Callable[[Sequence[Any]], Sequence[Any]]
+    backward: Callable[[Sequence[Any]], Sequence[Any]]
 
-    def __call__(self, *tensors: Any) -> Tensor:
+    @classmethod
+    def of(cls, plan: Any, runner: Callable[[Program], Any]) -> "EagerCall":
+        return cls(plan, plan.trains, getattr(plan, "outputs", 1), *map(runner, _PROGRAMS[type(plan)]))
+
+    def __call__(self, *tensors: Any) -> Any:
         if self.trains or are_transforms_active():
             return apply_function(EagerFn, self, *tensors)
-        return replay_or_record(*self.forward, tensors)[0]  # type: ignore[call-arg]
+        return self.forward(tensors)[0 if self.outputs == 1 else slice(self.outputs)]
 
 
 class EagerFn(torch.autograd.Function):
     """Any `EagerCall`, as one autograd node. It does the work of `release_on_out_of_memory` without its wrappers."""
 
     @staticmethod
-    def forward(ctx: Any, call: EagerCall, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, call: EagerCall, *tensors: Any) -> Any:
         try:
-            y, *saved = replay_or_record(*call.forward, tensors)  # type: ignore[call-arg]
+            results, count = call.forward(tensors), call.outputs
         except torch.OutOfMemoryError as error:
             raise error.with_traceback(None) from None
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*results[count:])
         ctx.call = call
-        return y
+        return results[0] if count == 1 else tuple(results[:count])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (plans, program, plan), tensors = ctx.call.backward, (grad, *ctx.saved_tensors)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        call, tensors = ctx.call, grads + ctx.saved_tensors
         try:
             if torch.is_grad_enabled() or torch.compiler.is_compiling():
-                return None, *program(plan, *tensors)
-            return None, *replay_or_record(plans, program, plan, tensors)
+                return None, *_PROGRAMS[type(call.plan)][1](call.plan, *_unwrapped(tensors))
+            return None, *call.backward(tensors)
         except torch.OutOfMemoryError as error:
             raise error.with_traceback(None) from None
 
 
-@functools.lru_cache(maxsize=REMEMBERED_KEYS)
+def _unwrapped(tensors: Sequence[Any]) -> list[Any]:
+    """The tensors, with each gathered weight's bytes and scales as the first two entries of its `Weight`."""
+    found = list(tensors)
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, GatheredWeight):
+            found[index : index + 2] = tensor.fp8_data, tensor.scale
+    return found
+
+
+def _run_unwrapped(program: Program, plan: Any, tensors: Sequence[Any]) -> Sequence[Any]:
+    inner = _unwrapped(tensors)
+    outer = {id(part): tensor for part, tensor in zip(inner, tensors, strict=True) if part is not tensor}
+    return [outer.get(id(result), result) for result in run_program(program, plan, *inner)]
+
+
+def unwrapping_call(plan: Any) -> EagerCall:
+    """The call for tensors to which `remembered_plan` gives none: gathered weights, or any under a dispatch mode."""
+    return EagerCall.of(plan, lambda program: functools.partial(_run_unwrapped, program, plan))
+
+
+@functools.lru_cache(maxsize=REMEMBERED_KEYS, typed=True)
 def _intern(plan: T) -> T:
     """Equal plans become one object, by which their launch plans are found."""
     return plan
+
+
+def _replayer(plan: Any, tensors: Sequence[Any], program: Program) -> Any:
+    plans: Any = plans_of(program, plan, tensors)
+    return functools.partial(replay_or_record, plans, program, plan)
 
 
 def remembered_plan(
@@ -121,6 +157,6 @@ def remembered_plan(
     plan, call = _intern(plan), None
     if entries is not None and not needs_dispatcher(*given):
         if plan is not None:
-            call = EagerCall(plan.trains, *[(plans_of(p, plan, tensors), p, plan) for p in _PROGRAMS[type(plan)]])
+            call = EagerCall.of(plan, functools.partial(_replayer, plan, tensors))
         add_entry(entries, given, (plan, call), recipe)
     return plan, call

@@ -19,7 +19,9 @@ from quantlib.modules.core.plan import LinearPlan
 from quantlib.modules.core.programs import MLPPlan, mlp_backward, mlp_forward
 
 
-def _constants(layer: LinearPlan) -> tuple[Any, ...]:
+def _constants(layer: LinearPlan | None) -> tuple[Any, ...] | None:
+    if layer is None:
+        return None
     specs = *layer.fprop, *layer.dgrad, *layer.wgrad, layer.dtype, layer.x_dtype, layer.weight_dtype, layer.bias_dtype
     return *[spec_name(spec) for spec in specs], layer.source, operator.index(layer.in_features), *layer[9:]
 
@@ -36,8 +38,8 @@ def _decode(text: str) -> MLPPlan:
         specs: Any = tuple(spec_named(name) for name in constants[:10])
         return LinearPlan(specs[:2], specs[2:4], specs[4:6], *specs[6:], *constants[10:])
 
-    gate, up, down, activation = ast.literal_eval(text)
-    return MLPPlan(layer(gate), layer(up), layer(down), activation)
+    gate, up, down, *rest = ast.literal_eval(text)
+    return MLPPlan(layer(gate), up and layer(up), layer(down), *rest)
 
 
 def _define(name: str, program: Program) -> Any:
@@ -57,7 +59,7 @@ def _is_one_op(gemms: Gemms) -> bool:
 
 def _call(op: Any, plan: MLPPlan, tensors: Sequence[Tensor | None], present: Sequence[bool]) -> list[Any]:
     """Call the op. It cannot return None, so `present` says which of the program's results it gives."""
-    text = _encode((_constants(plan.gate), _constants(plan.up), _constants(plan.down), plan.activation))
+    text = _encode((_constants(plan.gate), _constants(plan.up), _constants(plan.down), *plan[3:]))
     results = list(op(text, list(tensors)))
     return [results.pop(0) if given else None for given in present]
 
@@ -65,8 +67,9 @@ def _call(op: Any, plan: MLPPlan, tensors: Sequence[Tensor | None], present: Seq
 def run_mlp_forward(plan: MLPPlan, gemms: Gemms, *tensors: Tensor | None) -> Sequence[Any]:
     if not _is_one_op(gemms):
         return gemms.run(mlp_forward, plan, *tensors)
-    saves_input, adapters = plan.reader.wgrad[1] is not None, [layer.lora is not None for layer in plan[:3]]
-    return _call(_forward_op, plan, tensors, [True, *[plan.keeps_gates] * 2, *[saves_input] * 2, *adapters])
+    saves_input, adapters = plan.reader.wgrad[1] is not None, [layer.lora is not None for layer in plan.layers]
+    gates = plan.keeps_gates, plan.keeps_gates and plan.up is not None
+    return _call(_forward_op, plan, tensors, [True, *gates, *[saves_input] * 2, *adapters])
 
 
 def run_mlp_backward(plan: MLPPlan, gemms: Gemms, wanted: Sequence[bool], *tensors: Tensor | None) -> Sequence[Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK
-from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, low_rank
+from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_residual, low_rank
 from quantlib.modules.core.dense import Gemms
 from quantlib.modules.core.fsdp import GatheredWeight, check_specs
 from quantlib.modules.core.operands import (
@@ -77,15 +77,19 @@ class LinearPlan(NamedTuple):
         rowwise, columnwise = gemms.input_operands(x, *self.input_specs)
         return rowwise, (x.clone(), None) if self.keeps_input else to_saved(columnwise)
 
-    def output(self, gemms: Gemms, x: Any, weight: Weight, lora_input: Any = None) -> tuple[Tensor, Tensor | None]:
-        """The layer's output, and its adapter's hidden values. The adapter's update is added inside the GEMM."""
+    def output(
+        self, gemms: Gemms, x: Any, weight: Weight, lora_input: Any = None, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The layer's output, and its adapter's hidden values. The GEMM adds that update or a `residual`."""
         bias, hidden = None if weight.bias is None else cast(weight.bias, self.dtype), None
-        epilogue = bias_epilogue(bias)
+        epilogue, dtype = bias_epilogue(bias), self.dtype
+        if residual is not None:
+            epilogue, dtype = add_residual(residual, bias), torch.promote_types(dtype, residual.dtype)
         if weight.lora_b is not None:
             hidden = matmul(cast(lora_input, self.dtype), weight.lora_a, self.dtype)
             epilogue = low_rank(hidden, weight.lora_b, bias)
         operand = gemms.weight_operand(SOURCES[self.source], weight, WeightUse(self.fprop[1]))
-        return gemms.fprop(x, operand, self.dtype, epilogue), hidden
+        return gemms.fprop(x, operand, dtype, epilogue), hidden
 
     def saved_weight(self, weight: Sequence[Any]) -> tuple[Any, ...]:
         """What backward reads of a `Weight`."""
@@ -142,7 +146,7 @@ class LinearPlan(NamedTuple):
         return Weight(values, None, grad.bias, lora_a, lora_b)
 
 
-def _trains(tensor: Tensor | None) -> bool:
+def trains(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
@@ -153,7 +157,7 @@ def plan_linear(
     values, bias = weight.values, weight.bias
     fprop = operand_specs(recipe.forward, dtype)
     dgrad = operand_specs(recipe.dgrad, dtype, x_trains and torch.is_grad_enabled())
-    wgrad = operand_specs(recipe.wgrad, dtype, _trains(values))
+    wgrad = operand_specs(recipe.wgrad, dtype, trains(values))
     if isinstance(values, GatheredWeight):
         check_specs(values, fprop[1], dgrad[1])
     return LinearPlan(
@@ -163,12 +167,12 @@ def plan_linear(
         dtype,
         x_dtype,
         dtype if weight.scale is not None else values.dtype,
-        bias.dtype if bias is not None and _trains(bias) else None,
+        bias.dtype if bias is not None and trains(bias) else None,
         source_of(weight),
         values.shape[-1],
         values.stride(-2) == 1 and values.stride(-1) != 1,
         weight.has_row_scales,
-        None if weight.lora_a is None else (_trains(weight.lora_a), _trains(weight.lora_b)),
+        None if weight.lora_a is None else (trains(weight.lora_a), trains(weight.lora_b)),
         keeps_input and isinstance(wgrad[1], Quantizer),
     )
 

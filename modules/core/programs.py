@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from quantlib._compat.dynamo import is_exporting
+from quantlib.formats import BLOCK
 from quantlib.modules.core.dense import DENSE, Gemms
 from quantlib.modules.core.operands import cast, from_saved, matmul
 from quantlib.modules.core.plan import Gradient, LinearPlan, is_smaller_unquantized, plan_linear
 from quantlib.modules.core.quantize_ahead import quantize_ahead
 from quantlib.modules.core.weights import Weight
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
+from quantlib.quantize.packed import pack, unpack
 from quantlib.quantize.quantizer import QuantizeSpec
 from quantlib.tensor import matrix_shape
 
@@ -28,7 +30,7 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(matrix_shape(x.shape))
 
 
-def _with_leading_axes(matrix: Tensor | None, like: Tensor) -> Tensor | None:
+def with_leading_axes(matrix: Tensor | None, like: Tensor) -> Tensor | None:
     """The reshaped matrix, detached as in `reshape_output`. An exported program keeps the path to each parameter."""
     if matrix is None or like.ndim == 2:
         return matrix
@@ -54,7 +56,7 @@ def linear_forward(
         lora_input = cast(as_matrix(x if dropped is None else dropped), plan.dtype)
     y, lora_hidden = plan.output(gemms, rowwise, weight, lora_input)
     return (
-        _with_leading_axes(y, x),
+        with_leading_axes(y, x),
         *saved,
         *((lora_input, None) if dropped is None else (None, lora_input)),
         lora_hidden,
@@ -85,7 +87,7 @@ def linear_backward(
     if prepared.columnwise is not None:
         x_t = plan.saved_input(gemms, (data, scale), prepared.columnwise.shape[1])
     grads = plan.parameter_grads(gemms, prepared, x_t, lora_input if dropped is None else dropped, lora_hidden)
-    return _with_leading_axes(x_grad, grad), _with_leading_axes(dropped_grad, grad), *grads
+    return with_leading_axes(x_grad, grad), with_leading_axes(dropped_grad, grad), *grads
 
 
 class MLPPlan(NamedTuple):
@@ -95,6 +97,7 @@ class MLPPlan(NamedTuple):
     up: Any
     down: LinearPlan
     activation: str
+    fp8_activations: bool = False
 
     @property
     def layers(self) -> tuple[LinearPlan, LinearPlan, LinearPlan]:
@@ -120,6 +123,17 @@ class MLPPlan(NamedTuple):
         """Whether the gates and the ups are saved, from which backward computes `down`'s input again."""
         return self.down.dgrad[0] is not None or self.down.wgrad[0] is not None or self.down.lora is not None
 
+    def keep_gates(self, *outputs: Any) -> list[Tensor | None]:
+        """The gates and the ups, as `activation_backward` takes them."""
+        kept = outputs if self.keeps_gates else (None, None)
+        return [pack(output) if self.fp8_activations and output is not None else output for output in kept]
+
+
+def can_pack_gates(weight: Weight) -> bool:
+    """Whether the activation's kernels take a layer that gives the gates and the ups side by side."""
+    plain = weight.bias is None and weight.lora_a is None and not weight.has_row_scales
+    return plain and weight.values.shape[-2] % (2 * BLOCK) == 0
+
 
 def plan_mlp(
     recipe: Any, dtype: torch.dtype, gemms: Gemms, x: Tensor, weights: Sequence[Weight], activation: str
@@ -128,7 +142,7 @@ def plan_mlp(
     gate = plan_linear(recipe, dtype, weights[0], *of_input)
     up = None if weights[1].values is None else plan_linear(recipe, dtype, weights[1], *of_input)
     down = plan_linear(recipe, dtype, weights[2], dtype, gate.trains or (up is not None and up.trains))
-    return MLPPlan(gate, up, down, activation)
+    return MLPPlan(gate, up, down, activation, gemms is DENSE and getattr(recipe, "fp8_activations", False))
 
 
 def split_weights(parameters: Sequence[Any]) -> tuple[Weight, Weight, Weight]:
@@ -149,10 +163,10 @@ def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any, gemms: Gemms = DENSE
     operand = (
         gated(gates, ups, plan.activation, spec) if hidden is None else gemms.input_operands(hidden, spec, None)[0]
     )
-    kept = (gates, ups) if plan.keeps_gates else (None, None)
+    kept = plan.keep_gates(gates, ups)
     del gates, ups
     y, down_lora = plan.down.output(gemms, operand, down, hidden)
-    return _with_leading_axes(y, x), *kept, *saved, gate_lora, up_lora, down_lora
+    return with_leading_axes(y, x), *kept, *saved, gate_lora, up_lora, down_lora
 
 
 def _grad_spec(layer: Any) -> QuantizeSpec:
@@ -165,11 +179,14 @@ def _as_gradient(layer: Any, rowwise: Any, columnwise: Any, sums: Tensor | None)
     return Gradient(rowwise, columnwise, None if sums is None else sums.to(layer.bias_dtype))
 
 
-def _activation_backward(
+def activation_backward(
     plan: MLPPlan, gemms: Gemms, grad: Any, gates: Tensor, ups: Any, gate: Weight, up: Weight
 ) -> tuple[Gradient, Gradient, Any, Tensor | None]:
     """The gradients of the gates and the ups, and `down`'s input as a columnwise operand and for an adapter."""
     spec: Any = plan.down.wgrad[1]
+    if plan.fp8_activations:
+        width = plan.down.in_features * (2 if ups is None else 1)
+        gates, ups = [None if kept is None else unpack(kept, width, plan.gate.dtype) for kept in (gates, ups)]  # type: ignore[assignment]
     layers = [layer for layer in (plan.gate, plan.up) if layer is not None]
     if plan.down.lora is None and not any(layer.lora is not None or layer.row_scales for layer in layers):
         specs = _grad_spec(plan.gate), _grad_spec(plan.up)
@@ -192,7 +209,7 @@ def mlp_backward(plan: MLPPlan, grad: Tensor, x: Any, *tensors: Any, gemms: Gemm
     if gates is None:
         return None, *NO_WEIGHT, *NO_WEIGHT, *plan.down.parameter_grads(inner, d_down, None)
     d_hidden = plan.down.input_grad(inner, d_down, down, grad)
-    d_gate, d_up, hidden_t, hidden = _activation_backward(plan, inner, d_hidden, gates, ups, gate, up)
+    d_gate, d_up, hidden_t, hidden = activation_backward(plan, inner, d_hidden, gates, ups, gate, up)
     del d_hidden
     down_grads = plan.down.parameter_grads(inner, d_down, hidden_t, hidden, down_lora)
     del hidden_t, hidden
@@ -201,4 +218,4 @@ def mlp_backward(plan: MLPPlan, grad: Tensor, x: Any, *tensors: Any, gemms: Gemm
     x_t = plan.reader.saved_input(gemms, (data, scale), gates.shape[0])
     gate_grads = plan.gate.parameter_grads(gemms, d_gate, x_t, rows, gate_lora)
     up_grads = NO_WEIGHT if plan.up is None else plan.up.parameter_grads(gemms, d_up, x_t, rows, up_lora)
-    return _with_leading_axes(x_grad, grad), *gate_grads, *up_grads, *down_grads
+    return with_leading_axes(x_grad, grad), *gate_grads, *up_grads, *down_grads

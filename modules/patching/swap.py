@@ -27,6 +27,18 @@ def _unpickled(maker: Callable[..., Any], *arguments: Any) -> nn.Module:
     return object.__new__(maker(*arguments))
 
 
+def original_class_of(module: nn.Module) -> Any:
+    """The class that defines the module's own `forward`, or did before it was fused."""
+    kind: Any = getattr(type(module), "original_class", type(module))
+    return next(base for base in kind.__mro__ if "forward" in vars(base))
+
+
+def shallow_copy(module: nn.Module, **attributes: Any) -> Any:
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **attributes)
+    return copy
+
+
 def has_child(module: nn.Module, name: str) -> bool:
     """Whether the module has this child. A scripted module's `_modules` is no dict, and has no `get`."""
     return name in module._modules and module._modules[name] is not None

@@ -149,6 +149,20 @@ def assigned_loss_function(model: Any, default: Any) -> Any:
     return getattr(model, "_loss_function", default)
 
 
+def remove_loss_function(model: Any) -> None:
+    """Remove one that was set on this very module, and not on a model that it wraps."""
+    vars(model).pop("_loss_function", None)
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def is_capturing_hook(hook: Any) -> bool:
+    """Whether it is a hook by which transformers records a module's outputs, in the calls that ask for them."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def uses_experts_registry(module: nn.Module) -> bool:
     """Whether transformers' `use_experts_implementation` has set the module up."""
     return hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)

@@ -191,3 +191,28 @@ def store_quantized(
         tl.store(pointers, _in_order(to_fp8(x, scale, FP8, POW2, VIA_FP16), COLUMN_WAYS), mask=stored[:, None])
     else:
         store_data(to_fp8(x, scale, FP8, POW2, VIA_FP16), data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
+
+
+@triton.jit
+def store_orientations(
+    x: tl.tensor,
+    outputs: tl.tuple,
+    place: tl.tuple,
+    WAYS: tl.constexpr,
+    TILED: tl.constexpr,
+    POW2: tl.constexpr,
+    TILED_T: tl.constexpr,
+    POW2_T: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+) -> None:
+    """`store_quantized` of a tile from `load_tile` and of its transpose, for each that has data and scales."""
+    row_block, column_block, rows, columns = place
+    if outputs[0] is not None:
+        store_quantized(
+            x, outputs[0], outputs[1], row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16
+        )
+    if outputs[2] is not None:
+        x = tl.trans(x)
+        store_quantized(
+            x, outputs[2], outputs[3], column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
+        )

@@ -60,7 +60,7 @@ class EpilogueArgs(NamedTuple):
     kind: str | None = None  # the epilogue's class name
     approximate: str = "none"
     bias: Tensor | None = None
-    aux_in: Tensor | None = None  # DGelu's pre-activation, or the factors of `low_rank`
+    aux_in: Tensor | None = None  # DGelu's pre-activation, the factors of `low_rank`, or a residual
     aux_out: Tensor | None = None  # the caller's tensor that takes a result
 
     @property
@@ -80,6 +80,11 @@ def low_rank(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Epilogu
     if padding := -factors.shape[1] % RANK_MULTIPLE:
         factors = F.pad(factors, (0, padding))
     return EpilogueArgs("LowRank", bias=bias, aux_in=factors)
+
+
+def add_residual(residual: Tensor, bias: Tensor | None) -> EpilogueArgs:
+    """Adds `bias` and a matrix of the result's shape, which stays as it is. It is not public."""
+    return EpilogueArgs("Residual", bias=bias, aux_in=residual)
 
 
 def flatten_epilogue(epilogue: Epilogue | None, shape: tuple[int, ...], device: torch.device) -> EpilogueArgs:

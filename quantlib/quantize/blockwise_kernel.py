@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import BLOCK, TILE, ceil_div
-from quantlib.jit.fp8 import load_tile, store_quantized
+from quantlib.jit.fp8 import load_tile, store_orientations
 from quantlib.launch import Launch, launch
 from quantlib.quantize.source import Formats, Source
 from quantlib.target import Target
@@ -32,16 +32,8 @@ def _quantize_tile(
     VIA_FP16: tl.constexpr,
 ) -> None:
     x, row_block, column_block, columns = load_tile(source, tile, sizes, GROUP, WAYS)
-    rows = sizes[0]
-    if outputs[0] is not None:
-        store_quantized(
-            x, outputs[0], outputs[1], row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16
-        )
-    if outputs[2] is not None:
-        x = tl.trans(x)
-        store_quantized(
-            x, outputs[2], outputs[3], column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
-        )
+    place = row_block, column_block, sizes[0], columns
+    store_orientations(x, outputs, place, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
 
 
 # Triton would turn a size of 1 into a constant. The compiler then knows that most of the tile is zero and shares one
@@ -108,6 +100,24 @@ def with_weights_kernel(
             weight_0, (None, None, data_0, scales_0) if TRANSPOSED else (data_0, scales_0, None, None), tile,
             (rows_0, groups_0, groups_0, 1), 16, WAYS, True, True, True, True, VIA_FP16,
         )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows", "column_groups", "second_start", "third_start"])
+def stacked_kernel(
+    source: tl.tensor, second: tl.tensor, third: tl.tensor,
+    data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
+    rows: tl.tensor, column_groups: tl.tensor, second_start: tl.tensor, third_start: tl.tensor,
+    WAYS: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr,
+) -> None:  # fmt: skip
+    """The tiles of contiguous matrices, one below the other. Each starts at a tile. The width is in groups of 16."""
+    tile = tl.program_id(0)
+    if tile >= third_start:
+        source, tile = third, tile - third_start
+    elif tile >= second_start:
+        source, tile = second, tile - second_start
+    x, _, column_block, columns = load_tile(source, tile, (rows, column_groups, column_groups, 1), 16, WAYS)
+    place = (tl.program_id(0) // tl.cdiv(column_groups, 8)).to(tl.int64), column_block, rows, columns
+    store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, True, POW2, True, POW2, VIA_FP16)
 
 
 @triton.jit

@@ -74,7 +74,7 @@ def test_they_load_frozen_and_are_written_back_as_they_came(kind, tmp_path, plai
     assert 0 < largest.count < 128 * 128
     ql.freeze(frozen := copy.deepcopy(model))
     assert_same_tensors(experts_in(loaded), experts_in(frozen))
-    ql.convert(model, ql.BlockScaling(pow2=False))
+    ql.convert(model, ql.BlockScaling(pow2=False), fuse=())
     assert torch.equal(*(each(TOKENS.to(plain_device)).logits for each in (loaded, model)))
     with unchanged(loaded):
         ql.save_fp8(loaded, tmp_path / "second", skip="experts")
@@ -246,7 +246,7 @@ def test_a_plain_grouped_linear_does_not_make_a_model_converted(tmp_path):
     model = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8), ql.GroupedLinear(2, 8, 8)])
     ql.save_fp8(model, tmp_path)
     assert fp8_keys(stored_in(tmp_path)) == {"0.weight", "1.weight", "2.weight"}
-    ql.convert(model, skip="1")
+    ql.convert(model, skip="1", fuse=())
     ql.save_fp8(model, tmp_path)
     assert fp8_keys(stored_in(tmp_path)) == {"0.weight", "2.weight"}
 

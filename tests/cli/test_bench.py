@@ -9,7 +9,20 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from quantlib.cli import bench, main
-from quantlib.cli.bench import baselines, driver, gemm, host, inputs, layers, losses, models, moe, parallel, triangle
+from quantlib.cli.bench import (
+    baselines,
+    driver,
+    gemm,
+    host,
+    inputs,
+    layers,
+    losses,
+    models,
+    moe,
+    parallel,
+    published,
+    triangle,
+)
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, Timing
 from quantlib.cli.harness import timing
 
@@ -36,6 +49,13 @@ SMALL = {
         "QWEN3": {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
     },
     parallel: {"LLAMA_70B": parallel.LlamaSizes(width=1024, hidden=1024)},
+    published: {
+        "MODELS": {
+            name: published.Sizes(sizes.family, 128, 256, 2, 2, 512, True, 1, 64)
+            for name, sizes in published.MODELS.items()
+        },
+        **{"CONTEXT": 64, "ROWS": {"Qwen3-1.7B": {1: False}, "Llama 8B": {2: True}}},
+    },
     triangle: {"SIZES": [(48,)], "OTHER_CASES": [(48, 128, "incoming", True)], "ERROR_N": 48, "DEPTHS": [1, 2]},
 }
 
@@ -129,7 +149,14 @@ def test_bad_input(monkeypatch, capsys, arguments, message):
 
 def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert set(bench.SUITES) - set(bench._runnable([])) == {"llama", "lora", "experts", "ranks"}
+    assert set(bench.SUITES) - set(bench._runnable([])) == {
+        "models",
+        "model_variants",
+        "llama",
+        "lora",
+        "experts",
+        "ranks",
+    }
     assert "pip install transformers" in capsys.readouterr().err
     with pytest.raises(bench.UsageError, match="needs transformers"):
         bench._runnable(["mlp", "llama"])
@@ -142,6 +169,26 @@ def test_the_fused_suites_pass_their_checks_and_compile_each_graph_once(monkeypa
     torch.compiler.reset()
     rows = on_cpu(suite)
     assert (rows[0].candidate, len(rows), counter.frame_count) == ("bf16, compiled", candidates, graphs)
+
+
+def test_published_models_are_compared_with_their_fastest_bf16_candidate(monkeypatch, on_cpu):
+    pytest.importorskip("transformers")
+    times = {"bf16, compiled": 4.0, "bf16": 3.0, "quantlib": 2.0}
+    monkeypatch.setattr(
+        driver, "benchmark_interleaved", lambda calls, *_: {name: times.get(name, 1.0) for name in calls}
+    )
+    monkeypatch.setattr(driver, "busy_seconds", lambda call: 1.0)
+    with torch.compiler.set_stance("force_eager"):
+        ratios = {(row.case, row.candidate): row.ratio for row in on_cpu("models")}
+    assert ratios["Qwen3-1.7B, 64 tokens, over bf16", "quantlib"] == 1.5
+    assert ratios["geometric mean of 1 rows", 'quantlib, fuse="all"'] == pytest.approx(3)
+
+
+def test_the_other_ways_to_train_them_run(monkeypatch, on_cpu):
+    pytest.importorskip("transformers")
+    calls = itertools.count()
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: -(next(calls) ** 2))
+    assert len({row.case for row in on_cpu("model_variants")}) == 5
 
 
 @pytest.mark.parametrize("suite", ["grouped_linear", "experts"])

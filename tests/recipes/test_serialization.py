@@ -30,7 +30,8 @@ STORED = {
 
 @pytest.mark.parametrize("recipe", STORED, ids=lambda recipe: type(recipe).__name__)
 def test_a_recipe_goes_to_and_from_json(recipe):
-    assert recipe.to_dict() == json.loads(STORED[recipe])
+    added_since = {"fp8_activations": False} if isinstance(recipe, ql.BlockScaling) else {}
+    assert recipe.to_dict() == json.loads(STORED[recipe]) | added_since
     assert ql.Recipe.from_dict(json.loads(STORED[recipe])) == recipe
 
 

@@ -54,7 +54,7 @@ def converted(stock, fuse, recipe=DEFAULT):
     """A fused copy, and one that is only converted."""
     fused, unfused = copy.deepcopy(stock), copy.deepcopy(stock)
     ql.convert(fused, recipe, fuse=fuse)
-    ql.convert(unfused, recipe)
+    ql.convert(unfused, recipe, fuse=())
     return fused, unfused
 
 

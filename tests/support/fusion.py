@@ -6,6 +6,8 @@ from collections import Counter
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.data import relative_error
+
 
 class Ops(TorchDispatchMode):
     """`counts` has how often each of quantlib's ops ran; a GEMM with an epilogue that writes is `gemm_fused`."""
@@ -35,3 +37,12 @@ def assert_all_close(actual, expected, tolerance=0.01):
         if want is not None:
             assert (got.shape, got.dtype) == (want.shape, want.dtype)
             assert (got.double() - want.double()).norm() <= tolerance * want.double().norm()
+
+
+def assert_as_accurate(fused, unfused, exact):
+    """Each result is as near to the original's as FP8 puts the unfused one. Any wrong term would be far off."""
+    assert [result is None for result in fused] == [result is None for result in exact]
+    for got, near, wanted in zip(fused, unfused, exact, strict=True):
+        if wanted is not None and wanted.norm() > 1e-7:
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            assert relative_error(got, wanted) <= 1.5 * relative_error(near, wanted) + 0.01

@@ -23,13 +23,15 @@ from quantlib.cli.harness.workloads import WORKLOADS
 from quantlib.formats import format_named
 from quantlib.launch import intercept_launches
 from quantlib.matmul.backends.hopper import launch as hopper
-from quantlib.matmul.epilogues import NO_EPILOGUE, low_rank
+from quantlib.matmul.epilogues import NO_EPILOGUE, add_residual, low_rank
 from quantlib.matmul.grouped.high_precision import m_grouped_mm
 from quantlib.matmul.grouped.op import GroupedOperand, k_grouped_gemm, m_grouped_gemm
 from quantlib.matmul.op import run_gemm
 from quantlib.matmul.problem import StridedRanges, describe
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
 from quantlib.ops.moe_combine.op import combine, combine_backward
+from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized
+from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import TrianglePlan
 from quantlib.ops.triangle.triton import launch as triton_backend
@@ -38,11 +40,13 @@ from quantlib.quantize.grouped.metadata import GroupMetadata as Groups
 from quantlib.quantize.grouped.metadata import plan_groups
 from quantlib.quantize.grouped.metadata import reference as reference_plan
 from quantlib.quantize.grouped.op import RowPermutation, gather, gather_even_groups
+from quantlib.quantize.packed import pack, unpack
 from quantlib.quantize.quantizer import QuantizeSpec, quantize_orientations
 from quantlib.quantize.reference import quantize
 from quantlib.quantize.repack import repack
 from quantlib.quantize.requantize import dequantize_rows, requantize_columnwise
 from quantlib.quantize.source import Source
+from quantlib.quantize.stacked import quantize_stacked
 from quantlib.quantize.weight_cache import _Entry
 from quantlib.target import HIGH_PRECISION_ARCHS, TRITON_ARCHS, installed_triton, target_of
 from quantlib.tuning.config import shipped_table
@@ -208,6 +212,40 @@ def gated_launches(arch):
     }
 
 
+def block_launches(arch):
+    def norm(width, dtype):
+        x = torch.zeros(256, width, dtype=dtype)
+        (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
+        rms_norm_backward(x.bfloat16(), x, rstd, x[0], x, 0.0, True)
+        for transposed in (False, True):
+            rms_norm_quantized(x, rstd, x[0], 0.0, torch.bfloat16, ROWS, transposed)
+            quantize_stacked([x, x], TILES, transposed)
+        unpack(pack(x), width, dtype)
+
+    def heads(count, width):
+        x, cos = (torch.zeros(256, columns, dtype=torch.bfloat16) for columns in (count * width, width))
+        for weight, saved in ((None, None), (cos[0], x)):
+            rotary(x, x, x, cos, cos, weight, weight, width, 1e-6, 0.0)
+            rotary_backward(x, x, x, saved, saved, cos, cos, weight, weight, width, 1e-6, 0.0)
+
+    def residuals(backend):
+        x = torch.zeros(256, 256, dtype=torch.bfloat16)
+        a, b = (quantize(x, format_named(quantizer._scheme)) for quantizer in (ROWS, TILES))
+        return lambda: [run_gemm(a, b, add_residual(r, None), r.dtype, backend) for r in (x, x.float())]
+
+    wide = torch.zeros(4, WIDEST, dtype=torch.bfloat16)
+    return ({"block, Residual on hopper": residuals("hopper")} if arch == "sm_90" else {}) | {
+        "block, Residual on triton": residuals("triton"),
+        "block, norm and weights": lambda: norm(2560, torch.bfloat16),
+        "block, the same in float32": lambda: norm(2048, torch.float32),
+        "block, the widest norm": lambda: rms_norm_backward(
+            wide, wide, rms_norm(wide, wide[0], wide, 1e-6, 1.0)[0], wide[0], wide, 1.0, True
+        ),
+        "block, heads": lambda: heads(16, 128),
+        "block, wide heads": lambda: heads(8, 256),
+    }
+
+
 def loss_launches(fp8):
     hidden, weight, labels = torch.zeros(256, 256), torch.zeros(512, 256), torch.zeros(256, dtype=torch.long)
 
@@ -342,6 +380,7 @@ def _as_if_it_had_fp8(arch, launch):
 def cases_for(arch):
     fp8 = arch in FP8_ARCHS
     in_fp8 = launches(arch) | few_row_launches() | grouped_launches(arch) | gated_launches(arch) if fp8 else {}
+    in_fp8 |= block_launches(arch) if fp8 else {}
     in_16_bits = torch.zeros(32, 64, dtype=torch.bfloat16)
     ends = torch.tensor([9], dtype=torch.int32)
     wide_groups = {"grouped rows in 16 bits": lambda: m_grouped_mm(in_16_bits, in_16_bits[None], None, ends)}
@@ -377,6 +416,8 @@ def omissions(arch, rows):
     kernels |= {"own_statistics", "shared_losses"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
+        | {"rms_norm", "rms_norm_quantize", "rms_norm_backward", "column_sums", "rotary", "rotary_backward"}
+        | {"stacked", "pack", "unpack"}
         | {"hash", "refresh", "high_precision", "with_weights"}
         | {"plan", "gather", "combine", "combine_backward", "m_grouped", "k_grouped", "transpose", "dequantize_rows"}
         if arch in FP8_ARCHS

@@ -22,7 +22,7 @@ from quantlib._compat.transformers import (
     assigned_loss_function,
 )
 from quantlib.errors import UnsupportedError
-from quantlib.modules.integrations.huggingface.classes import FusedHead
+from quantlib.modules.integrations.huggingface.classes import FusedHead, FusedLoss
 from quantlib.modules.linear import Linear
 from quantlib.modules.linear_cross_entropy import checked_settings, head_with_recipe
 from quantlib.modules.patching.hooks import (
@@ -32,7 +32,7 @@ from quantlib.modules.patching.hooks import (
     has_hooks,
     has_patched_forward,
 )
-from quantlib.modules.patching.swap import derived_class
+from quantlib.modules.patching.swap import derived_class, shallow_copy
 from quantlib.recipes.context import active_recipe
 
 _WAY_OUT = 'Leave "head" out of `fuse`, or call quantlib.linear_cross_entropy in a loss of your own.'
@@ -95,12 +95,6 @@ def _call_deferred(head: nn.Module, forward: Callable[..., Any], *args: Any, **k
         _thread.head = outer
 
 
-def _shallow_copy(module: nn.Module, **children: Any) -> Any:
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _modules=module._modules | children)
-    return copy
-
-
 def _head_name(model: Any) -> str | None:
     head = model.get_output_embeddings()
     return next((name for name, child in model.named_children() if child is head), None)
@@ -121,7 +115,8 @@ def _unsupported_reason(model: Any, head: Any) -> str | None:
             "config.tie_word_embeddings = False."
         )
     loss = assigned_loss_function(model, ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function
-    return None if loss is ForCausalLMLoss else "its loss_function is not the default causal one"
+    default = loss is ForCausalLMLoss or isinstance(loss, FusedLoss)
+    return None if default else "its loss_function is not the default causal one"
 
 
 def _loss(
@@ -214,7 +209,7 @@ class _Trunk:
 
 def _logits_unsupported_reason(model: Any, head_name: str) -> str | None:
     """Run the forward of a shallow copy without a body, to see what it does with the logits."""
-    head, loss = _shallow_copy(getattr(model, head_name)), torch.zeros((), device="cpu")
+    head, loss = shallow_copy(getattr(model, head_name)), torch.zeros((), device="cpu")
 
     def loss_function(logits: _LazyLogits, labels: Tensor, vocab_size: int, **_: Any) -> Tensor:
         if vocab_size != head.out_features:
@@ -224,7 +219,7 @@ def _logits_unsupported_reason(model: Any, head_name: str) -> str | None:
 
     tokens, trunk = torch.zeros(1, 2, dtype=torch.long, device="cpu"), _Trunk(loss.new_zeros(1, 2, head.in_features))
     _make_deferrable(head)
-    copy = _shallow_copy(model, **{model.base_model_prefix: trunk, head_name: head})
+    copy = shallow_copy(model, _modules=model._modules | {model.base_model_prefix: trunk, head_name: head})
     copy.loss_function = loss_function
     inputs: dict[str, Any] = {"input_ids": tokens, "labels": tokens}
     if "output_router_logits" in inspect.signature(type(model).forward).parameters:
@@ -252,4 +247,6 @@ def fused_classes(model: Any) -> dict[nn.Module, type[nn.Module]]:
         reason = "its forward takes no labels"
     elif (reason := _unsupported_reason(model, head) or _logits_unsupported_reason(model, name)) is None:
         return {model: _fused_class(model.__class__, name)}
-    raise UnsupportedError(f"convert: cannot fuse the head of {type(model).__name__}: {reason}. {_WAY_OUT}")
+    error: Any = UnsupportedError(f"convert: cannot fuse the head of {type(model).__name__}: {reason}. {_WAY_OUT}")
+    error.reason = reason
+    raise error

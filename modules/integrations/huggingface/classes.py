@@ -17,6 +17,16 @@ class FusedHead(nn.Module):
     head_recipe: Recipe | None = None
 
 
+class FusedBlock(nn.Module):
+    """Marks a decoder layer whose class has been swapped for one that runs as fused halves."""
+
+    original_class: type[nn.Module]
+
+
+class FusedLoss:
+    """Marks a `loss_function` that `convert` has given a language model."""
+
+
 class ConvertedExperts(FSDPGatherMixin):
     """Marks transformers' stacked experts, whose class has been swapped for one that selects our implementation."""
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from quantlib._table import format_table
 from quantlib.cli import common
-from quantlib.cli.bench import baselines, gemm, host, layers, losses, models, moe, parallel, triangle
+from quantlib.cli.bench import baselines, gemm, host, layers, losses, models, moe, parallel, published, triangle
 from quantlib.cli.bench.driver import Measurement, Suite, run_suite
 from quantlib.cli.common import UsageError, fp8_gpu, positive
 from quantlib.target import Target
@@ -31,6 +31,8 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "sizes": layers.sizes_suite,
     "step": models.step_suite,
     "mlp": layers.mlp_suite,
+    "models": published.models_suite,
+    "model_variants": published.variants_suite,
     "llama": models.llama_suite,
     "lora": models.lora_suite,
     "once": layers.once_suite,
@@ -47,7 +49,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "scaling": parallel.scaling_suite,
     "ranks": parallel.ranks_suite,
 }
-_NEEDS = {"llama": "transformers", "lora": "peft", "experts": "transformers"}
+_NEEDS = {"lora": "peft"} | dict.fromkeys(("models", "model_variants", "llama", "experts"), "transformers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

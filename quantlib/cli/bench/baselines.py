@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def _lazy(name: str) -> Callable[..., Any]:
@@ -26,11 +27,26 @@ def _torchao_compiled(recipe: str, layer: nn.Linear) -> Any:
     return torch.compile(convert_to_float8_training(layer, config=config), dynamic=False)
 
 
+def _liger_layers(model: Any) -> Any:
+    """Give the model Liger's norms and SwiGLU. The result is a block, inside which it has Liger's rotation too."""
+    from liger_kernel.transformers.functional import liger_rms_norm, liger_rope, liger_swiglu
+
+    def mlp(module: Any, x: Tensor) -> Tensor:
+        return module.down_proj(liger_swiglu(module.gate_proj(x), module.up_proj(x)))
+
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward = partial(liger_rms_norm, W=module.weight, eps=module.variance_epsilon)
+        elif type(module).__name__.endswith("MLP"):
+            module.forward = partial(mlp, module)
+    return mock.patch.object(sys.modules[type(model).__module__], "apply_rotary_pos_emb", liger_rope)
+
+
 _TORCHAO_BLOCKWISE = _lazy("torchao.prototype.blockwise_fp8_training.linear:Float8BlockwiseLinear.from_float")
 _TORCHAO_PER_TENSOR = {"torchao per-tensor, compiled": partial(_torchao_compiled, "tensorwise")}
 
 # By package and suite. Those for "linear" and "scalings" turn a bf16 `nn.Linear` without bias into their layer, and
-# those for "llama" convert decoder layers in place; the others are called.
+# those for "llama" and "models" convert decoder layers or a model in place; the others are called.
 _BASELINES: dict[str, dict[str, dict[str, Any]]] = {
     "torchao": {
         "linear": {"torchao blockwise": _TORCHAO_BLOCKWISE, **_TORCHAO_PER_TENSOR},
@@ -38,6 +54,7 @@ _BASELINES: dict[str, dict[str, dict[str, Any]]] = {
         "llama": {"torchao per-tensor, compiled": _lazy("torchao.float8:convert_to_float8_training")},
     },
     "liger_kernel": {
+        "models": {"Liger": _liger_layers},
         "cross_entropy": {"Liger": _lazy("liger_kernel.transformers.functional:liger_cross_entropy")},
         "head": {"Liger fused": _lazy("liger_kernel.transformers.functional:liger_fused_linear_cross_entropy")},
     },

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantlib.cli.bench.baselines import may_fail
-from quantlib.cli.harness.timing import Thunk, benchmark_host, benchmark_interleaved, capture_graph
+from quantlib.cli.harness.timing import Thunk, benchmark_host, benchmark_interleaved, busy_seconds, capture_graph
 
 _PER_SECOND = {"ms": 1e3, "us": 1e6}
 
@@ -41,7 +41,8 @@ class Timing(NamedTuple):
 
     Args:
         suffix: Follows the case's name in these rows.
-        clock: "wall"; "gpu", which replays a CUDA graph; or "host", which times the enqueueing alone.
+        clock: "wall"; "gpu", which replays a CUDA graph; "busy", which adds up the kernels' times; or "host",
+            which times the enqueueing alone.
         per: How many times a call does the work whose time is reported.
         work: What each candidate does in a call, to report a rate in `unit` and not a time.
         only: The candidates to time, if not all.
@@ -64,8 +65,12 @@ class Timing(NamedTuple):
         if self.clock == "gpu":
             torch.cuda.empty_cache()
             calls = {name: capture_graph(call) for name, call in calls.items()}
-        host = self.clock == "host"
-        seconds = benchmark_host(calls, rounds) if host else benchmark_interleaved(calls, rounds, self.reduce)
+        if self.clock == "busy":
+            seconds = {name: busy_seconds(call) for name, call in calls.items()}
+        elif self.clock == "host":
+            seconds = benchmark_host(calls, rounds)
+        else:
+            seconds = benchmark_interleaved(calls, rounds, self.reduce)
         if self.work is not None:
             return {name: self.work[name] / time for name, time in seconds.items()}
         return {**{name: _PER_SECOND[self.unit] * time / self.per for name, time in seconds.items()}, **self.calculated}

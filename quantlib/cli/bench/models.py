@@ -31,9 +31,9 @@ LLAMA_SIZES = {
 LORA_RANK = 16
 
 # Random layers amplify rounding errors: any FP8 leaves the first one's gradient about 35% from bf16's.
-_FP8_TOLERANCE = 0.5
+FP8_TOLERANCE = 0.5
 
-_LossFn = Callable[[Any, Tensor], Tensor]
+LossFn = Callable[[Any, Tensor], Tensor]
 
 
 def _held_for_backward(x: Tensor, weight: Tensor) -> int:
@@ -100,7 +100,7 @@ def shared_copy(model: Any) -> Any:
     return copy.deepcopy(model, {id(shared): shared for shared in (*model.parameters(), model.config)})
 
 
-def _compile_layers(model: Any) -> Any:
+def compile_layers(model: Any) -> Any:
     """Compile the layers, which share one graph. With `fullgraph`, too many recompiles are an error."""
     for layer in model.model.layers:
         layer.compile(fullgraph=True, dynamic=False)
@@ -110,11 +110,11 @@ def _compile_layers(model: Any) -> Any:
 def _fused_copy(model: Any, recipe: ql.BlockScaling, head: bool = True) -> Any:
     fused = shared_copy(model)
     ql.convert(fused, ql.BlockScaling(tile_wgrad=recipe.tile_wgrad, head=head), fuse=("head", "mlp", "qkv"))
-    ql.convert(fused.model, recipe)  # Whatever the head does, the layers have one recipe, and so one graph.
+    ql.convert(fused.model, recipe, fuse=())  # Whatever the head does, the layers have one recipe, and so one graph.
     return fused
 
 
-def _own_loss(model: Any, tokens: Tensor) -> Tensor:
+def own_loss(model: Any, tokens: Tensor) -> Tensor:
     return model(tokens, labels=tokens).loss
 
 
@@ -122,11 +122,11 @@ def _loss_through(head: Callable[..., Tensor], model: Any, tokens: Tensor) -> Te
     return head(model.model(tokens).last_hidden_state, model.lm_head.weight, tokens)
 
 
-def _compiled_loss() -> _LossFn:
-    return partial(_loss_through, torch.compile(causal_head_loss, fullgraph=True, dynamic=False))
+def compiled_loss(dynamic: bool = False) -> LossFn:
+    return partial(_loss_through, torch.compile(causal_head_loss, fullgraph=True, dynamic=dynamic))
 
 
-def _check_llama_step(name: str, actual: Any, expected: Any, tolerance: float) -> None:
+def check_llama_step(name: str, actual: Any, expected: Any, tolerance: float) -> None:
     """Compare a loss and a gradient."""
     driver.check_close(name, actual[:1], expected[:1], 0.01)
     driver.check_close(name, actual[1:], expected[1:], tolerance)
@@ -134,14 +134,17 @@ def _check_llama_step(name: str, actual: Any, expected: Any, tolerance: float) -
     driver.check_close(name, [actual[1].norm()], [expected[1].norm()], 0.15)
 
 
-def _llama_step(loss_of: _LossFn, model: Any, tokens: Tensor, lora: bool = False) -> tuple[Tensor, Tensor]:
-    """The loss, and a gradient that has come through every layer. It leaves no gradients for the next step."""
-    # With LoRA, as `Trainer` does with `bf16=True`: float32 adapters under autocast.
-    with torch.autocast(inputs.DEVICE, torch.bfloat16) if lora else contextlib.nullcontext():
+def llama_step(
+    loss_of: LossFn, model: Any, tokens: Tensor, autocast: bool = False, layer: int = 0, update: Thunk | None = None
+) -> tuple[Tensor, Tensor]:
+    """The loss, and a gradient in this `layer`, or in its adapter. It leaves no gradients for the next step."""
+    with torch.autocast(inputs.DEVICE, torch.bfloat16) if autocast else contextlib.nullcontext():
         loss = loss_of(model, tokens)
     loss.backward()
-    layer = model.model.layers[0].self_attn.v_proj
-    grad = (layer.lora_B["default"] if lora else layer).weight.grad
+    projection = model.model.layers[layer].self_attn.v_proj
+    grad = (projection.lora_B["default"] if hasattr(projection, "lora_B") else projection).weight.grad
+    if update is not None:
+        update()
     model.zero_grad()
     return loss.detach(), grad
 
@@ -155,25 +158,25 @@ def llama_suite() -> Suite:
     model, tokens = _llama_and_tokens()
     tiled = ql.BlockScaling(tile_wgrad=True)
 
-    def step(loss_of: _LossFn, variant: Any) -> Thunk:
-        return partial(_llama_step, loss_of, variant, tokens)
+    def step(loss_of: LossFn, variant: Any) -> Thunk:
+        return partial(llama_step, loss_of, variant, tokens)
 
     candidates: dict[str, Candidate | Thunk] = {
-        "bf16, compiled": Candidate(step(_compiled_loss(), _compile_layers(shared_copy(model))), 0.15),
-        "bf16": Candidate(step(_own_loss, model), 0.15),
+        "bf16, compiled": Candidate(step(compiled_loss(), compile_layers(shared_copy(model))), 0.15),
+        "bf16": Candidate(step(own_loss, model), 0.15),
     }
     for name, make in baselines_for("llama").items():
         with may_fail(name):
             make((theirs := shared_copy(model)).model.layers)
-            candidates[name] = Candidate(step(_compiled_loss(), _compile_layers(theirs)), optional=True)
+            candidates[name] = Candidate(step(compiled_loss(), compile_layers(theirs)), optional=True)
     for name, recipe, head in (
         ("quantlib tile_wgrad, compiled", tiled, True),
         ("quantlib, compiled", ql.BlockScaling(), True),
         ("quantlib tile_wgrad, 16-bit head, compiled", tiled, False),
     ):
-        candidates[name] = step(_own_loss, _compile_layers(_fused_copy(model, recipe, head)))
-    candidates["quantlib tile_wgrad"] = step(_own_loss, _fused_copy(model, tiled))
-    yield Case(_llama_case(), candidates, _FP8_TOLERANCE, MEMORY_AND_SPEED, step(_own_loss, model), _check_llama_step)
+        candidates[name] = step(own_loss, compile_layers(_fused_copy(model, recipe, head)))
+    candidates["quantlib tile_wgrad"] = step(own_loss, _fused_copy(model, tiled))
+    yield Case(_llama_case(), candidates, FP8_TOLERANCE, MEMORY_AND_SPEED, step(own_loss, model), check_llama_step)
 
 
 def _with_lora(model: Any, fuse: tuple[str, ...]) -> Any:
@@ -183,7 +186,7 @@ def _with_lora(model: Any, fuse: tuple[str, ...]) -> Any:
     model = get_peft_model(shared_copy(model), LoraConfig(r=LORA_RANK, target_modules="all-linear")).get_base_model()
     if fuse:
         ql.convert(model, {"lm_head": ql.BlockScaling()}, fuse=fuse)
-    return _compile_layers(model)
+    return compile_layers(model)
 
 
 def _layer_mebibytes(model: nn.Module) -> float:
@@ -194,17 +197,17 @@ def _layer_mebibytes(model: nn.Module) -> float:
 def lora_suite() -> Suite:
     """The `llama` suite's model and batch, with adapters on all projections and each decoder layer compiled."""
     torch.compiler.reset()
-    (model, tokens), unfused_loss = _llama_and_tokens(), _compiled_loss()
+    (model, tokens), unfused_loss = _llama_and_tokens(), compiled_loss()
     ql.freeze(frozen := shared_copy(model))
     sizes = {"bf16": _layer_mebibytes(model), "frozen": _layer_mebibytes(frozen)}
     yield from driver.compare("weights of the converted layers", sizes, "MiB", "memory")
-    steps = {
-        name: partial(_llama_step, loss_of, _with_lora(base, fuse), tokens, lora=True)
+    steps = {  # As `Trainer` does with `bf16=True`: float32 adapters under autocast.
+        name: partial(llama_step, loss_of, _with_lora(base, fuse), tokens, autocast=True)
         for name, loss_of, base, fuse in (
             ("bf16", unfused_loss, model, ()),
             ("frozen", unfused_loss, frozen, ()),
             ("frozen, fused adapters", unfused_loss, frozen, ("lora",)),
-            ("frozen, fused adapters and FP8 head", _own_loss, frozen, ("lora", "head")),
+            ("frozen, fused adapters and FP8 head", own_loss, frozen, ("lora", "head")),
         )
     }
-    yield Case(f"rank {LORA_RANK}, {_llama_case()}", steps, _FP8_TOLERANCE, MEMORY_AND_SPEED, check=_check_llama_step)
+    yield Case(f"rank {LORA_RANK}, {_llama_case()}", steps, FP8_TOLERANCE, MEMORY_AND_SPEED, check=check_llama_step)

@@ -67,6 +67,14 @@ def benchmark_host(candidates: Mapping[Key, Thunk], rounds: int) -> dict[Key, fl
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def busy_seconds(call: Thunk) -> float:
+    """The sum of the times of one call's kernels and copies, by the profiler. It needs no memory for a CUDA graph."""
+    with torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True) as profile:
+        call()
+    events: Any = profile.kineto_results.events()  # type: ignore[union-attr]
+    return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e9
+
+
 def repeat_call(call: Thunk, times: int) -> Thunk:
     def run() -> None:
         for _ in range(times):

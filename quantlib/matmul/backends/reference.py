@@ -40,6 +40,8 @@ def run(
         result = F.gelu(result, approximate=epilogue.approximate)
     elif epilogue.aux_in is not None and epilogue.kind == "LowRank":
         result += epilogue.aux_in[: problem.m].double() @ epilogue.aux_in[problem.m :].double().t()
+    elif epilogue.aux_in is not None and epilogue.kind == "Residual":
+        result += epilogue.aux_in
     elif epilogue.aux_in is not None:
         pre_activation = epilogue.aux_in.reshape(result.shape).double()
         result = torch.ops.aten.gelu_backward(result, pre_activation, approximate=epilogue.approximate)

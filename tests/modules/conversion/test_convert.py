@@ -255,10 +255,10 @@ def test_the_report_on_a_transformer_encoder_layer_is_true():
 def test_the_report_prints_repeated_blocks_once_and_marks_small_layers():
     with torch.device("meta"):
         blocks = nn.ModuleList(tree(up=nn.Linear(4096, 14336), kv=nn.Linear(4096, 128)) for _ in range(3))
-        report = ql.convert(tree(layers=blocks, lm_head=nn.Linear(4096, 1000)), skip="1.kv")
+        report = ql.convert(tree(layers=blocks, lm_head=nn.Linear(4096, 1000)), skip="1.kv", fuse=())
     assert len(report.layers) == 7
     assert str(report).splitlines() == [
-        "Converted 5 of 7 layers, which run in FP8 inside fp8_recipe(). Too small to gain: 2.",
+        "Converted 5 of 7 layers, which run in FP8 inside fp8_recipe(). Weights in FP8: 97%. Too small to gain: 2.",
         "  layers.{0-2}.up  14336x4096  FP8",
         "  layers.{0,2}.kv  128x4096    FP8   too small to gain",
         "  layers.1.kv      128x4096    left  matched `skip`",

@@ -26,7 +26,7 @@ def with_lora(model, init_lora_weights=False, **options):
 def test_it_generates_what_the_converted_model_does(plain_device, kind):
     converted = build(kind, plain_device).eval()
     frozen = copy.deepcopy(converted)
-    ql.convert(converted, ql.BlockScaling(pow2=False))
+    ql.convert(converted, ql.BlockScaling(pow2=False), fuse=())
     ql.freeze(frozen)
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     assert_all_equal(*(model.generate(TOKENS.to(plain_device), **options).logits for model in (frozen, converted)))
@@ -37,7 +37,7 @@ def test_it_generates_what_the_converted_model_does(plain_device, kind):
 def test_adapters_get_the_gradients_that_they_get_on_a_converted_model(plain_device, kind, freeze_first):
     base = build(kind, plain_device).bfloat16()
     converted = with_lora(copy.deepcopy(base))
-    ql.convert(converted, ql.BlockScaling(pow2=False))
+    ql.convert(converted, ql.BlockScaling(pow2=False), fuse=())
     if freeze_first:
         ql.freeze(base)
     frozen = with_lora(base)

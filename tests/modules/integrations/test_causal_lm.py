@@ -286,7 +286,7 @@ def test_an_unknown_head_is_refused_and_the_model_left_as_it_was(make, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"fuse": ("heads",)}, "Name any of"),
+        ({"fuse": ("heads",)}, "name any of"),
         ({"fuse": True}, "fuse is True"),
         ({"fuse": "head", "skip": "lm_head"}, "head=False"),
     ],

@@ -23,7 +23,7 @@ DEFAULT = ql.BlockScaling()
 def test_a_language_model_trains_in_fp8_and_reverts(real_device, kind, layers):
     model = build(kind, real_device)
     stock = train_once(model, torch.enable_grad())
-    assert notes(ql.convert(model)) == {"lm_head": "output head"}
+    assert notes(ql.convert(model, fuse=())) == {"lm_head": "output head"}
     assert_all_equal(train_once(model, torch.enable_grad())[:1], stock[:1])
     with expect_gemms(3 * layers):
         fp8 = train_once(model, ql.fp8_recipe())

@@ -18,7 +18,7 @@ BOTH = "mlp", "qkv"
 def pair(model, fuse=BOTH):
     """The model fused, the report's notes, and a copy that is only converted."""
     unfused = copy.deepcopy(model)
-    ql.convert(unfused)
+    ql.convert(unfused, fuse=())
     return model, {layer.note for layer in ql.convert(model, fuse=fuse).layers}, unfused
 
 
@@ -34,13 +34,24 @@ def test_language_models_fuse_and_train_alike(kind):
 
 def test_packed_projections_get_a_note_and_a_missing_gate_an_error():
     report = ql.convert(build("phi3", pad_token_id=None), fuse=BOTH)
-    assert {layer.name.split(".")[-1] for layer in report.layers if "already packed" in layer.note} == {
-        "qkv_proj",
-        "gate_up_proj",
-    }
+    notes = {layer.name.split(".")[-1]: layer.note for layer in report.layers}
+    assert "already packed" in notes["qkv_proj"]
+    assert "halves that are not multiples of 128 wide" in notes["gate_up_proj"]
     assert "already packed" in ql.convert(build("gpt2"), fuse="qkv").layers[0].note
     with pytest.raises(ql.UnsupportedError, match="no module has a gated MLP"):
         ql.convert(build("gpt2"), fuse=BOTH)
+
+
+def test_a_packed_mlp_fuses_and_compiles():
+    fused, notes, unfused = pair(build("phi3", pad_token_id=None, intermediate_size=128), "mlp")
+    assert "fused gated MLP (silu)" in notes
+    with Ops() as ops:
+        actual = train_once(fused, ql.fp8_recipe())
+    assert ops.counts["gated"] == 2
+    assert_all_close(actual, train_once(unfused, ql.fp8_recipe()))
+    for layer in fused.model.layers:
+        layer.mlp.compile(fullgraph=True, backend="aot_eager")
+    assert_all_equal(train_once(fused, ql.fp8_recipe()), actual)
 
 
 def test_lora_is_not_bypassed():
@@ -62,7 +73,7 @@ def test_a_pickle_stays_fused_and_reverts_to_the_stock_model():
     stock = build("gemma", head_dim=48)
     fused, notes, _ = pair(copy.deepcopy(stock))
     loaded = pickle.loads(pickle.dumps(fused))
-    assert {layer.note for layer in ql.convert(loaded).layers} == notes
+    assert {layer.note for layer in ql.convert(loaded, fuse=()).layers} == notes
     assert_all_equal(*(train_once(model, ql.fp8_recipe()) for model in (loaded, fused)))
     ql.revert(loaded)
     assert [type(module) for module in loaded.modules()] == [type(module) for module in stock.modules()]

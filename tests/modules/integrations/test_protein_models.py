@@ -68,7 +68,7 @@ def test_only_the_arithmetic_changes(make):
     expected, calls = step(copy.deepcopy(layer), *arguments), []
     layer.register_forward_hook(lambda module, *_: calls.append(module))
 
-    report = ql.convert(model)
+    report = ql.convert(model, fuse=())
     assert [(entry.name, entry.converted) for entry in report.layers] == [("pair", True), ("mlp", True)]
     assert torch.equal(torch.get_rng_state(), random_state)
     assert isinstance(layer, stock)
@@ -136,7 +136,7 @@ def test_our_own_layer_takes_and_loses_a_recipe():
     summary, row = str(ql.convert(layer, recipe)).splitlines()
     assert summary == "Converted 1 of 1 layers."
     assert row.endswith("16x16  fused  fused triangle update; this recipe keeps it out of FP8")
-    assert "of which 1 run in FP8." in str(ql.convert(nn.Sequential(layer, nn.Linear(4, 4)), recipe))
+    assert "of which 1 run in FP8." in str(ql.convert(nn.Sequential(layer, nn.Linear(4, 4)), recipe, fuse=()))
     assert (layer.recipe, type(layer.p_in)) == (recipe, nn.Linear)
     ql.revert(layer)
     assert layer.recipe is None

@@ -8,11 +8,12 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 import quantlib as ql
 from tests.support.hugging_face import TOKENS, build, mixture
-from tests.support.parallel import assert_matches, train
-from tests.support.ranks import World
+from tests.support.parallel import assert_matches, own_copy, train
+from tests.support.ranks import World, on_ranks
 
 
 def language_model(kind):
@@ -84,3 +85,35 @@ def test_inference_mode_between_two_steps(kind):
     ql.convert(model, ql.BlockScaling(), fuse="mlp" if kind == "fused MLP" else (), fp8_all_gather=True)
     for logits, expected in World("gloo", 2).run(evaluated, model, kind == "styled"):
         assert torch.equal(logits, expected)
+
+
+def data_parallel(mesh, model, way):
+    """Each rank has the same batch, so the mean of their gradients is one process's."""
+    model = copy.deepcopy(model) if mesh is None else own_copy(model, mesh)
+    wrapped, tokens = DistributedDataParallel(model) if way == "DDP" else model, TOKENS.to(model.device)
+    for module in (*model.model.layers, model) if way.startswith("FSDP2") else ():
+        fully_shard(module, mesh=mesh)
+
+    def backward(step):
+        (loss := wrapped(tokens, labels=tokens).loss).backward()
+        return {"loss": loss}
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A fused|fp8_all_gather")
+        return train(wrapped, backward, 1 if way.endswith("FP8") else 2)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("way", ["DDP", "FSDP2", "FSDP2 in FP8"])
+def test_fused_blocks_train_as_on_one_process(world, way):
+    model = language_model("qwen3")
+    assert "fused block" in str(ql.convert(model, ql.BlockScaling(), fp8_all_gather=way.endswith("FP8")))
+    expected = data_parallel(None, copy.deepcopy(model).to(world.device), "in FP8" if way.endswith("FP8") else "")
+    assert_matches(world.run(data_parallel, model, way), expected, 0.08 if way.endswith("FP8") else world.bound)
+
+
+def test_fused_blocks_under_the_documented_plan_run_module_by_module():
+    model, world = language_model("qwen3"), World("gloo", 2)
+    ql.convert(unfused := copy.deepcopy(model), ql.BlockScaling(head=False), fuse="head")
+    ql.convert(model, ql.BlockScaling(head=False), fuse="all")
+    assert_matches([record for record, _ in world.run(trained, model)], trained(None, unfused)[0], world.bound)

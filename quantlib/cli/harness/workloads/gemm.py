@@ -12,7 +12,17 @@ from quantlib.cli.harness.workloads.base import WITHOUT_FP8, Workload, backend_o
 from quantlib.formats import BLOCK, E4M3, ROW, SUBCHANNEL, TENSOR, TILE, Block, ScalingFormat
 from quantlib.matmul.api import gemm
 from quantlib.matmul.dispatch import BACKENDS
-from quantlib.matmul.epilogues import NO_EPILOGUE, Accumulate, Bias, BiasGrad, DGelu, EpilogueArgs, Gelu, low_rank
+from quantlib.matmul.epilogues import (
+    NO_EPILOGUE,
+    Accumulate,
+    Bias,
+    BiasGrad,
+    DGelu,
+    EpilogueArgs,
+    Gelu,
+    add_residual,
+    low_rank,
+)
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import DynamicBounds, Problem
 from quantlib.quantize.reference import quantize
@@ -94,6 +104,14 @@ def _low_rank(
     return [dispatch_and_run(a, b, epilogue, torch.bfloat16, backend_on(backend, target)) for epilogue in epilogues]
 
 
+def _residual(
+    backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor, matrix: Tensor
+) -> list[Tensor]:
+    """A 16-bit residual, and a float32 one with a bias."""
+    run = partial(dispatch_and_run, a, b, requested=backend_on(backend, target))
+    return [run(add_residual(matrix, None), matrix.dtype), run(add_residual(matrix.float(), bias), torch.float32)]
+
+
 def _fused(
     backend: str, kind: str, target: Target, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor, matrix: Tensor
 ) -> list[Tensor]:
@@ -144,7 +162,8 @@ def _variants(backend: str, kinds: Sequence[str], checks: tuple[str, ...] = ()) 
         ", rows and tensors", typical_problem(), inputs=_row_and_tensor_pairs, call=partial(_gemms, backend)
     )
     lora = workload(", LowRank", typical_problem(), inputs=_with_extras, call=partial(_low_rank, backend))
-    return [*fused, swapped, rowwise, *([] if backend == "cublaslt" else [batch, bounded, lora])]
+    residual = workload(", Residual", typical_problem(), inputs=_with_extras, call=partial(_residual, backend))
+    return [*fused, swapped, rowwise, *([] if backend == "cublaslt" else [batch, bounded, lora, residual])]
 
 
 def _small_m(rows: int) -> Workload:

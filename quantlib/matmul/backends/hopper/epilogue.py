@@ -63,8 +63,9 @@ def finish(
     """
     out, _, aux_in, aux_out = tensors
     first_row, first_column, m, n = half
-    if loaded is None and (EPILOGUE == "DGelu" or EPILOGUE == "Accumulate"):
-        pointers, inside = _locate(aux_in if EPILOGUE == "DGelu" else out, half)
+    ADDS: gl.constexpr = EPILOGUE == "Accumulate" or EPILOGUE == "Residual"
+    if loaded is None and (EPILOGUE == "DGelu" or ADDS):
+        pointers, inside = _locate(out if EPILOGUE == "Accumulate" else aux_in, half)
         loaded = gl.load(pointers, mask=inside)
     # The branch also keeps ptxas from spreading those loads among their uses, which waits for memory many times.
     if first_row < m:
@@ -74,7 +75,7 @@ def finish(
             total *= gaussian_cdf(total, TANH)
         elif EPILOGUE == "DGelu":
             total *= gelu_slope(gl.convert_layout(loaded, MMA).to(gl.float32), TANH)
-        elif EPILOGUE == "Accumulate":
+        elif ADDS:
             total += gl.convert_layout(loaded, MMA).to(gl.float32)
         _store(total, out, boxes[0], boxes[2], half)
         if EPILOGUE == "DGelu" and aux_out is not None:

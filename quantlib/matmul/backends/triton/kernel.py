@@ -71,6 +71,8 @@ def finish(
             tl.store(aux_out + tile_m * n + column, tl.sum(tl.where(inside, total, 0.0), 0), mask=column < n)
     elif EPILOGUE == "Accumulate":
         total += tl.load(out + offsets, mask=inside).to(tl.float32)
+    elif EPILOGUE == "Residual":
+        total += tl.load(aux_in + offsets, mask=inside).to(tl.float32)
     tl.store(out + offsets, total, mask=inside)
 
 

@@ -1,0 +1,40 @@
+"""The layers that `fuse="auto"` leaves in high precision, since FP8 would only make them slower or less accurate."""
+
+import re
+
+from torch import nn
+
+from quantlib.modules.conversion.converters import Context
+from quantlib.modules.integrations.registry import replacements
+
+# These read one row for each image, and their errors scale or shift every token.
+_CONDITIONING = re.compile(
+    r"(^|\.)(time_text_embed|time_embed(ding)?|timestep_embedder|t_embedder|condition_embedder|(time|guidance|vector)_in"
+    r"|adaLN_modulation|(img|txt)_mod|modulation)(\.|$)"
+)
+_DIFFUSION_OUTPUTS = re.compile(r"([^.\d]+\.)*(proj_out|final_layer)(\.[^\d]*)?")
+
+
+def _diffusion_layers(context: Context) -> dict[nn.Module, str]:
+    names = context.module_filter.names
+    norms = [module for module in names if type(module).__name__.startswith("AdaLayerNorm")]
+    modulating = {layer for norm in norms for layer in norm.children()}
+    found = [layer for layer in context.lines if layer in modulating or _CONDITIONING.search(names[layer][0])]
+    outputs = [layer for layer in context.lines if found and _DIFFUSION_OUTPUTS.fullmatch(names[layer][0])]
+    reasons = dict.fromkeys(outputs, "a diffusion model's output layer")
+    return reasons | dict.fromkeys(found, "timestep or modulation layer")
+
+
+def losing_layers(context: Context) -> dict[nn.Module, str]:
+    """Each with its reason. One that is fused, was converted earlier or has a recipe by name is never among them."""
+    converted = {layer: line for layer, line in context.lines.items() if line.converted}
+    reasons = _diffusion_layers(context)
+    if any(not line.too_small for layer, line in converted.items() if layer not in reasons):
+        reasons = {layer: "too small to gain" for layer, line in converted.items() if line.too_small} | reasons
+    kept, originals = context.fused_layers | context.module_filter.named_for_a_recipe, replacements()
+    left = {
+        layer: why
+        for layer, why in reasons.items()
+        if layer in converted and layer not in kept and type(layer) in originals
+    }
+    return left if len(left) < len(converted) else {}

@@ -1,0 +1,1 @@
+"""transformers' decoder layers as fused blocks."""

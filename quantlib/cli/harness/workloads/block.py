@@ -1,0 +1,75 @@
+"""The kernels of the fused halves of a decoder block."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quantlib.cli.harness.workloads.base import (
+    BY_1X128,
+    BY_128X128,
+    FP8_TOLERANCE,
+    HEAVY_TILE,
+    Workload,
+    raw_buffers,
+    varied_matrix,
+)
+from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized
+from quantlib.ops.rotary.op import rotary, rotary_backward
+from quantlib.quantize.packed import pack, unpack
+from quantlib.quantize.stacked import quantize_stacked
+from quantlib.target import Target
+
+_HEAD = 128
+
+
+def _inputs(rows: int, width: int) -> list[Tensor]:
+    return [varied_matrix(rows, width) for _ in range(3)]
+
+
+def _norm(target: Target, x: Tensor, grad: Tensor, other: Tensor) -> list[Tensor]:
+    rstd, out = rms_norm(x, other[0], other, 1e-6, 1.0)
+    return [*rms_norm(x, None, None, 1e-6, 0.0), out, *rms_norm_backward(grad, x, rstd, other[0], other, 0.0, True)]
+
+
+def _quantized_norm(target: Target, x: Tensor, _: Tensor, other: Tensor) -> list[Tensor]:
+    (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
+    return [
+        rms_norm_quantized(x, rstd, other[0], 0.0, x.dtype, BY_1X128, way).dequantize(x.dtype) for way in (False, True)
+    ]
+
+
+def _rotary(target: Target, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    tables, results = (q[:, :_HEAD].cos(), q[:, :_HEAD].sin()), []
+    for weights, saved in (((None, None), (None, None)), ((k[0, :_HEAD], k[1, :_HEAD]), (q, k))):
+        results += rotary(q, k, v, *tables, *weights, _HEAD, 1e-6, 0.0)
+        results += rotary_backward(v, q, k, *saved, *tables, *weights, _HEAD, 1e-6, 0.0)
+    return results
+
+
+def _stacked(target: Target, *weights: Tensor) -> list[Tensor]:
+    return raw_buffers(quantize_stacked(weights, BY_128X128, transposed) for transposed in (False, True))
+
+
+def _packed(target: Target, x: Tensor, *_: Tensor) -> list[Tensor]:
+    return [unpack(pack(x), x.shape[1], torch.bfloat16)]
+
+
+_workload = partial(Workload, family="block", inputs=_inputs, way_around='pass convert fuse=("mlp", "qkv")')
+
+WORKLOADS = [
+    _workload(name="RMSNorm", call=_norm, checked=(203, 400), persistent=True),
+    _workload(
+        name="RMSNorm, quantized",
+        call=_quantized_norm,
+        checked=(203, 400),
+        timed=(8192, 4096),
+        tunes={"rms_norm_quantize": [*HEAVY_TILE[1:], {"warps": 8, "interleave": 1, "registers": None}]},
+        tolerance=FP8_TOLERANCE,
+    ),
+    _workload(name="rotary embedding", call=_rotary, checked=(37, 3 * _HEAD), persistent=True),
+    _workload(name="stacked weights", call=_stacked, checked=(128, 400), checks=("quantize",), tolerance=0),
+    _workload(
+        name="packed activations", call=_packed, checked=(203, 400), tolerance=0, way_around="leave fp8_activations off"
+    ),
+]

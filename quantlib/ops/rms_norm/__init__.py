@@ -1,0 +1,1 @@
+"""RMSNorm that writes FP8, and its backward."""

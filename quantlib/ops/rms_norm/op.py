@@ -1,0 +1,123 @@
+"""`torch.ops.quantlib.rms_norm` and its two kin: the reference for CPU tensors, the Triton kernels for all others.
+
+They take matrices that are not empty and at most `WIDEST` wide, on a device that has FP8.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlib.custom_ops import direct_op, empty_buffers
+from quantlib.formats import TILE, Layout, ceil_div, dtype_name, format_named, next_power_of_2
+from quantlib.launch import allocate, contiguous, launch
+from quantlib.ops.rms_norm import reference
+from quantlib.quantize.op import layout_of
+from quantlib.quantize.quantizer import Quantizer
+from quantlib.quantize.source import Source
+from quantlib.target import target_of
+from quantlib.tensor import QuantizedTensor
+from quantlib.tuning import Config, config_for
+
+WIDEST = 8192  # A row is held in registers.
+_TILE_VALUES, _WARP_VALUES = 4096, 512
+_BACKWARD_WARPS = 16  # on each SM
+_SUM_ROWS, _SUM_COLUMNS = 256, 16
+
+
+def _tiling(width: int) -> tuple[Config, tuple[int, int, int]]:
+    """The config, and the kernels' `WIDTH`, `ROWS` and `SPAN`."""
+    span = next_power_of_2(width)
+    rows = max(_TILE_VALUES // span, 1)
+    return Config(warps=rows * span // _WARP_VALUES), (width, rows, span)
+
+
+def column_sums(partial_sums: Tensor, dtype: torch.dtype) -> Tensor:
+    """A row of the sums of a float32 matrix that a kernel has written."""
+    from quantlib.ops.rms_norm.kernels import column_sums_kernel  # Triton may be absent.
+
+    (rows, width), (out,) = partial_sums.shape, allocate([((1, partial_sums.shape[1]), dtype)], partial_sums.device)
+    scalars = rows, width, _SUM_ROWS, _SUM_COLUMNS
+    launch(column_sums_kernel, ceil_div(width, _SUM_COLUMNS), Config(warps=8), (partial_sums, out), scalars)
+    return out
+
+
+def _forward_layout(x: Tensor, residual: Tensor | None) -> Layout:
+    out = [] if residual is None else [((x.shape[0], x.shape[1]), torch.promote_types(x.dtype, residual.dtype))]
+    return [((x.shape[0], 1), torch.float32), *out]
+
+
+def _forward(x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float) -> list[Tensor]:
+    if target_of(x.device).vendor == "cpu":
+        return reference.forward(x, weight, residual, eps, offset)
+    from quantlib.ops.rms_norm.kernels import rms_norm_kernel
+
+    (config, sizes), results = _tiling(x.shape[1]), allocate(_forward_layout(x, residual), x.device)
+    tensors = *contiguous(x, weight, residual), *[*results, None][:2]
+    launch(rms_norm_kernel, ceil_div(x.shape[0], sizes[1]), config, tensors, (x.shape[0], eps, offset, *sizes))
+    return results
+
+
+def _quantize(x: Tensor, rstd: Tensor, weight: Tensor, offset: float, dtype: torch.dtype, *names: Any) -> list[Tensor]:
+    if (target := target_of(x.device)).vendor == "cpu":
+        return reference.quantized(x, rstd, weight, offset, dtype, *names)
+    from quantlib.ops.rms_norm.kernels import rms_norm_quantize_kernel
+
+    scaling, buffers = format_named(names[0] or names[1]), allocate(layout_of(x.shape, *names), x.device)
+    source = Source(x.shape[0], x.shape[1], (x.shape[1], 1), tuple(name and scaling for name in names), False)
+    config, (rows, groups, *_, group) = config_for("rms_norm_quantize", target), source.sizes
+    flags = config.interleave, scaling.block == TILE, scaling.pow2, target.casts_via_fp16
+    tensors = *contiguous(x, rstd, weight), *source.outputs(buffers)
+    launch(
+        rms_norm_quantize_kernel,
+        source.tiles,
+        config,
+        tensors,
+        (rows, groups, offset, dtype_name(dtype), group, *flags),
+    )
+    return buffers
+
+
+def _backward(
+    grad: Tensor, x: Tensor, rstd: Tensor, weight: Tensor, residual_grad: Tensor | None, offset: float, trains: bool
+) -> list[Tensor]:
+    if (target := target_of(x.device)).vendor == "cpu":
+        return reference.backward(grad, x, rstd, weight, residual_grad, offset, trains)
+    from quantlib.ops.rms_norm.kernels import rms_norm_backward_kernel
+
+    (rows, width), (config, sizes) = x.shape, _tiling(x.shape[1])
+    programs = min(ceil_div(rows, sizes[1]), target.sms * max(_BACKWARD_WARPS // config.warps, 1))
+    x_grad, *sums = allocate([((rows, width), x.dtype), *[((programs, width), torch.float32)] * trains], x.device)
+    tensors = *contiguous(grad, x, rstd, weight, residual_grad), x_grad, sums[0] if trains else None
+    launch(rms_norm_backward_kernel, programs, config, tensors, (rows, offset, *sizes))
+    return [x_grad, column_sums(sums[0], weight.dtype)] if trains else [x_grad]
+
+
+# The column `rstd`; and given a weight and a residual, the residual plus the norm.
+rms_norm = direct_op(
+    "rms_norm(Tensor x, Tensor? weight, Tensor? residual, float eps, float offset) -> Tensor[]",
+    _forward,
+    lambda x, weight, residual, *_: empty_buffers(x, _forward_layout(x, residual)),
+)
+_quantize_op = direct_op(
+    "rms_norm_quantize(Tensor x, Tensor rstd, Tensor weight, float offset, ScalarType dtype, str? plain, "
+    "str? transposed) -> Tensor[]",
+    _quantize,
+    lambda x, *rest: empty_buffers(x, layout_of(x.shape, *rest[-2:])),
+)
+# The gradient of `x`, with the residual's added; and if the weight `trains`, its own as a row.
+rms_norm_backward = direct_op(
+    "rms_norm_backward(Tensor grad, Tensor x, Tensor rstd, Tensor weight, Tensor? residual_grad, float offset, "
+    "bool trains) -> Tensor[]",
+    _backward,
+    lambda grad, x, rstd, weight, *rest: [x.new_empty(x.shape), *[weight.new_empty(1, x.shape[1])] * rest[-1]],
+)
+
+
+def rms_norm_quantized(
+    x: Tensor, rstd: Tensor, weight: Tensor, offset: float, dtype: torch.dtype, quantizer: Quantizer, transposed: bool
+) -> QuantizedTensor:
+    """The norm or its transpose, rounded to `dtype` and then quantized with blockwise scales."""
+    names = (None, quantizer._scheme) if transposed else (quantizer._scheme, None)
+    data, scale = _quantize_op(x, rstd, weight, offset, dtype, *names)
+    return QuantizedTensor(data, scale, (x.shape[1], x.shape[0]) if transposed else tuple(x.shape), quantizer.block)

@@ -1,0 +1,1 @@
+"""The norms of attention heads, and the rotary embedding."""

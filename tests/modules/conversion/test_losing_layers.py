@@ -1,0 +1,53 @@
+"""The layers that `convert` leaves by default, since they can only lose in FP8."""
+
+import pytest
+import torch
+from torch import nn
+
+import quantlib as ql
+from tests.support.training import notes
+
+
+def mixed():
+    with torch.device("meta"):
+        attention = nn.ModuleDict({name: nn.Linear(4096, 1024) for name in ("q_proj", "k_proj", "v_proj")})
+        return nn.ModuleDict({"wide": nn.Linear(4096, 4096), "narrow": nn.Linear(4096, 32), "attention": attention})
+
+
+def test_a_small_layer_is_left_beside_layers_that_gain_unless_it_is_fused():
+    report = ql.convert(model := mixed(), ql.BlockScaling(), fp8_all_gather=True)
+    assert notes(report) == {"narrow": "too small to gain"}
+    assert (type(model.narrow), "recipe" in vars(model.narrow), "fp8_gathers" in vars(model.narrow)) == (
+        nn.Linear,
+        False,
+        False,
+    )
+    assert report.bound
+    assert report.fp8_share == pytest.approx(7168 / 7200, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"fuse": ()}, {"fuse": "qkv"}, {"recipe": {"narrow": ql.BlockScaling()}}], ids=str
+)
+def test_it_is_converted_where_the_user_is_specific(arguments):
+    assert notes(ql.convert(mixed(), **arguments)) == {}
+
+
+def test_one_that_is_converted_already_stays_and_so_does_a_model_of_small_layers():
+    ql.convert((model := mixed()).narrow)
+    assert notes(ql.convert(model)) == notes(ql.convert(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))) == {}
+
+
+def test_a_diffusion_transformers_timestep_modulation_and_output_layers_are_left():
+    diffusers = pytest.importorskip("diffusers")
+    with torch.device("meta"):
+        model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, guidance_embeds=True)
+    left = notes(ql.convert(model))
+    special = {
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and ("norm" in name or "time_text" in name)
+    }
+    assert {name for name, note in left.items() if note == "timestep or modulation layer"} == special
+    assert left.keys() - special == {"proj_out", "x_embedder"}
+    assert type(model.single_transformer_blocks[0].proj_out) is ql.Linear
