@@ -50,8 +50,8 @@ def _plan_linears(
     layers = tuple(
         plan_linear(recipe, dtype, weight, dtype, x.requires_grad or trains(norm_weight)) for weight in weights
     )
-    alike = len({*layers}) == len({weight.bias is None for weight in weights}) == 1 and layers[0].source == "trainable"
-    tiled = recipe.forward[1].block == recipe.dgrad[1].block == TILE
+    alike = len({*layers}) == len({weight.bias is None for weight in weights}) == 1 and weights[0].scale is None
+    tiled = recipe.forward[1].block == recipe.dgrad[1].block == TILE and layers[0].source != "gathered"
     if may_stack and alike and tiled and can_stack([weight.values for weight in weights]):
         return NormedLinears(_norm(norm, norm_weight), layers[:1], tuple(len(weight.values) for weight in weights))
     return NormedLinears(_norm(norm, norm_weight), layers, ())
@@ -171,7 +171,8 @@ class RMSNormLinear(nn.Module):
     child has hooks or is wrapped, it is that composition of an `nn.RMSNorm` and a `Linear`.
 
     Args:
-        return_residual: Return `(output, x)`. The gradient of that `x` is added inside the norm's backward.
+        return_residual: Return `(output, x)`. That `x` must not be changed in place, and its gradient is added inside
+            the norm's backward.
         recipe: Bind this recipe to `linear`, which then needs no `fp8_recipe` block.
     """
 

@@ -13,8 +13,8 @@ from tests.support.training import expect_gemms
     [
         ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
         ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
-        ("fusion", 9 + (3 * 7 + 2) + (7 + 1)),  # an MLP, a model of one block, and its forward with adapters
-        ("finetuning", 3 * 7 + (7 + 4) + 2 * 21 + 7),  # generating, LoRA, two micro-batches and a token
+        ("fusion", 3 * 4 + 7 + 9 + 9),  # a model of one block, its forward with adapters, an MLP, and two halves
+        ("finetuning", 3 * 7 + (7 + 4) + 2 * 15 + 5),  # generating, LoRA, two micro-batches and a token
         ("experts", 3 * (4 + 2) + 3 + 2),  # a model of one block, a layer, and the two forms
         ("report", 0),  # It measures in high precision.
         ("triangle", 0),  # On a CPU the reference emulates its FP8.

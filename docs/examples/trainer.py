@@ -25,7 +25,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_config(config)  # Or from_pretrained.
 
     # `Trainer` owns the loop, so bind the recipe to the layers: they then need no fp8_recipe block.
-    print(ql.convert(model, ql.BlockScaling(), fuse=("head", "mlp", "qkv")))
+    print(ql.convert(model, ql.BlockScaling(), fuse="all"))
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(

@@ -7,13 +7,13 @@ from quantlib.modules.conversion.converters import Change, Converter, Skipped, p
 from quantlib.modules.gated_mlp import fuses_activation
 from quantlib.modules.integrations.huggingface.classes import FusedBlock
 from quantlib.modules.integrations.huggingface.decoder.check import pattern_of
-from quantlib.modules.integrations.huggingface.decoder.halves import projection_names
+from quantlib.modules.integrations.huggingface.decoder.halves import UNSUITED_RECIPE, projection_names
 from quantlib.modules.integrations.huggingface.decoder.layer import fused_class, is_decoder_layer, parts_bypass_reason
 from quantlib.modules.patching.hooks import has_patched_forward
 from quantlib.ops.rms_norm.op import WIDEST
 
-# The narrowest model whose fused blocks have been measured to gain.
-_SMALLEST_WIDTH_THAT_GAINS = 1024
+# docs/performance.md has the measurements.
+_NARROWEST_MODEL_THAT_GAINS = 1024
 
 
 class BlockConverter(Converter):
@@ -24,18 +24,17 @@ class BlockConverter(Converter):
     markers: ClassVar = {FusedBlock: ()}
 
     def _unsupported_reason(self, module: Any, new: bool) -> str | None:
+        if isinstance(pattern := pattern_of(module), str):
+            return pattern
         attention = module.self_attn
         layers = {name: getattr(attention, name) for name in (*projection_names(attention), "o_proj")}
         if reason := projections_unsupported_reason(self.context, attention, layers, new):
             return reason
         if (recipe := self.context.bound_recipe(attention.o_proj)) is not None and not fuses_activation(recipe):
-            return "its recipe does not have blockwise FP8 in all three GEMMs"
+            return UNSUITED_RECIPE
         if attention.o_proj.out_features > WIDEST:
             return f"it is wider than {WIDEST:,}"
-        if has_patched_forward(module):
-            return "its forward has been replaced"
-        pattern = parts_bypass_reason(module) or pattern_of(module)
-        return pattern if isinstance(pattern, str) else None
+        return "its forward has been replaced" if has_patched_forward(module) else parts_bypass_reason(module)
 
     def plan(self, module: Any) -> Change | Skipped | None:
         new, context = not isinstance(module, FusedBlock), self.context
@@ -44,7 +43,7 @@ class BlockConverter(Converter):
         if reason := self._unsupported_reason(module, new):
             return Skipped(reason, ("self_attn",))
         context.in_blocks |= {module.self_attn, module.mlp}
-        too_small = module.self_attn.o_proj.out_features < _SMALLEST_WIDTH_THAT_GAINS
+        too_small = module.self_attn.o_proj.out_features < _NARROWEST_MODEL_THAT_GAINS
         for layer in (*module.self_attn.children(), *module.mlp.children()):
             if (line := context.lines.get(layer)) is not None and line.too_small:
                 context.lines[layer] = replace(line, too_small=too_small)

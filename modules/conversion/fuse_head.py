@@ -67,8 +67,8 @@ class LossConverter(Converter):
         layer = next((part for part in module.modules() if part in context.new_classes and part in context.lines), None)
         change = None
         if layer is not None and causal_loss.uses_default_loss(module):
-            notes.append("its loss uses the cross-entropy kernel")
-            change = Change(attributes={"loss": causal_loss.CausalLoss(layer)})
+            notes.append("the model's loss_function uses the cross-entropy kernel")
+            change = Change(attributes={"loss": causal_loss.CausalLoss(module, layer)})
         context.lines[head] = replace(line, note="; ".join(filter(None, notes)))
         return change
 

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from quantlib._compat.dispatch import disable_dispatch_modes
 from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion import fuse_qkv
 from quantlib.modules.conversion.converters import Change, Converter, Skipped, projections_unsupported_reason
@@ -122,7 +123,8 @@ def find_pattern(module: nn.Module, names: tuple[str, ...]) -> MLPPattern | str:
     if hasattr(module, "gated_form") and not isinstance(module, FusedMLP):
         return "it has a `gated_form` of its own"
     try:
-        training, evaluating = (_match(tracer.trace(forward, 1, mode), len(names)) for mode in (True, False))
+        with disable_dispatch_modes():  # The probes need their values, even under `FakeTensorMode`.
+            training, evaluating = (_match(tracer.trace(forward, 1, mode), len(names)) for mode in (True, False))
     except UnsupportedError as error:
         return str(error)
     if training != evaluating:
@@ -195,7 +197,7 @@ class MLPConverter(Converter):
             return None
         if not (names := projections_of(module) or _packed_of(module)):
             return None
-        own = type(module).forward is GatedMLP.forward
+        own = isinstance(module, GatedMLP) and type(module).forward is GatedMLP.forward
         new = not own and not isinstance(module, FusedMLP)
         if new and not (self.wanted or module in self.context.in_blocks):
             return None

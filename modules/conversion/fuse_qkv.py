@@ -59,7 +59,7 @@ class QKVConverter(Converter):
     def plan(self, module: Any) -> Change | Skipped | None:
         new, names = not isinstance(module, FusedAttention), projections_of(module)
         if module in self.context.in_blocks:
-            return None
+            return Change()  # Its block shares the input already.
         if not names:
             return self.packed(next((name for name in _PACKED if has_child(module, name)), None))
         if new and not self.wanted:

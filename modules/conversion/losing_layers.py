@@ -29,7 +29,8 @@ def losing_layers(context: Context) -> dict[nn.Module, str]:
     """Each with its reason. One that is fused, was converted earlier or has a recipe by name is never among them."""
     converted = {layer: line for layer, line in context.lines.items() if line.converted}
     reasons = _diffusion_layers(context)
-    if any(not line.too_small for layer, line in converted.items() if layer not in reasons):
+    body = [line for layer, line in converted.items() if layer not in reasons and layer not in context.head_recipes]
+    if any(line.fp8 and not line.too_small for line in body):
         reasons = {layer: "too small to gain" for layer, line in converted.items() if line.too_small} | reasons
     kept, originals = context.fused_layers | context.module_filter.named_for_a_recipe, replacements()
     left = {

@@ -124,8 +124,9 @@ def test_only_what_trains_gets_a_gradient(trained):
 
 def test_frozen_and_cached_weights_are_fused(plain_device):
     model, x = Both(device=plain_device), varied(130, 144, device=plain_device, spread=1)
+    expected = step(model, x)
     with ql.quantize_once(model):
-        compare(model, x)
+        assert_all_equal(step(model, x), expected)
     ql.freeze(model)
     compare(model, x)
     with Ops() as ops:

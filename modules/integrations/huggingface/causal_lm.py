@@ -22,7 +22,8 @@ from quantlib._compat.transformers import (
     assigned_loss_function,
 )
 from quantlib.errors import UnsupportedError
-from quantlib.modules.integrations.huggingface.classes import FusedHead, FusedLoss
+from quantlib.modules.integrations.huggingface.causal_loss import CausalLoss, named_loss
+from quantlib.modules.integrations.huggingface.classes import FusedHead
 from quantlib.modules.linear import Linear
 from quantlib.modules.linear_cross_entropy import checked_settings, head_with_recipe
 from quantlib.modules.patching.hooks import (
@@ -115,7 +116,7 @@ def _unsupported_reason(model: Any, head: Any) -> str | None:
             "config.tie_word_embeddings = False."
         )
     loss = assigned_loss_function(model, ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function
-    default = loss is ForCausalLMLoss or isinstance(loss, FusedLoss)
+    default = (named_loss(model) if isinstance(loss, CausalLoss) else loss) is ForCausalLMLoss
     return None if default else "its loss_function is not the default causal one"
 
 

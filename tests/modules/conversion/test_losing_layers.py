@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import quantlib as ql
+from tests.support.hugging_face import build
 from tests.support.training import notes
 
 
@@ -51,3 +52,7 @@ def test_a_diffusion_transformers_timestep_modulation_and_output_layers_are_left
     assert {name for name, note in left.items() if note == "timestep or modulation layer"} == special
     assert left.keys() - special == {"proj_out", "x_embedder"}
     assert type(model.single_transformer_blocks[0].proj_out) is ql.Linear
+
+
+def test_a_fused_head_does_not_take_a_narrow_models_body_out_of_fp8():
+    assert notes(ql.convert(build("gpt2"), fuse="all")) == {}

@@ -2,14 +2,18 @@
 
 import contextlib
 import copy
+import gc
 import importlib
 import pickle
 import sys
 import warnings
+import weakref
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import quantlib as ql
 from quantlib.modules.integrations.huggingface.classes import FusedBlock
@@ -145,7 +149,7 @@ def test_one_token_and_many(tokens):
     ids, results = torch.randint(99, (1, tokens), device=device), []
     for model in models(device=device):
         logits = model(ids).logits
-        results.append([logits, *torch.autograd.grad(logits.square().sum(), model.model.norm.weight)])
+        results.append([logits, *torch.autograd.grad(logits.square().sum(), [*model.parameters()])])
     assert_as_accurate(*results[1:], results[0])
 
 
@@ -279,7 +283,7 @@ def test_the_report_says_what_is_fused_and_why_not():
     for part in (
         "fused block",
         "fused gated MLP (silu)",
-        "its loss uses the cross-entropy kernel",
+        "loss_function uses the cross-entropy kernel",
         "Weights in FP8: 88%",
     ):
         assert part in text
@@ -288,6 +292,57 @@ def test_the_report_says_what_is_fused_and_why_not():
     assert "its recipe does not have blockwise" in str(ql.convert(build("llama"), ql.RowScaling()))
     with pytest.raises(ql.UnsupportedError, match='nothing in GPT2LMHeadModel can be fused as "block"'):
         ql.convert(build("gpt2"), fuse="block")
+
+
+def test_a_loss_of_the_models_own_is_kept_whenever_it_comes(monkeypatch):
+    own, later = build("llama"), models("llama")[1]
+    own.__class__ = type("Own", (type(own),), {"loss_function": lambda self, logits, **_: logits.sum() * 0 + 7})
+    assert "cross-entropy" not in str(ql.convert(own, DEFAULT))
+    monkeypatch.setitem(transformers.loss.loss_utils.LOSS_MAPPING, "Other", lambda logits, **_: logits.sum() * 0 + 7)
+    later.loss_type = "Other"
+    assert [float(train(model)[0]) for model in (own, later, copy.deepcopy(later))] == [7] * 3
+    with pytest.raises(ql.UnsupportedError, match="not the default"):
+        ql.convert(later, fuse="head")
+
+
+def test_a_deleted_model_is_freed_at_once():
+    ql.convert(model := build("llama"), DEFAULT)
+    alive = weakref.ref(model)
+    gc.disable()
+    try:
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_subclass_of_a_norm_is_not_taken_for_it():
+    trio = models("gemma2")
+    for model in trio:
+        norm = model.model.layers[0].input_layernorm
+        norm.__class__ = type("Own", (type(norm),), {"_norm": lambda self, x: x.tanh()})
+    with pytest.warns(UserWarning, match="its Own does not have transformers' own code"):
+        compare(*trio)
+
+
+@pytest.mark.parametrize("replace", [nn.Sequential, lambda _: nn.Identity(), lambda _: None])
+def test_a_layer_whose_attention_is_wrapped_or_gone_is_converted_unfused(replace):
+    model = build("llama")
+    model.model.layers[0].self_attn = replace(model.model.layers[0].self_attn)
+    ql.convert(model)
+    assert [isinstance(layer, FusedBlock) for layer in model.model.layers] == [False, True]
+
+
+def test_a_dispatch_mode_sees_nothing_of_the_check():
+    check._patterns.clear()
+    model = build("llama")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert "fused block" in str(ql.convert(model))
+
+
+def test_other_kinds_may_be_named_beside_or_after_it():
+    ql.convert(model := build("llama"), fuse=("block", "qkv"))
+    assert "fused block" in str(ql.convert(model, fuse=("mlp", "qkv")))
 
 
 def test_the_check_changes_neither_the_random_state_nor_the_registry():
@@ -306,3 +361,36 @@ def test_a_layer_with_a_forward_of_its_own_gets_the_pieces_that_fit():
     ql.convert(model)
     assert [isinstance(layer, FusedBlock) for layer in model.model.layers] == [False, True]
     assert hasattr(model.model.layers[0].mlp, "gated_form")
+
+
+@pytest.mark.slow
+def test_the_gradients_of_a_trained_model_with_and_without_fp8_activations():
+    """`pytest -s` prints the figures."""
+    name, errors = "HuggingFaceTB/SmolLM2-135M", {}
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(topics["compound"], return_tensors="pt").input_ids[
+        :, :512
+    ]
+
+    def gradient(model):
+        return torch.cat(
+            [
+                grad.flatten()
+                for grad in torch.autograd.grad(model(tokens, labels=tokens).loss, [*model.model.layers.parameters()])
+            ]
+        )
+
+    exact = gradient(stock)
+    for key, recipe, fuse in (
+        ("unfused", DEFAULT, ()),
+        ("fused", DEFAULT, "auto"),
+        ("fp8_activations", ql.BlockScaling(fp8_activations=True), "auto"),
+    ):
+        ql.convert(model := copy.deepcopy(stock), recipe, fuse=fuse)
+        errors[key] = relative_error(found := gradient(model), exact)
+        if key == "fused":
+            fused = found
+    print(errors, relative_error(found, fused))
+    assert errors["fused"] < 1.25 * errors["unfused"]
+    assert errors["fp8_activations"] < 1.05 * errors["fused"]
+    assert relative_error(found, fused) < 0.15

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantlib._compat.dispatch import disable_dispatch_modes
 from quantlib.errors import UnsupportedError
 from quantlib.modules.block import NormParts
 from quantlib.modules.core.halves import Heads
@@ -128,9 +129,17 @@ def _is_transformers_own(function: Any) -> bool:
     return own and (not hasattr(function, "__wrapped__") or _is_transformers_own(function.__wrapped__))
 
 
+def _code_of(kind: Any) -> tuple[Any, ...]:
+    return (kind.forward, kind._norm) if hasattr(kind, "_norm") else (kind.forward,)
+
+
 def _check(layer: Any, home: Any) -> BlockPattern:
-    for part in (layer, layer.self_attn, *filter(None, norms_of(layer))):
-        if (kind := original_class_of(part)).__module__ != home.__name__ or not _is_transformers_own(kind.forward):
+    for kind in (
+        original_class_of(layer),
+        original_class_of(layer.self_attn),
+        *map(type, filter(None, norms_of(layer))),
+    ):
+        if kind.__module__ != home.__name__ or not all(map(_is_transformers_own, _code_of(kind))):
             raise UnsupportedError(f"its {kind.__name__} does not have transformers' own code")
     parameters = dict(inspect.signature(original_class_of(layer).forward).parameters)
     arguments = tuple(name for name, found in parameters.items() if found.kind is found.POSITIONAL_OR_KEYWORD)[1:]
@@ -141,9 +150,8 @@ def _check(layer: Any, home: Any) -> BlockPattern:
     pattern = BlockPattern(home, _norm_offset(norms_of(probe)), arguments, defaults, cache)
     width = layer.self_attn.head_dim
     part = width // 4 * 2 if len(projection_names(layer.self_attn)) == 1 else width  # Phi-3 may rotate a part.
-    return _compare(probe.train(), pattern, implementation, width) and _compare(
-        probe.eval(), pattern, implementation, part
-    )
+    _compare(probe.train(), pattern, implementation, width)
+    return _compare(probe.eval(), pattern, implementation, part)
 
 
 _patterns: dict[tuple[Any, ...], BlockPattern | str] = {}
@@ -152,12 +160,19 @@ _patterns: dict[tuple[Any, ...], BlockPattern | str] = {}
 def pattern_of(layer: Any, norms: Sequence[Any] = ()) -> BlockPattern | str:
     """What the check finds, or the reason why the layer is not known to be such a block."""
     attention, kind = layer._modules["self_attn"], original_class_of(layer)
-    home, forwards = sys.modules[kind.__module__], [norm and type(norm).forward for norm in norms or norms_of(layer)]
+    home, kinds = sys.modules[kind.__module__], dict.fromkeys(map(type, filter(None, norms or norms_of(layer))))
+    forwards = [*kinds, *map(_code_of, kinds)]
     rotations = home.apply_rotary_pos_emb, home.rotate_half
     key = kind.forward, original_class_of(attention).forward, *forwards, *rotations, *attention._modules
     if (found := _patterns.get(key)) is None:
         try:
-            with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+            with (
+                disable_dispatch_modes(),
+                torch.random.fork_rng([]),
+                torch.device("cpu"),
+                torch.autocast("cpu", enabled=False),
+                torch.no_grad(),
+            ):
                 torch.default_generator.manual_seed(0)
                 found = _check(layer, home)
         except UnsupportedError as error:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from quantlib._compat.transformers import attention_implementation
 from quantlib.modules.block import NormParts, fused_mlp_half, fused_output
 from quantlib.modules.core.halves import Heads, Norm
+from quantlib.modules.gated_mlp import fuses_activation
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.modules.patching.hooks import bypass_reason, forward_hooks, has_global_hooks, is_unhooked
 from quantlib.recipes.context import active_recipe
 
+UNSUITED_RECIPE = "its recipe does not have blockwise FP8 in all three GEMMs"
 DROPOUTS = "resid_attn_dropout", "resid_mlp_dropout"
 
 
@@ -112,14 +114,16 @@ def _projections_bypass_reason(layer: Any) -> str:
             return f"{name} {reason}"
     if has_global_hooks():
         return "a global module hook is set"
-    return "the kernels do not take its recipe, its sizes or its MLP as they now are"
+    return "its layers' recipes differ, or the kernels do not take its input or its MLP as they now are"
 
 
 def note_bypass(layer: Any, reason: str | None = None) -> None:
     """Say once that the layer is not running as the report said, if it runs in FP8 at all."""
     linear = next((part for part in layer.modules() if isinstance(part, Linear)), None)
-    if linear is not None and has_fp8(active_recipe(linear.recipe, linear)):
+    if linear is not None and has_fp8(recipe := active_recipe(linear.recipe, linear)):
+        reason = reason or (None if fuses_activation(recipe) else UNSUITED_RECIPE)
         _warn_once(
             f"A fused {type(layer).__name__} is running module by module, which is slower, since "
-            f"{reason or _projections_bypass_reason(layer)}. convert(model, fuse=()) does not fuse it."
+            f"{reason or _projections_bypass_reason(layer)}. To keep it so without this warning, revert the model "
+            "and convert it with fuse=()."
         )

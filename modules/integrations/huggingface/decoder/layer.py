@@ -13,7 +13,7 @@ from quantlib.modules.integrations.huggingface.classes import FusedBlock
 from quantlib.modules.integrations.huggingface.decoder.check import pattern_of
 from quantlib.modules.integrations.huggingface.decoder.halves import DROPOUTS, norms_of, note_bypass, run_halves
 from quantlib.modules.patching.hooks import bypass_reason, is_unhooked
-from quantlib.modules.patching.swap import derived_class, original_class_of, shallow_copy
+from quantlib.modules.patching.swap import derived_class, has_child, original_class_of, shallow_copy
 
 # In each, the layer and its attention have the code of Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3 or Phi-3.
 _FAMILIES = (
@@ -21,11 +21,13 @@ _FAMILIES = (
     "Phi3 Phi4Multimodal Qwen2 Qwen2Moe Qwen3 Qwen3Moe SolarOpen"
 )
 _CLASS_NAMES = {f"{family}DecoderLayer" for family in _FAMILIES.split()}
+_CHILDREN = "input_layernorm", "self_attn", "post_attention_layernorm", "mlp"
 
 
 def is_decoder_layer(module: nn.Module) -> bool:
     kind = original_class_of(module)
-    return kind.__name__ in _CLASS_NAMES and kind.__module__.startswith("transformers.models.")
+    known = kind.__name__ in _CLASS_NAMES and kind.__module__.startswith("transformers.models.")
+    return known and all(has_child(module, name) for name in _CHILDREN)
 
 
 def parts_bypass_reason(layer: Any, norms: Sequence[Any] = ()) -> str | None:
