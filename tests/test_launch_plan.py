@@ -184,7 +184,7 @@ def test_a_gemm_beside_its_collective_replays(untuned_device, replays, gathers, 
 
 def test_what_several_streams_use_is_neither_shared_nor_freed_between_them(untuned_device, replays):
     def program(_, x):
-        scratch = [allocate([(x.shape, x.dtype)], x.device)[0] for _ in range(2)]
+        scratch = [allocate([((8, 16), x.dtype)], x.device)[0] for _ in range(2)]
         call_opaque(note)
         with several_streams():
             for buffer in scratch:

@@ -83,8 +83,10 @@ def _frozen(values: Tensor, scale: Tensor, use: WeightUse) -> Operand:
     return matrix.t() if use.transposed else matrix
 
 
-def _gathered(values: Tensor, scale: Tensor, use: WeightUse) -> Operand:
+def _gathered(values: Tensor, scale: Tensor | None, use: WeightUse) -> Operand | None:
     """The source of a weight whose tiles FSDP2 has gathered, in either memory order."""
+    if scale is None:  # A hook has saved it in pinned memory, which takes its values in high precision.
+        return _trainable(values, None, use)
     return tiles_of(values.t(), scale.t(), use.depends_on) if use.transposed else tiles_of(values, scale)
 
 

@@ -199,7 +199,7 @@ def test_fp8_activations_change_only_the_gradients(loss_device, kind, hidden):
     assert torch.equal(smaller[0], usual[0])
     for got, near, wanted in zip(smaller[1:], usual[1:], exact[1:], strict=True):
         assert 0 < relative_error(got, near) < 0.07
-        assert relative_error(got, wanted) < 1.35 * relative_error(near, wanted)
+        assert relative_error(got, wanted) < 0.1
 
 
 def test_fp8_activations_compile():

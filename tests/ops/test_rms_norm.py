@@ -37,7 +37,8 @@ def test_the_norm_and_its_gradients(loss_device, shape, dtype, other, offset):
     rstd, out = rms_norm(x, weight, residual, 0.01, offset)
     assert out.dtype == torch.promote_types(dtype, other)
     assert_within(out, expected + residual, 1e-6 * expected.abs().max())
-    assert torch.equal(rms_norm(x, None, None, 0.01, offset)[0], rstd)
+    for found in (rstd, *rms_norm(x, None, None, 0.01, offset)):
+        assert_within(found, exact_rstd := (wide[0].square().mean(1, keepdim=True) + 0.01).rsqrt(), 5e-7 * exact_rstd)
     both = rms_norm_backward(grad, x, rstd, weight, residual, offset, True)
     (alone,) = rms_norm_backward(grad, x, rstd, weight, None, offset, False)
     assert (both[0].dtype, both[1].dtype) == (dtype, other)

@@ -31,7 +31,6 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "sizes": layers.sizes_suite,
     "step": models.step_suite,
     "mlp": layers.mlp_suite,
-    "models": published.models_suite,
     "model_variants": published.variants_suite,
     "llama": models.llama_suite,
     "lora": models.lora_suite,
@@ -47,6 +46,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "chunks": parallel.chunks_suite,
     "overlap": parallel.overlap_suite,
     "scaling": parallel.scaling_suite,
+    "models": published.models_suite,  # It ends with the profiler, which may slow any suite after it.
     "ranks": parallel.ranks_suite,
 }
 _NEEDS = {"lora": "peft"} | dict.fromkeys(("models", "model_variants", "llama", "experts"), "transformers")

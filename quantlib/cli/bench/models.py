@@ -44,17 +44,13 @@ def _held_for_backward(x: Tensor, weight: Tensor) -> int:
 
 
 def _saved_tensor_rows() -> Iterator[Measurement]:
-    x, weight = random(BATCH * CONTEXT, WIDTH), random(WIDTH, WIDTH)
-    # Each is saved for the other's gradient.
-    for case, saved, trained in (("saved input", x, weight), ("saved weight", weight, x)):
-        saved.requires_grad_(False)
-        trained.requires_grad_(True)
-        held = {"bf16 (the tensor itself)": saved.nbytes / 2**20}
-        for name, recipe in RECIPES.items():
-            with ql.fp8_recipe(recipe):
-                ql.linear(x, weight)  # The first call also allocates cuBLASLt's workspace.
-                held[name] = _held_for_backward(x, weight) / 2**20
-        yield from driver.compare(case, held, "MiB", "memory")
+    x, weight = random(BATCH * CONTEXT, WIDTH), random(WIDTH, WIDTH).requires_grad_()
+    held = {"bf16 (the tensor itself)": x.nbytes / 2**20}
+    for name, recipe in RECIPES.items():
+        with ql.fp8_recipe(recipe):
+            ql.linear(x, weight)  # The first call also allocates cuBLASLt's workspace.
+            held[name] = _held_for_backward(x, weight) / 2**20
+    yield from driver.compare("saved input", held, "MiB", "memory")
 
 
 def step_suite() -> Suite:
