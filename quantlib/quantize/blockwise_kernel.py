@@ -111,10 +111,8 @@ def stacked_kernel(
 ) -> None:  # fmt: skip
     """The tiles of contiguous matrices, one below the other. Each starts at a tile. The width is in groups of 16."""
     tile = tl.program_id(0)
-    if tile >= third_start:
-        source, tile = third, tile - third_start
-    elif tile >= second_start:
-        source, tile = second, tile - second_start
+    source = tl.where(tile >= third_start, third, tl.where(tile >= second_start, second, source))
+    tile -= tl.where(tile >= third_start, third_start, tl.where(tile >= second_start, second_start, 0))
     x, _, column_block, columns = load_tile(source, tile, (rows, column_groups, column_groups, 1), 16, WAYS)
     place = (tl.program_id(0) // tl.cdiv(column_groups, 8)).to(tl.int64), column_block, rows, columns
     store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, True, POW2, True, POW2, VIA_FP16)
