@@ -41,6 +41,7 @@ CHOICES: dict[str, Mapping[str, tuple[Any, ...]]] = {
     "gemm_rows_128": _SMALL_M,
     "gated": _QUANTIZING,
     "gated_backward": _QUANTIZING,
+    "rms_norm_quantize": _QUANTIZING,
     "cross_entropy_16": _ROW_LOOP,
     "cross_entropy_32": _ROW_LOOP,
     "objective": _ROW_LOOP,
