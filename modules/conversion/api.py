@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -42,6 +43,7 @@ def convert(
     skip: Skip = (),
     fuse: str | Iterable[str] = "auto",
     fp8_all_gather: bool = False,
+    linear_classes: type[nn.Linear] | Iterable[type[nn.Linear]] = (),
 ) -> ConversionReport:
     """Make `model`'s `nn.Linear` and GPT-2 `Conv1D` layers, and transformers' experts, follow `fp8_recipe`, in place.
 
@@ -61,6 +63,8 @@ def convert(
             once. "lora": PEFT's adapters on frozen layers are added inside those layers' GEMMs.
         fp8_all_gather: Have FSDP2 gather the layers' weights in FP8, wherever no tile would straddle two ranks. Such a
             layer then runs only in FP8.
+        linear_classes: Subclasses of `nn.Linear` whose own `forward` is only `F.linear` of their weight and bias. In
+            FP8 that `forward` is not called. A subclass that has none is converted without being named.
 
     Returns:
         A report of every layer, which prints as a table.
@@ -73,7 +77,18 @@ def convert(
             'fuse=("mlp", "qkv").'
         )
     check_switch("convert", "fp8_all_gather", fp8_all_gather)
-    return apply(Context(module_filter, _AUTOMATIC[str(wanted[0])] if automatic else wanted, fp8_all_gather, automatic))
+    kinds = _AUTOMATIC[str(wanted[0])] if automatic else wanted
+    return apply(Context(module_filter, kinds, fp8_all_gather, automatic, _checked_classes(linear_classes)))
+
+
+def _checked_classes(given: Any) -> list[Any]:
+    classes = [given] if isinstance(given, type) else as_list(given)
+    if not all(isinstance(kind, type) and issubclass(kind, nn.Linear) for kind in classes):
+        raise TypeError(
+            f"convert: linear_classes is {given!r:.80}. Pass subclasses of nn.Linear, not layers or names. In a layer "
+            "of another kind, call quantlib.linear."
+        )
+    return classes
 
 
 def _plan(converter: Converter) -> list[tuple[Converter, nn.Module, Change]]:

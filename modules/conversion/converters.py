@@ -10,6 +10,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion.filters import ModuleFilter
 from quantlib.modules.conversion.report import LayerReport
 from quantlib.modules.frozen.layers import FrozenLinear
+from quantlib.modules.integrations.linear_subclasses import ConvertedSubclass
 from quantlib.modules.integrations.registry import swap_layer_class
 from quantlib.modules.linear import Linear
 from quantlib.modules.patching.hooks import bypass_reason, has_patched_forward
@@ -45,6 +46,7 @@ class Context:
     fuse: Collection[object] = ()
     fp8_all_gather: bool = False
     automatic: bool = False  # Whether `fuse` is what "auto" or "all" stands for, so that no kind must be found.
+    linear_classes: Collection[type[nn.Linear]] | None = None  # With None, as for `freeze`, every subclass is left.
     head_recipes: dict[nn.Module, Recipe | None] = field(default_factory=dict)
     lines: dict[nn.Module, LayerReport] = field(default_factory=dict)
     new_classes: dict[nn.Module, type[nn.Module]] = field(default_factory=dict)
@@ -113,7 +115,8 @@ def projections_unsupported_reason(
 ) -> str | None:
     """Why a fusion of these layers would pass over something. `new` says that `parent` is not fused yet."""
     for name, layer in layers.items():
-        if type(layer) not in (nn.Linear, Linear, FrozenLinear):
+        subclass = ConvertedSubclass in context.new_classes.get(layer, type(layer)).__bases__
+        if not subclass and type(layer) not in (nn.Linear, Linear, FrozenLinear):
             kind = f"{type(layer).__module__}.{type(layer).__name__}"
             return f"{name} is a {kind}, not a plain nn.Linear, so it may hold an adapter or be sharded"
         if reason := bypass_reason(layer):

@@ -111,7 +111,7 @@ def find_freezable(model: nn.Module, skip: Skip = ()) -> dict[nn.Module, list[st
 
 
 def _find_freezable(module_filter: ModuleFilter) -> dict[nn.Module, list[str]]:
-    planner, kinds = ConversionPlanner(module_filter, {}), (*replacements(), GroupedLinear)
+    planner, kinds = ConversionPlanner(Context(module_filter)), (*replacements(), GroupedLinear)
     layers = {
         layer: names
         for layer, names in module_filter.names.items()

@@ -12,7 +12,7 @@ from torch import nn
 
 from quantlib.modules.conversion.converters import Change, Converter, Skipped, projections_unsupported_reason
 from quantlib.modules.core.shared_input import SharedInput
-from quantlib.modules.patching.swap import derived_class, has_child
+from quantlib.modules.patching.swap import derived_class, has_child, original_class_of
 
 _NAMINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -26,6 +26,10 @@ _NAMINGS = (
     ("q", "k", "v"),
 )
 _PACKED = ("qkv_proj", "qkv", "wqkv", "Wqkv", "to_qkv", "c_attn", "query_key_value", "W_pack")
+
+# The scope cannot see a write that bypasses PyTorch, as by an extension's kernel. These models make none.
+_VERIFIED = "transformers.models."
+_UNVERIFIED = 'its forward is unknown; name "qkv" in `fuse` if it changes its input only through PyTorch'
 
 
 def projections_of(module: nn.Module) -> tuple[str, ...]:
@@ -67,5 +71,7 @@ class QKVConverter(Converter):
         layers = {name: getattr(module, name) for name in names}
         if reason := projections_unsupported_reason(self.context, module, layers, new):
             return Skipped(reason, names)
+        if new and self.context.automatic and not original_class_of(module).__module__.startswith(_VERIFIED):
+            return Skipped(_UNVERIFIED, names)
         new_class = fused_class(module.__class__, names) if new else None
         return Change(new_class, note="fused: quantizes a shared input once", names=names)

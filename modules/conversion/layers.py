@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from quantlib._compat.peft import adapted_parameters
 from quantlib.formats import HIGH_PRECISION_DTYPES
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped
-from quantlib.modules.conversion.filters import LayerRoles, ModuleFilter
+from quantlib.modules.conversion.filters import LayerRoles
 from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe
 from quantlib.modules.grouped_linear import GroupedLinear
-from quantlib.modules.integrations import protein_models
+from quantlib.modules.integrations import linear_subclasses, protein_models
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
+from quantlib.modules.integrations.linear_subclasses import ConvertedSubclass, is_foreign_subclass
 from quantlib.modules.integrations.protein_models import FusedTriangle
 from quantlib.modules.integrations.registry import experts_integration, is_experts, replacements
 from quantlib.modules.linear_cross_entropy import LinearCrossEntropy, uses_fp8
@@ -42,8 +43,9 @@ _SETUP = re.compile("init|reset|tie|load")
 class ConversionPlanner:
     """Decides what becomes of each layer."""
 
-    def __init__(self, module_filter: ModuleFilter, fused_heads: dict[nn.Module, Recipe | None]) -> None:
-        model, self._fused_heads, self._recipes = module_filter.model, fused_heads, module_filter.recipes
+    def __init__(self, context: Context) -> None:
+        module_filter, self._linear_classes = context.module_filter, context.linear_classes
+        model, self._fused_heads, self._recipes = module_filter.model, context.head_recipes, module_filter.recipes
         self._skipped, self._roles, self._replacements = module_filter.skipped, LayerRoles(model), replacements()
         self._experts, self._adapted = experts_integration(), adapted_parameters(module_filter.names)
         self._bypass_notes = bypass_notes(model)
@@ -83,7 +85,12 @@ class ConversionPlanner:
         notes = ["frozen" if frozen else _UNCHANGED_NOTE if skipped else "", self._bypass_notes.get(module, "")]
         too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
         entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
-        return entry, None if skipped else self._replacements.get(type(module), type(module))
+        return entry, None if skipped else self._new_class(module)
+
+    def _new_class(self, layer: Any) -> type[nn.Module]:
+        if is_foreign_subclass(layer):
+            return linear_subclasses.converted_class(layer.__class__)
+        return self._replacements.get(type(layer), type(layer))
 
     def _recipe_after(self, layer: nn.Module, skipped: bool) -> Recipe | None:
         """The recipe that will be bound to the layer."""
@@ -138,6 +145,8 @@ class ConversionPlanner:
         return LayerReport(names[0], shape, True, note=note, fp8=fp8), new_class
 
     def _skip_reason(self, layer: nn.Module, names: list[str]) -> str | None:
+        if self._linear_classes is None and isinstance(layer, ConvertedSubclass):
+            return _UNCHANGED_NOTE
         for name in names:
             if (
                 reason := "matched `skip`"
@@ -152,7 +161,13 @@ class ConversionPlanner:
         kind = type(layer)
         if kind is nn.modules.linear.NonDynamicallyQuantizableLinear:
             return "nn.MultiheadAttention reads its weight without calling it"
-        if kind not in self._replacements and all(kind.forward is not c.forward for c in self._replacements.values()):
+        forwards = linear_subclasses.converted_forward, *(ours.forward for ours in self._replacements.values())
+        if is_foreign_subclass(layer):
+            if self._linear_classes is None:
+                return f"{kind.__name__} is a subclass of nn.Linear, which cannot be frozen"
+            if reason := linear_subclasses.unsupported_reason(layer, self._linear_classes):
+                return reason
+        elif kind not in self._replacements and kind.forward not in forwards:
             return f"{kind.__name__} is a subclass, which may compute something else"
         if has_patched_forward(layer):
             return "its forward has been replaced"
@@ -166,11 +181,15 @@ class ConversionPlanner:
 
 
 class LayerConverter(Converter):
-    markers: ClassVar = {FusedTriangle: ("recipe", "backend"), ConvertedExperts: ("recipe",)}
+    markers: ClassVar = {
+        FusedTriangle: ("recipe", "backend"),
+        ConvertedExperts: ("recipe",),
+        ConvertedSubclass: ("recipe",),
+    }
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._planner = ConversionPlanner(context.module_filter, context.head_recipes)
+        self._planner = ConversionPlanner(context)
 
     def plan(self, module: nn.Module) -> Change | None:
         module_filter = self.context.module_filter

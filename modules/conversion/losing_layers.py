@@ -5,6 +5,7 @@ import re
 from torch import nn
 
 from quantlib.modules.conversion.converters import Context
+from quantlib.modules.integrations.linear_subclasses import is_foreign_subclass
 from quantlib.modules.integrations.registry import replacements
 
 # These read one row for each image, and their errors scale or shift every token.
@@ -36,6 +37,6 @@ def losing_layers(context: Context) -> dict[nn.Module, str]:
     left = {
         layer: why
         for layer, why in reasons.items()
-        if layer in converted and layer not in kept and type(layer) in originals
+        if layer in converted and layer not in kept and (type(layer) in originals or is_foreign_subclass(layer))
     }
     return left if len(left) < len(converted) else {}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.formats import dtype_name
+from quantlib.modules.conversion.converters import Context
 from quantlib.modules.conversion.filters import ModuleFilter, as_list
 from quantlib.modules.conversion.layers import ConversionPlanner
 from quantlib.modules.core.checks import check_model
@@ -109,7 +110,8 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
     names = module_filter.names
     owners: list[Any] = [module for module in names if isinstance(module, FusedHead)]
     heads = dict.fromkeys(owner.get_output_embeddings() for owner in owners)
-    planner, converted = ConversionPlanner(module_filter, heads), any(map(is_converted, names))
+    planner = ConversionPlanner(Context(module_filter, linear_classes=(), head_recipes=heads))
+    converted = any(map(is_converted, names))
 
     layers, omitted = {}, {}
     for module, aliases in names.items():

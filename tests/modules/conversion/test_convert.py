@@ -225,10 +225,11 @@ def test_layers_that_would_not_really_run_in_fp8_are_left_with_a_reason():
         patched=patched,
         wide=nn.Linear(8, 8).double(),
     )
+    made_by_pytorch = "is lazy, parametrized, sharded or quantized by PyTorch; convert the plain layer"
     assert notes(ql.convert(model)) == {
-        "subclass": "Doubling is a subclass, which may compute something else",
-        "normed": "ParametrizedLinear is a subclass, which may compute something else",
-        "lazy": "LazyLinear is a subclass, which may compute something else",
+        "subclass": "Doubling has its own forward; if that is only F.linear, name the class in `linear_classes`",
+        "normed": f"ParametrizedLinear {made_by_pytorch}",
+        "lazy": f"LazyLinear {made_by_pytorch}",
         "patched": "its forward has been replaced",
         "wide": "its weight is torch.float64",
     }

@@ -191,6 +191,19 @@ def test_whatever_a_forward_asks_or_writes_it_equals_the_unfused_one(x, monkeypa
     assert not torch.overrides.has_torch_function([x])
 
 
+@pytest.mark.parametrize("fuse", ["auto", "all"])
+def test_by_default_a_write_that_bypasses_pytorch_reaches_the_next_projection(x, fuse):
+    def forward(m, x):
+        array = (x := x.clone()).detach().numpy()
+        query = m.wq(x)
+        array *= 2
+        return query * m.wk(x) + m.wv(x)
+
+    stock = with_forward(Attention, forward)
+    assert_all_equal(*(step(model, x) for model in converted(stock, fuse)))
+    assert all('name "qkv" in `fuse`' in layer.note for layer in ql.convert(stock, fuse=fuse).layers)
+
+
 def test_projections_in_a_base_class_share_their_input(x):
     assert counts(converted(with_forward(Attention, FORWARDS["super"]), "qkv")[0], x)["gemm_fused"] == 2
 

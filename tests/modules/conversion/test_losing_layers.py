@@ -5,13 +5,14 @@ import torch
 from torch import nn
 
 import quantlib as ql
-from tests.support.hugging_face import build
+from tests.support.hugging_face import build, transformers
 from tests.support.training import notes
 
 
 def mixed():
     with torch.device("meta"):
-        attention = nn.ModuleDict({name: nn.Linear(4096, 1024) for name in ("q_proj", "k_proj", "v_proj")})
+        config = transformers.BertConfig(hidden_size=1024, num_attention_heads=8)
+        attention = transformers.models.bert.modeling_bert.BertSelfAttention(config)
         return nn.ModuleDict({"wide": nn.Linear(4096, 4096), "narrow": nn.Linear(4096, 32), "attention": attention})
 
 
@@ -24,7 +25,7 @@ def test_a_small_layer_is_left_beside_layers_that_gain_unless_it_is_fused():
         False,
     )
     assert report.bound
-    assert report.fp8_share == pytest.approx(7168 / 7200, abs=1e-3)
+    assert report.fp8_share == pytest.approx(4864 / 4896, abs=1e-3)
 
 
 @pytest.mark.parametrize(
