@@ -18,7 +18,7 @@ from quantlib.modules.conversion.fuse_head import HeadConverter, LossConverter, 
 from quantlib.modules.conversion.fuse_lora import LoRAConverter
 from quantlib.modules.conversion.fuse_mlp import MLPConverter
 from quantlib.modules.conversion.fuse_qkv import QKVConverter
-from quantlib.modules.conversion.layers import LayerConverter
+from quantlib.modules.conversion.layers import LEFT_BY_DEFAULT, LayerConverter
 from quantlib.modules.conversion.losing_layers import losing_layers
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.core.checks import check_model
@@ -115,6 +115,10 @@ def apply(context: Context) -> ConversionReport:
     for converter, module, change in changes:
         if module not in left:
             converter.apply(module, change)
+    for layer in context.new_classes:
+        vars(layer).pop(LEFT_BY_DEFAULT, None)
+    for layer, reason in left.items():
+        vars(layer)[LEFT_BY_DEFAULT] = reason
     converted = [layer for layer, line in context.lines.items() if line.converted]
     bound = all(context.head_recipes.get(layer, getattr(layer, "recipe", None)) is not None for layer in converted)
     in_fp8 = [layer for layer in converted if context.lines[layer].fp8]
@@ -151,6 +155,7 @@ def revert(model: nn.Module) -> None:
     for module in model.modules():
         remove_scoped_forward(module)
         restore_loss(module)
+        vars(module).pop(LEFT_BY_DEFAULT, None)
         if type(module) in originals:
             for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):
                 vars(module).pop(name, None)

@@ -46,7 +46,8 @@ class Context:
     fuse: Collection[object] = ()
     fp8_all_gather: bool = False
     automatic: bool = False  # Whether `fuse` is what "auto" or "all" stands for, so that no kind must be found.
-    linear_classes: Collection[type[nn.Linear]] | None = None  # With None, as for `freeze`, every subclass is left.
+    linear_classes: Collection[type[nn.Linear]] = ()
+    freezing: bool = False
     head_recipes: dict[nn.Module, Recipe | None] = field(default_factory=dict)
     lines: dict[nn.Module, LayerReport] = field(default_factory=dict)
     new_classes: dict[nn.Module, type[nn.Module]] = field(default_factory=dict)

@@ -52,9 +52,9 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
         check_frozen_recipe(f"freeze: {names[0] or 'the model'}", recipes[layer])
         if not isinstance(layer, FrozenWeights):
             _check_finite(names[0], layer)
-    apply(Context(module_filter))
+    apply(Context(module_filter, freezing=True))
     _quantize({layer: recipe for layer, recipe in recipes.items() if not isinstance(layer, FrozenWeights)})
-    return apply(Context(module_filter))
+    return apply(Context(module_filter, freezing=True))
 
 
 def _quantize(recipes: dict[Any, Recipe]) -> None:
@@ -111,7 +111,7 @@ def find_freezable(model: nn.Module, skip: Skip = ()) -> dict[nn.Module, list[st
 
 
 def _find_freezable(module_filter: ModuleFilter) -> dict[nn.Module, list[str]]:
-    planner, kinds = ConversionPlanner(Context(module_filter)), (*replacements(), GroupedLinear)
+    planner, kinds = ConversionPlanner(Context(module_filter, freezing=True)), (*replacements(), GroupedLinear)
     layers = {
         layer: names
         for layer, names in module_filter.names.items()

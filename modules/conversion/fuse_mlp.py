@@ -174,7 +174,7 @@ class FusedMLP(nn.Module):
     """Marks a gated MLP whose class has been swapped for one that runs `GatedMLP`'s kernels."""
 
     original_class: type[nn.Module]
-    gated_form: Any
+    gated_form: Any = "it was built from a fused MLP's class, so revert it and convert it again"
 
 
 class MLPConverter(Converter):

@@ -30,6 +30,9 @@ from quantlib.recipes.recipe import Recipe
 # widths, quantizing takes about what FP8 saves, or more. docs/performance.md has the measurements.
 _SMALLEST_WIDTH_THAT_GAINS = 2048
 
+# The attribute of a stock layer that says why `fuse="auto"` left it, so that `freeze` leaves it too.
+LEFT_BY_DEFAULT = "quantlib_left_because"
+
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
 )
@@ -45,6 +48,7 @@ class ConversionPlanner:
 
     def __init__(self, context: Context) -> None:
         module_filter, self._linear_classes = context.module_filter, context.linear_classes
+        self._freezing, self._named = context.freezing, module_filter.named_for_a_recipe
         model, self._fused_heads, self._recipes = module_filter.model, context.head_recipes, module_filter.recipes
         self._skipped, self._roles, self._replacements = module_filter.skipped, LayerRoles(model), replacements()
         self._experts, self._adapted = experts_integration(), adapted_parameters(module_filter.names)
@@ -145,8 +149,10 @@ class ConversionPlanner:
         return LayerReport(names[0], shape, True, note=note, fp8=fp8), new_class
 
     def _skip_reason(self, layer: nn.Module, names: list[str]) -> str | None:
-        if self._linear_classes is None and isinstance(layer, ConvertedSubclass):
+        if self._freezing and isinstance(layer, ConvertedSubclass):
             return _UNCHANGED_NOTE
+        if self._freezing and LEFT_BY_DEFAULT in vars(layer) and names[0] and layer not in self._named:
+            return vars(layer)[LEFT_BY_DEFAULT]
         for name in names:
             if (
                 reason := "matched `skip`"
@@ -163,7 +169,7 @@ class ConversionPlanner:
             return "nn.MultiheadAttention reads its weight without calling it"
         forwards = linear_subclasses.converted_forward, *(ours.forward for ours in self._replacements.values())
         if is_foreign_subclass(layer):
-            if self._linear_classes is None:
+            if self._freezing:
                 return f"{kind.__name__} is a subclass of nn.Linear, which cannot be frozen"
             if reason := linear_subclasses.unsupported_reason(layer, self._linear_classes):
                 return reason

@@ -110,7 +110,7 @@ def _layers(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
     names = module_filter.names
     owners: list[Any] = [module for module in names if isinstance(module, FusedHead)]
     heads = dict.fromkeys(owner.get_output_embeddings() for owner in owners)
-    planner = ConversionPlanner(Context(module_filter, linear_classes=(), head_recipes=heads))
+    planner = ConversionPlanner(Context(module_filter, head_recipes=heads))
     converted = any(map(is_converted, names))
 
     layers, omitted = {}, {}

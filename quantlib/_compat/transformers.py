@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from quantlib.errors import UnsupportedError
 
 OUR_EXPERTS = "quantlib"  # The name in transformers' registry of expert implementations.
 _OLDEST = (5, 17)
+_OWN_PACKAGES = "transformers.", "kernels."
 
 
 class Conversion(NamedTuple):
@@ -142,6 +143,13 @@ def keys_never_saved(model: Any) -> Collection[str]:
 def saves_only_adapters(model: Any) -> bool:
     """Whether the model has adapters from its own `add_adapter` or `load_adapter`."""
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def is_transformers_own(function: Any) -> bool:
+    """Whether it and all that it wraps are from transformers, or from `kernels`, which makes a function a module."""
+    function = type(function).forward if isinstance(function, nn.Module) else function
+    own = isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(_OWN_PACKAGES)
+    return own and (not hasattr(function, "__wrapped__") or is_transformers_own(function.__wrapped__))
 
 
 def assigned_loss_function(model: Any, default: Any) -> Any:

@@ -22,6 +22,7 @@ from quantlib._compat.distributed import CHECKPOINTED_CHILD, FSDP1_CHILD
 from quantlib._compat.dynamo import COMPILED_CHILD
 from quantlib._compat.transformers import (
     as_published,
+    group_keys,
     keys_never_saved,
     saves_only_adapters,
     without_ties,
@@ -44,20 +45,21 @@ _saving_weights = contextvars.ContextVar("saving_weights", default=False)
 
 
 def guard_save_pretrained() -> None:
-    """Wrap the method of each library that is imported. A model of any other does not exist."""
-    for module, name, wrap in (
-        ("transformers.modeling_utils", "PreTrainedModel", _wrap_to_label),
-        ("transformers.configuration_utils", "PreTrainedConfig", _wrap_to_keep_label),
-        ("diffusers.models.modeling_utils", "ModelMixin", _wrap_to_refuse),
-        ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin", _wrap_to_refuse),
+    """Wrap the methods of each library that is imported. A model of any other does not exist."""
+    for module, name, method, wrap in (
+        ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _wrap_to_label),
+        ("transformers.modeling_utils", "PreTrainedModel", "load_state_dict", _wrap_to_resume),
+        ("transformers.configuration_utils", "PreTrainedConfig", "save_pretrained", _wrap_to_keep_label),
+        ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _wrap_to_refuse),
+        ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin", "save_pretrained", _wrap_to_refuse),
     ):
         if base := getattr(sys.modules.get(module), name, None):
-            _wrap_once(base, wrap)
+            _wrap_once(base, method, wrap)
 
 
 @functools.cache
-def _wrap_once(base: Any, wrap: Callable[[_Method], _Method]) -> None:
-    base.save_pretrained = functools.wraps(base.save_pretrained)(wrap(base.save_pretrained))
+def _wrap_once(base: Any, method: str, wrap: Callable[[_Method], _Method]) -> None:
+    setattr(base, method, functools.wraps(original := getattr(base, method))(wrap(original)))
 
 
 def _has_frozen_layers(model: object) -> bool:
@@ -95,6 +97,29 @@ def _wrap_to_label(original: _Method) -> _Method:
             _saving_weights.reset(token)
 
     return save_pretrained
+
+
+def _wrap_to_resume(original: _Method) -> _Method:
+    """Wrap `load_state_dict`: `Trainer` hands it a folder's tensors as they are, and drops those with other names."""
+
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = isinstance(state_dict, Mapping) and _has_frozen_layers(self)
+        return original(self, _with_own_names(self, state_dict) if ours else state_dict, *args, **kwargs)
+
+    return load_state_dict
+
+
+def _with_own_names(model: Any, state: Any) -> Any:
+    """`state`, in which the published tensors that are not frozen have the model's names and shapes."""
+    refs, result = _refs(model), state
+    for sources, way in group_keys(model, state.keys() - refs.keys(), refs):
+        target = way if isinstance(way, str) else way.target
+        if target not in refs or target in state or refs[target].frozen or any(key + SCALE in state for key in sources):
+            continue
+        result = copy.copy(state) if result is state else result
+        tensors = {key: result.pop(key) for key in sources}
+        result.update({target: tensors[sources[0]]} if isinstance(way, str) else way(tensors))
+    return result
 
 
 def _wrap_to_keep_label(original: _Method) -> _Method:

@@ -230,6 +230,26 @@ def test_trainer_saves_and_resumes(tmp_path, request):
     assert_loads_right(tmp_path, second)
 
 
+@mock.patch.dict(os.environ)
+@pytest.mark.parametrize("skip", [(), "experts"], ids=["routers", "routers and experts"])
+def test_trainer_resumes_what_transformers_renames_on_saving(tmp_path, request, skip):
+    request.addfinalizer(functools.partial(pytest.importorskip("accelerate.state").AcceleratorState._reset_state, True))
+
+    def train(resume):
+        torch.manual_seed(0)
+        ql.freeze(model := language_model("mixtral", num_local_experts=4), skip=skip)
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, save_steps=1, learning_rate=0.01, use_cpu=True, report_to=[], disable_tqdm=True
+        )
+        rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+        transformers.Trainer(model, arguments, train_dataset=rows).train(resume_from_checkpoint=resume)
+        return model.state_dict()
+
+    uninterrupted = train(False)
+    assert "model.layers.0.block_sparse_moe.gate.weight" in stored_in(tmp_path / "checkpoint-1")
+    assert_same_tensors(train(str(tmp_path / "checkpoint-1")), uninterrupted)
+
+
 def test_the_label_follows_from_a_given_state_dict(frozen, tmp_path):
     frozen.save_pretrained(tmp_path / "wide", state_dict=dequantized_state(frozen))
     assert "quantization_config" not in config_in(tmp_path / "wide")

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from quantlib._compat.dynamo import assume_constant_result
 from quantlib._compat.dynamo_tracing import call_outside_graph
@@ -22,7 +21,7 @@ from quantlib._compat.transformers import (
     assigned_loss_function,
 )
 from quantlib.errors import UnsupportedError
-from quantlib.modules.integrations.huggingface.causal_loss import CausalLoss, named_loss
+from quantlib.modules.integrations.huggingface.causal_loss import CausalLoss, is_default_loss, named_loss
 from quantlib.modules.integrations.huggingface.classes import FusedHead
 from quantlib.modules.linear import Linear
 from quantlib.modules.linear_cross_entropy import checked_settings, head_with_recipe
@@ -115,8 +114,8 @@ def _unsupported_reason(model: Any, head: Any) -> str | None:
             "or, if both are sharded, call model.tie_weights() after it. If they are meant to differ, set "
             "config.tie_word_embeddings = False."
         )
-    loss = assigned_loss_function(model, ForCausalLMLoss) if torch.compiler.is_compiling() else model.loss_function
-    default = (named_loss(model) if isinstance(loss, CausalLoss) else loss) is ForCausalLMLoss
+    loss = assigned_loss_function(model, named_loss(model)) if torch.compiler.is_compiling() else model.loss_function
+    default = is_default_loss(named_loss(model) if isinstance(loss, CausalLoss) else loss)
     return None if default else "its loss_function is not the default causal one"
 
 
@@ -133,7 +132,7 @@ def _loss(
 ) -> Tensor:
     """`ForCausalLMLoss`."""
     if isinstance(logits, Tensor):  # They come from another layer than the head.
-        return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
+        return named_loss(model)(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
     hidden, factor = logits.hidden, None
     if num_items_in_batch is not None:
         count = num_items_in_batch

@@ -1,5 +1,8 @@
 """The layers that `convert` leaves by default, since they can only lose in FP8."""
 
+import copy
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -38,6 +41,30 @@ def test_it_is_converted_where_the_user_is_specific(arguments):
 def test_one_that_is_converted_already_stays_and_so_does_a_model_of_small_layers():
     ql.convert((model := mixed()).narrow)
     assert notes(ql.convert(model)) == notes(ql.convert(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))) == {}
+
+
+def frozen_names(report):
+    return {layer.name for layer in report.layers if layer.note.startswith("frozen")}
+
+
+def test_freeze_leaves_what_convert_left():
+    ql.convert(model := mixed(), ql.BlockScaling())
+    assert notes(ql.freeze(model := copy.deepcopy(model))) == {"narrow": "too small to gain"}
+    assert (type(model.narrow), model.wide.recipe) == (nn.Linear, ql.BlockScaling())
+
+
+@pytest.mark.parametrize("step", [ql.revert, functools.partial(ql.convert, fuse=())], ids=["revert", "convert"])
+def test_freeze_takes_it_after_revert_or_once_it_is_converted(step):
+    ql.convert(model := mixed())
+    step(model)
+    assert "narrow" in frozen_names(ql.freeze(model))
+
+
+def test_freeze_takes_it_where_the_user_is_specific():
+    ql.convert(first := mixed())
+    ql.convert(second := mixed())
+    assert "narrow" in frozen_names(ql.freeze(first, {"narrow": ql.BlockScaling()}))
+    assert frozen_names(ql.freeze(second.narrow)) == {""}
 
 
 def test_a_diffusion_transformers_timestep_modulation_and_output_layers_are_left():

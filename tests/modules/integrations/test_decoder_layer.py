@@ -199,13 +199,25 @@ def test_a_replaced_rotation_or_forward_is_followed(monkeypatch):
     trio = models()
     home = sys.modules[type(trio[0]).__module__]
     with monkeypatch.context() as patch:
-        patch.setattr(home, "rotate_half", lambda x: x.flip(-1))
+        patch.setattr(home, "rotate_half", importlib.import_module("transformers.models.glm.modeling_glm").rotate_half)
         with pytest.warns(UserWarning, match="other results"):
             compare(*trio)
         assert "other results" in str(ql.convert(copy.deepcopy(trio[0])))
     original = home.Qwen3RMSNorm.forward
     monkeypatch.setattr(home.Qwen3RMSNorm, "forward", lambda self, x: original(self, x.clamp(max=1e4)))
     with pytest.warns(UserWarning, match="does not have transformers' own code"):
+        compare(*trio)
+
+
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
+def test_a_rotation_that_differs_only_on_long_sequences_is_followed(monkeypatch, name):
+    def scaled(x, *rest):
+        return original(x * (1 if x.shape[2] < 8 else 3), *rest)
+
+    trio = models()
+    original = getattr(home := sys.modules[type(trio[0]).__module__], name)
+    monkeypatch.setattr(home, name, scaled)
+    with pytest.warns(UserWarning, match=f"its {name} does not have transformers' own code"):
         compare(*trio)
 
 
@@ -303,6 +315,50 @@ def test_a_loss_of_the_models_own_is_kept_whenever_it_comes(monkeypatch):
     assert [float(train(model)[0]) for model in (own, later, copy.deepcopy(later))] == [7] * 3
     with pytest.raises(ql.UnsupportedError, match="not the default"):
         ql.convert(later, fuse="head")
+
+
+@pytest.mark.parametrize("fuse", ["auto", "all"])
+@pytest.mark.parametrize("name", ["ForCausalLMLoss", "fixed_cross_entropy"])
+def test_a_loss_that_is_patched_into_transformers_is_kept(monkeypatch, name, fuse):
+    def patched(logits, *_, **__):
+        return logits.sum() * 0 + 7
+
+    earlier, home, patched.__name__ = models("llama", fuse=fuse)[1], transformers.loss.loss_utils, name
+    monkeypatch.setattr(home, name, patched)
+    monkeypatch.setitem(home.LOSS_MAPPING, "ForCausalLM", home.ForCausalLMLoss)
+    assert "cross-entropy" not in str(ql.convert(later := build("llama"), DEFAULT, fuse=fuse))
+    assert float(train(later)[0]) == 7
+    if fuse == "auto":
+        assert float(train(earlier)[0]) == 7
+    else:
+        with pytest.raises(ql.UnsupportedError, match="not the default"):
+            train(earlier)
+
+
+def test_a_copy_that_outlives_its_model_can_be_pickled():
+    model = copy.copy(models("llama")[1])
+    assert_all_equal(train(pickle.loads(pickle.dumps(model))), train(model))
+
+
+def test_the_check_works_where_parameters_go_to_the_meta_device(monkeypatch):
+    monkeypatch.setattr(check, "_patterns", {})
+    with pytest.importorskip("accelerate").init_empty_weights():
+        assert "fused block" in str(ql.convert(build("llama", "meta")))
+
+
+def test_a_layer_that_breaks_the_check_does_not_keep_others_unfused(monkeypatch):
+    monkeypatch.setattr(check, "_patterns", {})
+    del (broken := build("llama")).model.layers[0].self_attn.scaling
+    notes = [layer.note for layer in ql.convert(broken).layers if layer.name.endswith("o_proj")]
+    assert "could not be checked" in notes[0]
+    assert notes[1] == "fused block"
+
+
+def test_an_mlp_that_is_built_from_a_fused_ones_class_runs_its_own_forward():
+    stock, fused, _ = models("llama")
+    (mlp := type(fused.model.layers[0].mlp)(fused.config)).load_state_dict(stock.model.layers[0].mlp.state_dict())
+    x = torch.randn(3, 144)
+    assert torch.equal(mlp(x), stock.model.layers[0].mlp(x))
 
 
 def test_a_deleted_model_is_freed_at_once():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.dispatch import disable_dispatch_modes
+from quantlib._compat.transformers import is_transformers_own
 from quantlib.errors import UnsupportedError
 from quantlib.modules.block import NormParts
 from quantlib.modules.core.halves import Heads
@@ -29,6 +30,7 @@ from quantlib.ops.rms_norm import reference as norm_reference
 from quantlib.ops.rotary import reference as rotary_reference
 
 _PROBE_WIDTH = 8
+_ROTATIONS = "apply_rotary_pos_emb", "rotate_half"
 
 
 def _plain_projection(x: Tensor, norm: NormParts, layers: Any, heads: Heads, of_heads: Any) -> list[Tensor]:
@@ -47,15 +49,26 @@ class _ProbeConfig(SimpleNamespace):
         return getattr(self.real, name)
 
 
+def _with_random(module: nn.Module, scale: float, **shapes: tuple[int, ...]) -> nn.Module:
+    """It does not call `register_parameter`, which Accelerate's `init_empty_weights` sends to the meta device."""
+    for name, shape in shapes.items():
+        module._parameters[name] = nn.Parameter(scale * torch.randn(shape, dtype=torch.float32))
+    return module
+
+
+def _random_linear(width: int, height: int) -> nn.Module:
+    return _with_random(nn.Linear(width, height, device="meta"), width**-0.5, weight=(height, width), bias=(height,))
+
+
 def _probe_copy(layer: Any, implementation: str) -> Any:
     """A copy with small random layers, in which each option has a value of its own."""
 
     def copy_of(name: str, part: Any) -> Any:
         if name.endswith("_proj"):
             sizes = (part.in_features, _PROBE_WIDTH) if name == "o_proj" else (_PROBE_WIDTH, part.out_features)
-            return nn.Linear(sizes[0], sizes[1], dtype=torch.float32)
+            return _random_linear(*sizes)
         if name == "mlp":
-            return nn.Linear(_PROBE_WIDTH, _PROBE_WIDTH, dtype=torch.float32)
+            return _random_linear(_PROBE_WIDTH, _PROBE_WIDTH)
         if name in DROPOUTS:
             return nn.Identity()
         copy = object.__new__(original_class_of(part))
@@ -63,7 +76,7 @@ def _probe_copy(layer: Any, implementation: str) -> Any:
         vars(copy).update({key: value for key, value in vars(part).items() if key not in (*vars(copy), "forward")})
         if name.endswith("norm"):
             width = _PROBE_WIDTH if name.endswith("layernorm") else attention.head_dim
-            copy.weight = nn.Parameter(torch.randn(width, dtype=torch.float32))
+            _with_random(copy, 1.0, weight=(width,))
             vars(copy).update({key: 0.3 for key in ("eps", "variance_epsilon") if key in vars(copy)})
         copy._modules.update({key: copy_of(key, child) for key, child in part.named_children()})
         return copy
@@ -123,12 +136,6 @@ def _compare(probe: Any, pattern: BlockPattern, implementation: str, rotated: in
     return pattern
 
 
-def _is_transformers_own(function: Any) -> bool:
-    """Whether it and all that it wraps are from transformers, or from Hugging Face's `kernels`."""
-    own = str(getattr(function, "__globals__", {}).get("__name__")).startswith(("transformers.", "kernels."))
-    return own and (not hasattr(function, "__wrapped__") or _is_transformers_own(function.__wrapped__))
-
-
 def _code_of(kind: Any) -> tuple[Any, ...]:
     return (kind.forward, kind._norm) if hasattr(kind, "_norm") else (kind.forward,)
 
@@ -139,8 +146,11 @@ def _check(layer: Any, home: Any) -> BlockPattern:
         original_class_of(layer.self_attn),
         *map(type, filter(None, norms_of(layer))),
     ):
-        if kind.__module__ != home.__name__ or not all(map(_is_transformers_own, _code_of(kind))):
+        if kind.__module__ != home.__name__ or not all(map(is_transformers_own, _code_of(kind))):
             raise UnsupportedError(f"its {kind.__name__} does not have transformers' own code")
+    for name in _ROTATIONS:
+        if not is_transformers_own(getattr(home, name)):
+            raise UnsupportedError(f"its {name} does not have transformers' own code")
     parameters = dict(inspect.signature(original_class_of(layer).forward).parameters)
     arguments = tuple(name for name, found in parameters.items() if found.kind is found.POSITIONAL_OR_KEYWORD)[1:]
     cache = "cache" if "cache" in arguments else "past_key_values"
@@ -162,7 +172,7 @@ def pattern_of(layer: Any, norms: Sequence[Any] = ()) -> BlockPattern | str:
     attention, kind = layer._modules["self_attn"], original_class_of(layer)
     home, kinds = sys.modules[kind.__module__], dict.fromkeys(map(type, filter(None, norms or norms_of(layer))))
     forwards = [*kinds, *map(_code_of, kinds)]
-    rotations = home.apply_rotary_pos_emb, home.rotate_half
+    rotations = map(vars(home).get, _ROTATIONS)
     key = kind.forward, original_class_of(attention).forward, *forwards, *rotations, *attention._modules
     if (found := _patterns.get(key)) is None:
         try:
@@ -177,7 +187,7 @@ def pattern_of(layer: Any, norms: Sequence[Any] = ()) -> BlockPattern | str:
                 found = _check(layer, home)
         except UnsupportedError as error:
             found = str(error)
-        except Exception as error:  # Whatever went wrong, the layer needs more than the fused halves have.
-            found = f"its forward could not be checked ({type(error).__name__}: {error})"
+        except Exception as error:  # The cause may lie in this one layer or this moment, so it is not remembered.
+            return f"its forward could not be checked ({type(error).__name__}: {error})"
         _patterns[key] = found
     return found
