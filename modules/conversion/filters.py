@@ -107,6 +107,17 @@ _TOP_LEVEL_HEAD_NAMES = {"output", "unembed", "unembedding", "logits", "seq_rela
 _PROJECTION_OR_HEAD_NAMES = {"output_layer", "output_projection", "ff_out", "final_linear"}
 _ROUTER_NAMES = {"gate", "gating", "wg", "shared_expert_gate"}
 
+# Sibling layers that vLLM and SGLang join into one matrix, in their order there.
+_JOINED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+JOINED_WITH = {name: group for group in _JOINED for name in group}
 
 # Where PEFT moves a layer that it wraps.
 _PEFT_SUFFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)$")

@@ -45,7 +45,8 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
     if not layers:
         raise ValueError(
             f"freeze: {type(model).__name__} has no nn.Linear or Conv1D layer to freeze, and no experts. Check the "
-            "model and `skip`. To freeze a head, router or adapter, pass that layer itself."
+            "model and `skip`; a subclass of nn.Linear cannot be frozen. To freeze a head, router or adapter, pass "
+            "that layer itself."
         )
     recipes = {layer: module_filter.recipes.get(layer) or recipe_of(layer) for layer in layers}
     for layer, names in layers.items():

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from quantlib._compat.transformers import is_transformers_own
 from quantlib.modules.conversion.converters import Change, Converter, Skipped, projections_unsupported_reason
 from quantlib.modules.core.shared_input import SharedInput
-from quantlib.modules.patching.swap import derived_class, has_child, original_class_of
+from quantlib.modules.patching.swap import derived_class, has_child
 
 _NAMINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -27,8 +28,6 @@ _NAMINGS = (
 )
 _PACKED = ("qkv_proj", "qkv", "wqkv", "Wqkv", "to_qkv", "c_attn", "query_key_value", "W_pack")
 
-# The scope cannot see a write that bypasses PyTorch, as by an extension's kernel. These models make none.
-_VERIFIED = "transformers.models."
 _UNVERIFIED = 'its forward is unknown; name "qkv" in `fuse` if it changes its input only through PyTorch'
 
 
@@ -71,7 +70,8 @@ class QKVConverter(Converter):
         layers = {name: getattr(module, name) for name in names}
         if reason := projections_unsupported_reason(self.context, module, layers, new):
             return Skipped(reason, names)
-        if new and self.context.automatic and not original_class_of(module).__module__.startswith(_VERIFIED):
+        # The scope cannot see a write that bypasses PyTorch, as by an extension's kernel. transformers makes none.
+        if new and self.context.automatic and not is_transformers_own(type(module).forward):
             return Skipped(_UNVERIFIED, names)
         new_class = fused_class(module.__class__, names) if new else None
         return Change(new_class, note="fused: quantizes a shared input once", names=names)

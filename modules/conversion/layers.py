@@ -30,7 +30,7 @@ from quantlib.recipes.recipe import Recipe
 # widths, quantizing takes about what FP8 saves, or more. docs/performance.md has the measurements.
 _SMALLEST_WIDTH_THAT_GAINS = 2048
 
-# The attribute of a stock layer that says why `fuse="auto"` left it, so that `freeze` leaves it too.
+# The attribute of a stock layer that says why `fuse="auto"` left it, so that `freeze` and named fusions leave it too.
 LEFT_BY_DEFAULT = "quantlib_left_because"
 
 _FUSED_ENCODER_NOTE = (
@@ -49,6 +49,7 @@ class ConversionPlanner:
     def __init__(self, context: Context) -> None:
         module_filter, self._linear_classes = context.module_filter, context.linear_classes
         self._freezing, self._named = context.freezing, module_filter.named_for_a_recipe
+        self._keeps_left = context.freezing or (bool(context.fuse) and not context.automatic)
         model, self._fused_heads, self._recipes = module_filter.model, context.head_recipes, module_filter.recipes
         self._skipped, self._roles, self._replacements = module_filter.skipped, LayerRoles(model), replacements()
         self._experts, self._adapted = experts_integration(), adapted_parameters(module_filter.names)
@@ -151,7 +152,7 @@ class ConversionPlanner:
     def _skip_reason(self, layer: nn.Module, names: list[str]) -> str | None:
         if self._freezing and isinstance(layer, ConvertedSubclass):
             return _UNCHANGED_NOTE
-        if self._freezing and LEFT_BY_DEFAULT in vars(layer) and names[0] and layer not in self._named:
+        if self._keeps_left and LEFT_BY_DEFAULT in vars(layer) and names[0] and layer not in self._named:
             return vars(layer)[LEFT_BY_DEFAULT]
         for name in names:
             if (

@@ -5,6 +5,7 @@ import re
 from torch import nn
 
 from quantlib.modules.conversion.converters import Context
+from quantlib.modules.conversion.filters import JOINED_WITH
 from quantlib.modules.integrations.linear_subclasses import is_foreign_subclass
 from quantlib.modules.integrations.registry import replacements
 
@@ -26,13 +27,23 @@ def _diffusion_layers(context: Context) -> dict[nn.Module, str]:
     return reasons | dict.fromkeys(found, "timestep or modulation layer")
 
 
+def _joined_group(name: str) -> tuple[str, object]:
+    """A key shared by the layers that a server takes only if all or none are in FP8."""
+    parent, _, last = name.rpartition(".")
+    return parent, JOINED_WITH.get(last, last)
+
+
 def losing_layers(context: Context) -> dict[nn.Module, str]:
     """Each with its reason. One that is fused, was converted earlier or has a recipe by name is never among them."""
     converted = {layer: line for layer, line in context.lines.items() if line.converted}
     reasons = _diffusion_layers(context)
     body = [line for layer, line in converted.items() if layer not in reasons and layer not in context.head_recipes]
     if any(line.fp8 and not line.too_small for line in body):
-        reasons = {layer: "too small to gain" for layer, line in converted.items() if line.too_small} | reasons
+        gaining = {_joined_group(line.name) for line in body if not line.too_small}
+        small = [
+            layer for layer, line in converted.items() if line.too_small and _joined_group(line.name) not in gaining
+        ]
+        reasons = dict.fromkeys(small, "too small to gain") | reasons
     kept, originals = context.fused_layers | context.module_filter.named_for_a_recipe, replacements()
     left = {
         layer: why

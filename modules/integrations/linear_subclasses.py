@@ -1,6 +1,7 @@
 """Other libraries' subclasses of `nn.Linear`, which keep their own methods and gain `Linear`'s."""
 
 import functools
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -18,7 +19,7 @@ _RESERVED = "__call__", "_call_impl", "__getattr__", "__getattribute__", "weight
 
 
 class ConvertedSubclass(Linear):
-    """The second base of a converted subclass. It is `Linear` in FP8, and otherwise the class that it was."""
+    """The last base of a converted subclass. It is `Linear` in FP8, and otherwise the class that it was."""
 
     original_class: type[nn.Linear]
 
@@ -26,6 +27,13 @@ class ConvertedSubclass(Linear):
         if ConvertedSubclass not in type(self).__bases__ or not is_unhooked(self):
             return None
         return active_recipe(self.recipe, self), Weight(self.weight, None, self.bias)
+
+
+class _Unannounced(nn.Module):
+    """The first base, which keeps the original's `__init_subclass__` from registering or refusing our class."""
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -36,7 +44,7 @@ def converted_forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 @functools.cache
 def converted_class(original: type[nn.Linear]) -> type[nn.Module]:
-    return derived_class(original, ConvertedSubclass, converted_forward, converted_class)
+    return derived_class(original, ConvertedSubclass, converted_forward, converted_class, first=(_Unannounced,))
 
 
 def is_foreign_subclass(layer: nn.Module) -> bool:
@@ -53,4 +61,6 @@ def unsupported_reason(layer: nn.Module, linear_classes: Collection[type[nn.Line
         return f"{kind.__name__} has its own `{found[0]}`"
     if kind.forward not in (nn.Linear.forward, *(known.forward for known in linear_classes)):
         return f"{kind.__name__} has its own forward; if that is only F.linear, name the class in `linear_classes`"
+    if len(inspect.signature(kind.forward).parameters) != 2:
+        return f"{kind.__name__}'s forward takes more than the input"
     return None

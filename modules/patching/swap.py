@@ -10,7 +10,12 @@ from quantlib.modules.patching.hooks import STORED_FORWARDS, is_own_forward
 
 
 def derived_class(
-    original: Any, marker: type, forward: Callable[..., Any], maker: Callable[..., Any], *key: Any
+    original: Any,
+    marker: type,
+    forward: Callable[..., Any],
+    maker: Callable[..., Any],
+    *key: Any,
+    first: tuple[type, ...] = (),
 ) -> Any:
     """A subclass of `original` with another `forward`. Unpickling gets it from `maker(original, *key)`."""
 
@@ -20,7 +25,7 @@ def derived_class(
     # transformers writes the class's name into saved configs, and looks up its features by name and module.
     members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__reduce_ex__": reduce}
     members |= {"original_class": original, "forward": forward}
-    return type(original)(original.__name__, (original, marker), members)
+    return type(original)(original.__name__, (*first, original, marker), members)
 
 
 def _unpickled(maker: Callable[..., Any], *arguments: Any) -> nn.Module:

@@ -94,8 +94,8 @@ def make_plan(contents: Contents, skipped: Predicate) -> ExportPlan:
     cautions = _reasons_to_leave(model, unreadable, rearranged)
     if not fp8:
         raise ValueError(
-            f"{type(model).__name__} has no layer to store in FP8, which takes a plain nn.Linear or Conv1D, or "
-            "experts, that are not skipped. "
+            f"{type(model).__name__} has no layer to store in FP8, which takes a plain nn.Linear or Conv1D (not a "
+            "subclass), or experts, that are not skipped. "
             + (" ".join(cautions) or "quantlib.convert(model) gives the reason for each layer.")
         )
     plan = _leave_out(contents, fp8, set(Harm))

@@ -17,19 +17,8 @@ from quantlib._compat.transformers import (
 )
 from quantlib.checkpoint import huggingface
 from quantlib.formats import BLOCK, ceil_div
-from quantlib.modules.conversion.filters import LayerRoles
+from quantlib.modules.conversion.filters import JOINED_WITH, LayerRoles
 
-# Sibling layers that the servers join into one matrix, in their order there.
-_JOINED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
-_GROUP_OF = {name: group for group in _JOINED for name in group}
 _EXPERTS = re.compile(r".*experts(?=\.\d+\.)")
 # Layers that are stored joined, whose parts the servers still load one by one.
 _HALVES = ("gate_up_proj", "in_proj_ba")
@@ -61,7 +50,7 @@ def joined_group(key: str) -> str:
     if experts := _EXPERTS.match(key):
         return experts[0]
     parent, name = _place(key)
-    return f"{parent}{_GROUP_OF[name][0]}.weight" if name in _GROUP_OF and key.endswith(".weight") else key
+    return f"{parent}{JOINED_WITH[name][0]}.weight" if name in JOINED_WITH and key.endswith(".weight") else key
 
 
 def find_faults(
@@ -143,7 +132,7 @@ def _leading_parts(key: str, stored: Mapping[str, Tensor]) -> list[int]:
         # One part is as wide as the output projection's input, and the other two are alike.
         widths = [stored[other].shape[-1] for output in _OUTPUTS if (other := f"{parent}{output}.weight") in stored]
         return [widths[0], (rows - widths[0]) // 2] if widths else [rows // 3]
-    group = _GROUP_OF.get(name, (name,))
+    group = JOINED_WITH.get(name, (name,))
     return [rows] if any(f"{parent}{later}.weight" in stored for later in group[group.index(name) + 1 :]) else []
 
 

@@ -22,7 +22,6 @@ from quantlib._compat.distributed import CHECKPOINTED_CHILD, FSDP1_CHILD
 from quantlib._compat.dynamo import COMPILED_CHILD
 from quantlib._compat.transformers import (
     as_published,
-    group_keys,
     keys_never_saved,
     saves_only_adapters,
     without_ties,
@@ -45,30 +44,29 @@ _saving_weights = contextvars.ContextVar("saving_weights", default=False)
 
 
 def guard_save_pretrained() -> None:
-    """Wrap the methods of each library that is imported. A model of any other does not exist."""
-    for module, name, method, wrap in (
-        ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _wrap_to_label),
-        ("transformers.modeling_utils", "PreTrainedModel", "load_state_dict", _wrap_to_resume),
-        ("transformers.configuration_utils", "PreTrainedConfig", "save_pretrained", _wrap_to_keep_label),
-        ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _wrap_to_refuse),
-        ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin", "save_pretrained", _wrap_to_refuse),
+    """Wrap the method of each library that is imported. A model of any other does not exist."""
+    for module, name, wrap in (
+        ("transformers.modeling_utils", "PreTrainedModel", _wrap_to_label),
+        ("transformers.configuration_utils", "PreTrainedConfig", _wrap_to_keep_label),
+        ("diffusers.models.modeling_utils", "ModelMixin", _wrap_to_refuse),
+        ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin", _wrap_to_refuse),
     ):
         if base := getattr(sys.modules.get(module), name, None):
-            _wrap_once(base, method, wrap)
+            _wrap_once(base, wrap)
 
 
 @functools.cache
-def _wrap_once(base: Any, method: str, wrap: Callable[[_Method], _Method]) -> None:
-    setattr(base, method, functools.wraps(original := getattr(base, method))(wrap(original)))
+def _wrap_once(base: Any, wrap: Callable[[_Method], _Method]) -> None:
+    base.save_pretrained = functools.wraps(base.save_pretrained)(wrap(base.save_pretrained))
 
 
-def _has_frozen_layers(model: object) -> bool:
+def has_frozen_layers(model: object) -> bool:
     return isinstance(model, nn.Module) and any(isinstance(module, FrozenWeights) for module in model.modules())
 
 
 def _wrap_to_refuse(original: _Method) -> _Method:
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _has_frozen_layers(self):
+        if has_frozen_layers(self):
             raise UnsupportedError(
                 f"save_pretrained: {type(self).__name__} has frozen layers, whose FP8 weights its from_pretrained "
                 "would load without their scales. Use quantlib.save_fp8, and quantlib.load_fp8 into a newly built "
@@ -99,29 +97,6 @@ def _wrap_to_label(original: _Method) -> _Method:
     return save_pretrained
 
 
-def _wrap_to_resume(original: _Method) -> _Method:
-    """Wrap `load_state_dict`: `Trainer` hands it a folder's tensors as they are, and drops those with other names."""
-
-    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = isinstance(state_dict, Mapping) and _has_frozen_layers(self)
-        return original(self, _with_own_names(self, state_dict) if ours else state_dict, *args, **kwargs)
-
-    return load_state_dict
-
-
-def _with_own_names(model: Any, state: Any) -> Any:
-    """`state`, in which the published tensors that are not frozen have the model's names and shapes."""
-    refs, result = _refs(model), state
-    for sources, way in group_keys(model, state.keys() - refs.keys(), refs):
-        target = way if isinstance(way, str) else way.target
-        if target not in refs or target in state or refs[target].frozen or any(key + SCALE in state for key in sources):
-            continue
-        result = copy.copy(state) if result is state else result
-        tensors = {key: result.pop(key) for key in sources}
-        result.update({target: tensors[sources[0]]} if isinstance(way, str) else way(tensors))
-    return result
-
-
 def _wrap_to_keep_label(original: _Method) -> _Method:
     """Wrap a config's method: saved by itself, after its model, it must still describe the folder's weights."""
 
@@ -147,7 +122,7 @@ def _label_in(folder: Path) -> Any:
 
 def _concerns_us(model: Any, given: Mapping[str, Any] | None) -> bool:
     """Whether the save would write frozen weights, or an FP8 label over weights that are not FP8."""
-    if _has_frozen_layers(model):
+    if has_frozen_layers(model):
         frozen = given is None or _holds_fp8(given) or any(key.endswith(SCALE) for key in given)
         return frozen or _has_fp8_label(model.config)
     if getattr(model, "hf_quantizer", None) is not None or any(map(fp8_formats.is_fp8, model.parameters())):
@@ -178,7 +153,7 @@ def _save(original: _Method, model: Any, options: dict[str, Any], ours: bool) ->
             "Call model.push_to_hub(repo_id), or save first and upload the folder."
         )
     state = dict(model.state_dict() if options["state_dict"] is None else options["state_dict"])
-    refs = _refs(model)
+    refs = stock_refs(model)
     state |= {
         key: _as_fp8(key, state[key]) for key in state if key + SCALE in state and key in refs and refs[key].frozen
     }
@@ -213,7 +188,7 @@ def _as_fp8(key: str, values: Tensor) -> Tensor:
     return values.to(E4M3)
 
 
-def _refs(model: nn.Module) -> dict[str, ParamRef]:
+def stock_refs(model: nn.Module) -> dict[str, ParamRef]:
     """The parameters as transformers would build them. Unlike `find_param_refs`, it takes adapters and shards."""
     refs = {}
     for path, module in model.named_modules(remove_duplicate=False):

@@ -232,12 +232,14 @@ def test_trainer_saves_and_resumes(tmp_path, request):
 
 @mock.patch.dict(os.environ)
 @pytest.mark.parametrize("skip", [(), "experts"], ids=["routers", "routers and experts"])
-def test_trainer_resumes_what_transformers_renames_on_saving(tmp_path, request, skip):
+@pytest.mark.parametrize("shard", ["1GB", "300KB"])
+def test_trainer_resumes_what_transformers_renames_on_saving(tmp_path, request, skip, shard):
     request.addfinalizer(functools.partial(pytest.importorskip("accelerate.state").AcceleratorState._reset_state, True))
 
     def train(resume):
         torch.manual_seed(0)
         ql.freeze(model := language_model("mixtral", num_local_experts=4), skip=skip)
+        model.save_pretrained = functools.partial(model.save_pretrained, max_shard_size=shard)
         arguments = transformers.TrainingArguments(
             tmp_path, max_steps=2, save_steps=1, learning_rate=0.01, use_cpu=True, report_to=[], disable_tqdm=True
         )
@@ -248,6 +250,20 @@ def test_trainer_resumes_what_transformers_renames_on_saving(tmp_path, request, 
     uninterrupted = train(False)
     assert "model.layers.0.block_sparse_moe.gate.weight" in stored_in(tmp_path / "checkpoint-1")
     assert_same_tensors(train(str(tmp_path / "checkpoint-1")), uninterrupted)
+
+
+def test_load_state_dict_takes_no_other_names_than_those_that_are_saved(frozen):
+    ql.freeze(other := language_model())
+    before = {key: tensor.clone() for key, tensor in frozen.state_dict().items()}
+    nn.init.zeros_(other.model.norm.weight)
+    frozen.load_state_dict(other.model.state_dict(), strict=False)
+    assert_same_tensors(frozen.state_dict(), before)
+
+
+def test_another_bases_load_state_dict_still_runs(frozen):
+    own = type("Own", (nn.Module,), {"load_state_dict": lambda self, state: "its own"})
+    frozen.__class__ = type("Both", (type(frozen), own), {})
+    assert frozen.load_state_dict({}) == "its own"
 
 
 def test_the_label_follows_from_a_given_state_dict(frozen, tmp_path):

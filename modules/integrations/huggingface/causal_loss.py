@@ -24,9 +24,12 @@ def named_loss(model: Any) -> Any:
 
 
 def is_default_loss(loss: Any) -> bool:
-    """Whether it is transformers' causal loss, of which neither function has been replaced."""
+    """Whether it is transformers' causal loss, of which no function has been replaced."""
     own = is_transformers_own(loss) and is_transformers_own(loss_utils.fixed_cross_entropy)
-    return own and loss.__name__ == "ForCausalLMLoss"
+    innermost = getattr(F.cross_entropy, "__module__", None) == F.__name__ and not hasattr(
+        F.cross_entropy, "__wrapped__"
+    )
+    return own and innermost and loss.__name__ == "ForCausalLMLoss"
 
 
 class CausalLoss(FusedLoss):

@@ -43,6 +43,18 @@ def test_one_that_is_converted_already_stays_and_so_does_a_model_of_small_layers
     assert notes(ql.convert(model)) == notes(ql.convert(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))) == {}
 
 
+def test_a_small_layer_that_servers_join_with_one_that_gains_is_converted():
+    with torch.device("meta"):
+        heights = {"q_proj": 4096, "k_proj": 1024, "in_proj_a": 32, "in_proj_b": 32}
+        model = nn.ModuleDict({name: nn.Linear(4096, height) for name, height in heights.items()})
+    assert list(notes(ql.convert(model))) == ["in_proj_a", "in_proj_b"]
+
+
+def test_naming_a_fusion_later_leaves_what_was_left():
+    ql.convert(model := mixed())
+    assert notes(ql.convert(model, fuse="qkv")) == {"narrow": "too small to gain"}
+
+
 def frozen_names(report):
     return {layer.name for layer in report.layers if layer.note.startswith("frozen")}
 

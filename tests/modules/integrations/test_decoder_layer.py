@@ -221,6 +221,12 @@ def test_a_rotation_that_differs_only_on_long_sequences_is_followed(monkeypatch,
         compare(*trio)
 
 
+def test_an_attention_whose_forward_is_replaced_shares_no_input_by_default(monkeypatch):
+    kind = type((model := build("llama")).model.layers[0].self_attn)
+    monkeypatch.setattr(kind, "forward", lambda *args, forward=kind.forward, **kwargs: forward(*args, **kwargs))
+    assert '"qkv" not fused: its forward is unknown' in ql.convert(model).layers[0].note
+
+
 def test_dropout_on_the_residual_is_applied():
     trio = models("phi3")
     for model in trio:
@@ -318,13 +324,13 @@ def test_a_loss_of_the_models_own_is_kept_whenever_it_comes(monkeypatch):
 
 
 @pytest.mark.parametrize("fuse", ["auto", "all"])
-@pytest.mark.parametrize("name", ["ForCausalLMLoss", "fixed_cross_entropy"])
+@pytest.mark.parametrize("name", ["ForCausalLMLoss", "fixed_cross_entropy", "cross_entropy"])
 def test_a_loss_that_is_patched_into_transformers_is_kept(monkeypatch, name, fuse):
     def patched(logits, *_, **__):
         return logits.sum() * 0 + 7
 
     earlier, home, patched.__name__ = models("llama", fuse=fuse)[1], transformers.loss.loss_utils, name
-    monkeypatch.setattr(home, name, patched)
+    monkeypatch.setattr(nn.functional if name == "cross_entropy" else home, name, patched)
     monkeypatch.setitem(home.LOSS_MAPPING, "ForCausalLM", home.ForCausalLMLoss)
     assert "cross-entropy" not in str(ql.convert(later := build("llama"), DEFAULT, fuse=fuse))
     assert float(train(later)[0]) == 7

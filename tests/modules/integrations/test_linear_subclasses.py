@@ -132,6 +132,26 @@ def test_one_that_does_more_is_left_even_if_it_is_named(name):
     assert type(model[1]) is kind
 
 
+def test_a_forward_that_takes_more_is_left_even_if_it_is_named():
+    scaled = type("Scaled", (nn.Linear,), {"forward": lambda self, x, scale=1.0: scale * nn.Linear.forward(self, x)})
+    report = ql.convert(nn.Sequential(Kept(8), scaled(8, 8)), linear_classes=scaled)
+    assert notes(report) == {"1": "Scaled's forward takes more than the input"}
+
+
+def test_a_registry_of_subclasses_does_not_see_ours():
+    registry = {}
+
+    class Registered(nn.Linear):
+        def __init_subclass__(cls, *, name):
+            registry[name] = cls
+
+    class Mine(Registered, name="mine"):
+        pass
+
+    assert notes(ql.convert(Mine(8, 8))) == {}
+    assert registry == {"mine": Mine}
+
+
 def test_naming_a_class_does_not_vouch_for_another_forward_below_it():
     doubling = type("Doubling", (Own,), {"forward": lambda self, x: 2 * Own.forward(self, x)})
     assert list(notes(ql.convert(nn.Sequential(Own(8, 8), doubling(8, 8)), linear_classes=Own))) == ["1"]

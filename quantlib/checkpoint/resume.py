@@ -1,0 +1,70 @@
+"""`load_state_dict` of a transformers model that holds frozen layers, for what its `save_pretrained` has written.
+
+`Trainer` hands that method a folder's tensors as they are, shard by shard, and drops those whose names it lacks.
+"""
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantlib._compat.transformers import as_published
+from quantlib.checkpoint.export_plan import published_contents
+from quantlib.checkpoint.key_mapping import KeyMapping, ParamRef
+from quantlib.checkpoint.save_pretrained import has_frozen_layers, stock_refs
+from quantlib.errors import UnsupportedError
+from quantlib.modules.frozen.base import SCALE
+
+
+def guard_load_state_dict() -> None:
+    """Give transformers' base class the method, which it only inherits. For any other model it calls the next one."""
+    base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None or "load_state_dict" in vars(base):
+        return
+
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(state_dict, Mapping) and has_frozen_layers(self):
+            state_dict = _with_own_names(self, state_dict)
+        return super(base, self).load_state_dict(state_dict, *args, **kwargs)
+
+    base.load_state_dict = load_state_dict
+
+
+def _with_own_names(model: nn.Module, state: Any) -> Any:
+    """`state` with the model's names and shapes. Frozen weights that are published in parts stay as they are."""
+    refs = stock_refs(model)
+    if not (foreign := {key for key in state if key.removesuffix(SCALE) not in refs}):
+        return state
+    try:
+        mappings = published_contents("load_state_dict", model, refs).mappings
+    except UnsupportedError:  # Then `save_pretrained` has written no other names.
+        return state
+    state = copy.copy(state)
+    for mapping in mappings:
+        source, target = mapping.sources[0], mapping.targets[0]
+        if mapping.convert is None:
+            ends = [end for end in ("", SCALE) if source + end in foreign and target + end not in state]
+            state.update({target + end: state.pop(source + end) for end in ends})
+        elif foreign.intersection(mapping.sources) and _fits(mapping, refs, state):
+            given = {key: state.pop(key) for key in mapping.sources if key in state}
+            state.update(mapping.convert(_completed(model, mapping, refs, given)))
+    return state
+
+
+def _fits(mapping: KeyMapping, refs: Mapping[str, ParamRef], state: Mapping[str, Tensor]) -> bool:
+    """Whether both sides are in high precision, and `state` does not also have the result."""
+    scaled = any(key + SCALE in state for key in mapping.sources)
+    return not scaled and not any(refs[key].frozen or key in state for key in mapping.targets)
+
+
+def _completed(
+    model: nn.Module, mapping: KeyMapping, refs: Mapping[str, ParamRef], given: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """All the mapping's sources. Those that are in another shard come from the model as it is now."""
+    if len(given) == len(mapping.sources):
+        return given
+    like, own = next(iter(given.values())), {key: refs[key].tensor.detach() for key in mapping.targets}
+    current = as_published(model, {key: tensor.to(like.device) for key, tensor in own.items()})
+    return current | given
