@@ -39,7 +39,7 @@ def _with_own_names(model: nn.Module, state: Any) -> Any:
         return state
     try:
         mappings = published_contents("load_state_dict", model, refs).mappings
-    except UnsupportedError:  # Then `save_pretrained` has written no other names.
+    except (UnsupportedError, ValueError):  # Then `save_pretrained` has written no other names.
         return state
     state = copy.copy(state)
     for mapping in mappings:
