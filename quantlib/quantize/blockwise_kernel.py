@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq, is_hip
 
 from quantlib.formats import BLOCK, TILE, ceil_div
 from quantlib.jit.fp8 import load_tile, store_orientations
@@ -69,6 +70,12 @@ def _tile_count(rows: tl.tensor, column_groups: tl.tensor) -> tl.tensor:
     return tl.cdiv(rows, 128) * tl.cdiv(column_groups, 8)
 
 
+@triton.jit
+def _pick(tile: tl.tensor, ends: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """The value for the matrix that holds `tile`."""
+    return tl.where(tile >= ends[1], third, tl.where(tile >= ends[0], second, first))
+
+
 @triton.jit(do_not_specialize=[*_SIZES, "rows_0", "groups_0", "rows_1", "groups_1", "rows_2", "groups_2"])
 def with_weights_kernel(
     source: tl.tensor, data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
@@ -90,7 +97,16 @@ def with_weights_kernel(
         _quantize_tile(source, outputs, tl.program_id(0), sizes, 16, WAYS, TILED, True, TILED_T, True, VIA_FP16)
     else:
         first, second = _tile_count(rows_0, groups_0), _tile_count(rows_1, groups_1)
-        if tile >= first + second:
+        # With Triton 3.6, the branches spill on Blackwell and do not compile for AMD. Only they have run on Hopper.
+        if is_hip() or cuda_capability_geq(10):
+            ends = first, first + second
+            weight_0 = _pick(tile, ends, weight_0, weight_1, weight_2)
+            data_0 = _pick(tile, ends, data_0, data_1, data_2)
+            scales_0 = _pick(tile, ends, scales_0, scales_1, scales_2)
+            rows_0 = _pick(tile, ends, rows_0, rows_1, rows_2)
+            groups_0 = _pick(tile, ends, groups_0, groups_1, groups_2)
+            tile = _pick(tile, ends, tile, tile - ends[0], tile - ends[1])
+        elif tile >= first + second:
             weight_0, data_0, scales_0, rows_0, groups_0 = weight_2, data_2, scales_2, rows_2, groups_2
             tile -= first + second
         elif tile >= first:

@@ -240,6 +240,6 @@ def test_a_published_model_keeps_its_loss_and_gives_the_logits_of_converting_in_
     )
     with torch.no_grad():
         original, result = (sum(each(row, labels=row).loss for row in rows) for each in (model, loaded))
-        ql.convert(model, ql.BlockScaling(pow2=False))
+        ql.convert(model, ql.BlockScaling(pow2=False), fuse=())
         assert torch.equal(loaded(rows[0]).logits, model(rows[0]).logits)
     assert 0 < abs(result / original - 1) < 0.01

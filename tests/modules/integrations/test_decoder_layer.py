@@ -108,7 +108,7 @@ def _layer_classes():
         yield pytest.param(folder, f"{family}DecoderLayer", id=family)
 
 
-@pytest.mark.parametrize(("folder", "name"), _layer_classes())
+@pytest.mark.parametrize(("folder", "name"), list(_layer_classes()))
 def test_each_listed_class_passes_its_check_on_the_meta_device(folder, name):
     home = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
     configs = vars(importlib.import_module(f"transformers.models.{folder}.configuration_{folder}"))
