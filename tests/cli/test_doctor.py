@@ -15,7 +15,10 @@ from tests.support.targets import A100, EVERY_GPU, GPUS, MI300, pretend
 pytestmark = pytest.mark.usefixtures("user_cache")
 
 H100 = GPUS["sm_90"]
-AMD_UNTUNED = "configs gfx942.json for cross_entropy_16, cross_entropy_32, triangle_quantize, then default.json\n"
+AMD_UNTUNED = (
+    "configs gfx942.json for rms_norm_quantize, cross_entropy_16, cross_entropy_32, triangle_quantize, then "
+    "default.json\n"
+)
 
 
 def run(capsys, target, *arguments):
