@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from quantlib.formats import HIGH_PRECISION_DTYPES, TILE
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
-from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.eager import remembered_plan, unwrapping_call
 from quantlib.modules.core.halves import Heads, MLPHalfPlan, Norm, NormedLinears, OutputPlan, ProjectionPlan, weights_in
-from quantlib.modules.core.plan import LinearPlan, is_smaller_unquantized, plan_linear, trains
+from quantlib.modules.core.plan import LinearPlan, plan_linear, trains
 from quantlib.modules.core.programs import MLPPlan, can_pack_gates
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.gated_mlp import GatedMLP, fusable_weights, fuses_activation
@@ -99,7 +98,7 @@ def _plan_output(recipe: Any, norm: Any, x: Tensor, residual: Tensor, norm_weigh
     ):
         return None
     dtype = checked_dtype(_CALLER, x, weight.values, weight.bias, weight.scale is not None)
-    linear = plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, is_smaller_unquantized(DENSE, recipe, x))
+    linear = plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, keeps_input=True)
     return _plan_ending(linear, norm, norm_weight, residual)
 
 

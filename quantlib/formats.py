@@ -22,6 +22,8 @@ HIGH_PRECISION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # The largest finite value of both formats is 1.75 * 2^MAX_EXPONENT.
 MAX_EXPONENT = {E4M3: 8, E5M2: 15}
+# In a `shared` format, a tile's 128 scales become the largest of them if that raises none by more than 2^this.
+SHARED_SPAN = 10
 
 Block = tuple[int, int]
 
@@ -60,16 +62,26 @@ class ScalingFormat(NamedTuple):
         128x128 scales      (row blocks, column blocks up to a multiple of 4), padded with ones
         row scales          (1, padded rows), padded with ones
         a tensor scale      (1, 1)
+
+    `shared` is for 1x128 powers of two. Blocks of zeros, padding included, take their tile's scale if it has one.
+    A tile's first two scales are its mark: they are equal if and only if it has.
     """
 
     block: Block
     dtype: torch.dtype = E4M3
     pow2: bool = True
+    shared: bool = False
 
     @property
     def name(self) -> str:
         """What an op takes for it, since an op's arguments cannot be objects."""
-        return f"{block_name(self.block)} {dtype_name(self.dtype)} {'pow2' if self.pow2 else 'fp32'}"
+        scales = "shared" if self.shared else "pow2" if self.pow2 else "fp32"
+        return f"{block_name(self.block)} {dtype_name(self.dtype)} {scales}"
+
+    @property
+    def sharing(self) -> str:
+        """Which rows of a tile have one scale, as the blockwise kernels take it: "all", "close" or "none"."""
+        return "all" if self.block == TILE else "close" if self.shared else "none"
 
     def buffer_shapes(self, rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """The shapes of the data buffer and the scale buffer."""
@@ -94,9 +106,14 @@ class ScalingFormat(NamedTuple):
 @functools.cache
 def format_named(name: str) -> ScalingFormat:
     """The inverse of `ScalingFormat.name`."""
-    block, dtype, rounding = name.split()
+    block, dtype, scales = name.split()
     height, width = {"row": ROW, "tensor": TENSOR}.get(block) or map(int, block.split("x"))
-    return ScalingFormat((height, width), {"E4M3": E4M3, "E5M2": E5M2}[dtype], rounding == "pow2")
+    return ScalingFormat((height, width), {"E4M3": E4M3, "E5M2": E5M2}[dtype], scales != "fp32", scales == "shared")
+
+
+def kernel_flags(*formats: ScalingFormat | None) -> list[str | bool]:
+    """Each format's `SHARING` and `POW2`, for a blockwise kernel. None stands for an output that is not wanted."""
+    return [flag for found in formats for flag in ((found.sharing, found.pow2) if found else ("none", True))]
 
 
 def block_name(block: Block) -> str:

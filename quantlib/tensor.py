@@ -44,9 +44,11 @@ def buffers_of(q: "QuantizedTensor") -> tuple[Tensor, Tensor]:
     return q._data, q._scale
 
 
-def from_buffers(data: Tensor, scale: Tensor, shape: tuple[int, ...], block: Block) -> "QuantizedTensor":
+def from_buffers(
+    data: Tensor, scale: Tensor, shape: tuple[int, ...], block: Block, shared: bool = False
+) -> "QuantizedTensor":
     """The reverse. A saved-tensor hook or a compiler may have changed their strides."""
-    return QuantizedTensor(data.contiguous(), scale.contiguous(), shape, block)
+    return QuantizedTensor(data.contiguous(), scale.contiguous(), shape, block, shared)
 
 
 def kernel_scales(q: "QuantizedTensor") -> Tensor:
@@ -75,6 +77,7 @@ class QuantizedTensor:
     _scale: Tensor
     shape: tuple[int, ...]
     _block: Block
+    _shared: bool = False  # whether its format is, so that a kernel may trust each tile's mark
 
     @classmethod
     def from_parts(cls, data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":

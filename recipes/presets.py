@@ -6,7 +6,14 @@ import torch
 
 from quantlib.errors import check_switch
 from quantlib.formats import E4M3, E5M2, FP8_DTYPES
-from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
+from quantlib.quantize.quantizer import (
+    BlockQuantizer,
+    Quantizer,
+    RowQuantizer,
+    SharedScaleQuantizer,
+    SubchannelQuantizer,
+    TensorQuantizer,
+)
 from quantlib.recipes.recipe import GEMMS, GemmQuantizers, Recipe
 
 
@@ -20,6 +27,11 @@ class _Preset(Recipe):
     grad_dtype: torch.dtype = E4M3
     pow2: bool = True
     high_precision: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle holds the GEMMs too, but as in a recipe dict, the options alone count."""
+        vars(self).update(state)
+        self.__post_init__()
 
     def _arrange(self, streamed: type[Quantizer], weight: type[Quantizer], saved: type[Quantizer]) -> None:
         """Set the GEMMs. `streamed` is for the input and the output's gradient, and `saved` for backward's input."""
@@ -46,7 +58,8 @@ class BlockScaling(_Preset):
     """The DeepSeek-V3 arrangement: 1x128 scales on inputs and gradients, 128x128 on weights.
 
     Args:
-        tile_wgrad: Give the saved input 128x128 scales, so that the weight gradient is as fast as the other GEMMs.
+        tile_wgrad: Give the saved input one scale for every 128x128 tile. By default, a tile has one only where its
+            channels' own scales lie within 2^10 of each other.
         fp8_activations: Save a fused dense MLP's gate and up outputs for backward in FP8, which takes less memory.
         grad_dtype: The format of the output gradient. E5M2 has more range and less precision.
         pow2: Power-of-two scales; if False, plain fp32 scales.
@@ -61,7 +74,8 @@ class BlockScaling(_Preset):
     def __post_init__(self) -> None:
         check_switch("BlockScaling", "tile_wgrad", self.tile_wgrad)
         check_switch("BlockScaling", "fp8_activations", self.fp8_activations)
-        self._arrange(SubchannelQuantizer, BlockQuantizer, BlockQuantizer if self.tile_wgrad else SubchannelQuantizer)
+        saved = BlockQuantizer if self.tile_wgrad else SharedScaleQuantizer if self.pow2 else SubchannelQuantizer
+        self._arrange(SubchannelQuantizer, BlockQuantizer, saved)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantlib.formats import FP8_DTYPES
-from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
+from quantlib.quantize.quantizer import (
+    BlockQuantizer,
+    Quantizer,
+    RowQuantizer,
+    SharedScaleQuantizer,
+    SubchannelQuantizer,
+    TensorQuantizer,
+)
 from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
 from quantlib.recipes.recipe import GEMMS, Recipe
 
 _RECIPES = Recipe, BlockScaling, RowScaling, TensorScaling
-_QUANTIZERS = SubchannelQuantizer, BlockQuantizer, RowQuantizer, TensorQuantizer
+_QUANTIZERS = SubchannelQuantizer, SharedScaleQuantizer, BlockQuantizer, RowQuantizer, TensorQuantizer
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FP8_DTYPES}
 _CALLER = "Recipe.from_dict"
 

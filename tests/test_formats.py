@@ -30,7 +30,8 @@ def rounded(x):
 
 def test_a_format_is_found_by_its_name():
     for fields in itertools.product([*BLOCKS, (1, 32)], FP8_DTYPES, (True, False)):
-        assert format_named(ScalingFormat(*fields).name) == fields
+        assert format_named(ScalingFormat(*fields).name) == (*fields, False)
+    assert format_named(ScalingFormat((1, 128), shared=True).name) == ((1, 128), torch.float8_e4m3fn, True, True)
 
 
 @pytest.mark.parametrize("tokens", [10, 150])

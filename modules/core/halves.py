@@ -154,8 +154,10 @@ def projection_forward(plan: ProjectionPlan, x: Tensor, norm_weight: Tensor, *te
     if heads is None:
         results = [with_leading_axes(outputs[0], x)]
     else:
-        parts = rotary(*heads.split(outputs), as_matrix(cos), as_matrix(sin), *head_weights, *heads.settings)
-        results = [part.view(*x.shape[:-1], -1, heads.width).detach() for part in parts]
+        # The values get memory of their own where they alone would keep the unrotated queries and keys alive.
+        (q, k, v), copied = heads.split(outputs), len(outputs) == 1 and heads.norm is None
+        parts = rotary(q, k, v if copied else None, as_matrix(cos), as_matrix(sin), *head_weights, *heads.settings)
+        results = [part.view(*x.shape[:-1], -1, heads.width).detach() for part in [*parts, v][:3]]
     before_norms = [None, None] if heads is None or heads.norm is None else [*outputs, None][:2]
     return x, *results, x, rstd, norm_weight, *before_norms, *tensors[:4], *plan.linears.saved_weights(weights)
 
@@ -204,17 +206,19 @@ class OutputPlan(NamedTuple):
 
 
 def output_forward(plan: OutputPlan, x: Tensor, residual: Tensor, norm_weight: Any, *parameters: Any) -> Results:
+    """It saves `x` itself, which fused attention kernels save anyway."""
     weight, rows = Weight(*parameters), as_matrix(x)
     gemms = quantize_ahead(DENSE, rows, [plan.linear], [weight], backward=False)
-    operand, saved = plan.linear.prepare_input(gemms, rows)
+    operand, saved = gemms.input_operands(rows, *plan.linear.input_specs)[0], x if plan.linear.keeps_input else None
     out, *of_norm = plan.forward(gemms, operand, weight, norm_weight, as_matrix(residual))
-    return with_leading_axes(out, residual), *of_norm, *saved, *plan.linear.saved_weight(weight)
+    return with_leading_axes(out, residual), *of_norm, saved, *plan.linear.saved_weight(weight)
 
 
 def output_backward(plan: OutputPlan, grad: Tensor, *saved: Any) -> Results:
     refuse_double_backward("a fused block")
     y_grad, norm_grad = plan.linear_grad(as_matrix(grad), *saved[:3])
-    x_grad, _, *own = linear_backward(plan.linear, y_grad, None, *saved[3:5], None, None, None, *saved[5:])
+    x = None if saved[3] is None else as_matrix(saved[3])
+    x_grad, _, *own = linear_backward(plan.linear, y_grad, None, x, None, None, None, None, *saved[4:])
     return with_leading_axes(x_grad, grad), grad, norm_grad, *own
 
 

@@ -90,5 +90,5 @@ def to_saved(operand: Operand | None) -> Saved:
 
 def from_saved(data: Tensor | None, scale: Tensor | None, shape: tuple[int, int], spec: OperandSpec) -> Operand | None:
     if isinstance(spec, Quantizer) and data is not None and scale is not None:
-        return from_buffers(data, scale, shape, spec.block)
+        return from_buffers(data, scale, shape, spec.block, spec._shared)
     return data

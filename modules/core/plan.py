@@ -56,7 +56,7 @@ class LinearPlan(NamedTuple):
     column_major: bool
     row_scales: bool
     lora: tuple[bool, bool] | None  # whether each factor of the adapter trains, if there is one
-    keeps_input: bool  # whether a copy of the input is saved, and quantized in backward
+    keeps_input: bool  # whether the input is saved unquantized, and quantized in backward
 
     @property
     def trains(self) -> bool:

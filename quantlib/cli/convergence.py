@@ -12,7 +12,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
     name: str
     seed: int
     recipe: ql.BlockScaling | None = None
-    fuse: tuple[str, ...] = ()
+    fuse: Literal["auto", "all"] = "auto"
 
 
 # The first is the baseline, the second shows the gap between seeds, and the rest are FP8 with the first one's seed.
@@ -61,7 +61,7 @@ VARIANTS = (
     Variant("bf16", 1),
     Variant("bf16, another seed", 2),
     Variant("BlockScaling", 1, ql.BlockScaling()),
-    Variant("tile_wgrad, FP8 head", 1, ql.BlockScaling(tile_wgrad=True), ("head", "mlp", "qkv")),
+    Variant("fp8_activations, FP8 head", 1, ql.BlockScaling(fp8_activations=True), "all"),
 )
 
 
@@ -207,13 +207,14 @@ def _model(variant: Variant) -> Any:
         model = Qwen3ForCausalLM(config).train()
     if variant.recipe is not None:
         ql.convert(model, variant.recipe, fuse=variant.fuse)
-    for layer in model.model.layers:
-        layer.compile(fullgraph=True, dynamic=False)
+    else:
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True, dynamic=False)
     return model
 
 
 def _loss(model: Any, tokens: Tensor, head: Callable[..., Tensor] | None) -> Tensor:
-    """The loss through `head`, or else through the model's own fused head."""
+    """The loss through `head`, or else the model's own."""
     inputs = {"input_ids": tokens, "attention_mask": {"full_attention": None}}  # Plainly causal, with no host sync.
     with torch.autocast(DEVICE, torch.bfloat16):
         if head is None:
@@ -235,7 +236,7 @@ def _schedule(step: int, steps: int) -> float:
 
 def _gradient_step(model: Any, variant: Variant, first_batch: Tensor) -> tuple[Callable[[Tensor], Tensor], int]:
     """A call that leaves a batch's gradients and returns its loss, and the number of FP8 GEMMs in it."""
-    head = None if "head" in variant.fuse else torch.compile(causal_head_loss, fullgraph=True, dynamic=False)
+    head = None if variant.recipe is not None else torch.compile(causal_head_loss, fullgraph=True, dynamic=False)
     tokens, loss = first_batch.clone(), torch.zeros((), device=DEVICE)
 
     def step() -> None:

@@ -7,6 +7,7 @@ from quantlib import formats
 
 ROW_MULTIPLE = tl.constexpr(formats.ROW_MULTIPLE)
 TILE_SCALE_MULTIPLE = tl.constexpr(formats.TILE_SCALE_MULTIPLE)
+_SHARED_SPAN = tl.constexpr(formats.SHARED_SPAN)
 
 
 @triton.jit
@@ -48,6 +49,23 @@ def block_scale(amax: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr) -> tl.te
     bits = tl.maximum(bits, 0x00800000)  # at least 2^-126
     bits = tl.where(amax == 0, 0x3F800000, bits)  # 1 for a zero block
     return _from_bits(tl.where(amax >= 0x7F800000, 0x7FC00000, bits))  # NaN for a block with inf or NaN
+
+
+@triton.jit
+def row_scales(x: tl.tensor, row: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr, SHARING: tl.constexpr) -> tl.tensor:
+    """The multiplier for each `row` of a tile, where `SHARING` is "none" or "close"."""
+    amax = amax_bits(x)
+    scale = block_scale(amax, FP8, POW2)
+    if SHARING == "close":
+        own, largest = (
+            scale.to(tl.int32, bitcast=True),
+            block_scale(tl.max(amax, 0), FP8, True).to(tl.int32, bitcast=True),
+        )
+        smallest = tl.min(tl.where(amax == 0, 0x7F800000, own), 0)
+        close = (largest - smallest <= _SHARED_SPAN << 23) & (largest < 0x7F800000)
+        marked = tl.where((row < 2) & (own < 0x7F800000), own + ((own ^ (row << 23)) & 0x800000), own)
+        scale = _from_bits(tl.where(close, largest, marked))
+    return scale
 
 
 @triton.jit
@@ -167,7 +185,7 @@ def store_quantized(
     columns: tl.tensor,
     ROW_WAYS: tl.constexpr,
     COLUMN_WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
@@ -179,11 +197,11 @@ def store_quantized(
     FP8: tl.constexpr = data.dtype.element_ty
     padded_rows, steps = round_up(rows.to(tl.int64), ROW_MULTIPLE), tl.cdiv(columns.to(tl.int64), 128)
     stored = stored_rows(row_block, padded_rows, ROW_WAYS)
-    if TILED:
+    if SHARING == "all":
         scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
         store_tile_scale(scale, scales, row_block, step, steps)
     else:
-        scale = block_scale(amax_bits(x), FP8, POW2)
+        scale = row_scales(x, interleaved(ROW_WAYS), FP8, POW2, SHARING)
         tl.store(scales + (step * padded_rows + row_block * 128) + interleaved(ROW_WAYS), scale, mask=stored)
         scale = scale[:, None]
     if POW2:  # The head's gradient kernel spills unless the pointers come before the cast.
@@ -199,9 +217,9 @@ def store_orientations(
     outputs: tl.tuple,
     place: tl.tuple,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
@@ -209,10 +227,10 @@ def store_orientations(
     row_block, column_block, rows, columns = place
     if outputs[0] is not None:
         store_quantized(
-            x, outputs[0], outputs[1], row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16
+            x, outputs[0], outputs[1], row_block, column_block, rows, columns, WAYS, 1, SHARING, POW2, VIA_FP16
         )
     if outputs[2] is not None:
         x = tl.trans(x)
         store_quantized(
-            x, outputs[2], outputs[3], column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
+            x, outputs[2], outputs[3], column_block, row_block, columns, rows, 1, WAYS, SHARING_T, POW2_T, VIA_FP16
         )

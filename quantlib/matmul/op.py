@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from quantlib.custom_ops import define_op, needs_dispatcher
+from quantlib.formats import ScalingFormat, format_named
 from quantlib.launch import count_gemm
 from quantlib.matmul.dispatch import BACKENDS, choose
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
@@ -38,21 +39,22 @@ def dispatch_and_run(
 
 
 def flatten_operands(a: QuantizedTensor, b: QuantizedTensor | LazyQuantizedWeight) -> tuple[Any, ...]:
-    """`OPERANDS`, up to `out_dtype`."""
+    """`OPERANDS`, up to `out_dtype`. `b_scheme` is given for a `b` still to be quantized, or with shared scales."""
     second: tuple[Any, ...]
     if isinstance(b, LazyQuantizedWeight):
         second = b.matrix.detach(), None, b.quantizer.block, b.quantizer._scheme
     else:
-        second = b._data, b._scale, b._block, None
+        second = b._data, b._scale, b._block, ScalingFormat(b._block, b.dtype, shared=True).name if b._shared else None
     return a._data, a._scale, a._block, *second, a.shape[0], b.shape[0], a.shape[1]
 
 
 def unflatten_operands(operands: tuple[Any, ...]) -> tuple[QuantizedTensor, QuantizedTensor]:
     a_data, a_scale, a_block, b_data, b_scale, b_block, b_format, m, n, k = operands[:10]
-    if b_format is not None:
+    if b_scale is None:
         b_data, b_scale = weight_buffers(b_data, b_format)
     a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), tuple(a_block))
-    b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), tuple(b_block))
+    shared = b_format is not None and format_named(b_format).shared
+    b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), tuple(b_block), shared)
     return a, b
 
 

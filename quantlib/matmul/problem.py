@@ -57,6 +57,7 @@ class Problem(NamedTuple):
     batch: int = 1
     rank: int = 0  # of the LowRank epilogue
     grouping: Grouping | None = None
+    shared: bool = False  # whether `b`'s format is
 
     @property
     def tiled(self) -> tuple[bool, bool]:
@@ -100,7 +101,8 @@ def describe(
     (m, k), n, bias_dtype = a.shape, b.shape[0], None if epilogue.bias is None else epilogue.bias.dtype
     m, n = m // batch, n // batch
     rank = epilogue.aux_in.shape[1] if epilogue.aux_in is not None and epilogue.kind == "LowRank" else 0
-    return Problem(m, n, k, (a._block, b._block), (a.dtype, b.dtype), out_dtype, epilogue.kind, bias_dtype, batch, rank)
+    formats = (a._block, b._block), (a.dtype, b.dtype), out_dtype
+    return Problem(m, n, k, *formats, epilogue.kind, bias_dtype, batch, rank, shared=b._shared)
 
 
 def scaling_unsupported_reason(blocks: tuple[Block, Block]) -> str | None:

@@ -8,9 +8,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq, is_hip
 
-from quantlib.formats import BLOCK, TILE, ceil_div
+from quantlib.formats import BLOCK, ceil_div, kernel_flags
 from quantlib.jit.fp8 import load_tile, store_orientations
 from quantlib.launch import Launch, launch
 from quantlib.quantize.source import Formats, Source
@@ -26,15 +25,15 @@ def _quantize_tile(
     sizes: tl.tuple,
     GROUP: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
     x, row_block, column_block, columns = load_tile(source, tile, sizes, GROUP, WAYS)
     place = row_block, column_block, sizes[0], columns
-    store_orientations(x, outputs, place, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
+    store_orientations(x, outputs, place, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16)
 
 
 # Triton would turn a size of 1 into a constant. The compiler then knows that most of the tile is zero and shares one
@@ -55,14 +54,14 @@ def quantize_kernel(
     column_stride: tl.tensor,
     GROUP: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
     outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, column_stride)
-    _quantize_tile(source, outputs, tl.program_id(0), sizes, GROUP, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
+    _quantize_tile(source, outputs, tl.program_id(0), sizes, GROUP, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16)
 
 
 @triton.jit
@@ -85,7 +84,8 @@ def with_weights_kernel(
     rows: tl.tensor, column_groups: tl.tensor, row_stride_groups: tl.tensor,
     rows_0: tl.tensor, groups_0: tl.tensor, rows_1: tl.tensor, groups_1: tl.tensor,
     rows_2: tl.tensor, groups_2: tl.tensor,
-    WAYS: tl.constexpr, TILED: tl.constexpr, TILED_T: tl.constexpr, TRANSPOSED: tl.constexpr, VIA_FP16: tl.constexpr,
+    WAYS: tl.constexpr, SHARING: tl.constexpr, SHARING_T: tl.constexpr, TRANSPOSED: tl.constexpr,
+    VIA_FP16: tl.constexpr,
 ) -> None:  # fmt: skip
     """`quantize_kernel` for a matrix, and then for the tiles of contiguous weights, as far as the grid goes.
 
@@ -94,27 +94,20 @@ def with_weights_kernel(
     tile = tl.program_id(0) - _tile_count(rows, column_groups)
     if tile < 0:
         outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, 1)
-        _quantize_tile(source, outputs, tl.program_id(0), sizes, 16, WAYS, TILED, True, TILED_T, True, VIA_FP16)
+        _quantize_tile(source, outputs, tl.program_id(0), sizes, 16, WAYS, SHARING, True, SHARING_T, True, VIA_FP16)
     else:
         first, second = _tile_count(rows_0, groups_0), _tile_count(rows_1, groups_1)
-        # With Triton 3.6, the branches spill on Blackwell and do not compile for AMD. Only they have run on Hopper.
-        if is_hip() or cuda_capability_geq(10):
-            ends = first, first + second
-            weight_0 = _pick(tile, ends, weight_0, weight_1, weight_2)
-            data_0 = _pick(tile, ends, data_0, data_1, data_2)
-            scales_0 = _pick(tile, ends, scales_0, scales_1, scales_2)
-            rows_0 = _pick(tile, ends, rows_0, rows_1, rows_2)
-            groups_0 = _pick(tile, ends, groups_0, groups_1, groups_2)
-            tile = _pick(tile, ends, tile, tile - ends[0], tile - ends[1])
-        elif tile >= first + second:
-            weight_0, data_0, scales_0, rows_0, groups_0 = weight_2, data_2, scales_2, rows_2, groups_2
-            tile -= first + second
-        elif tile >= first:
-            weight_0, data_0, scales_0, rows_0, groups_0 = weight_1, data_1, scales_1, rows_1, groups_1
-            tile -= first
+        # With Triton 3.6, branches in place of these selects spill on Blackwell and do not compile for AMD.
+        ends = first, first + second
+        weight_0 = _pick(tile, ends, weight_0, weight_1, weight_2)
+        data_0 = _pick(tile, ends, data_0, data_1, data_2)
+        scales_0 = _pick(tile, ends, scales_0, scales_1, scales_2)
+        rows_0 = _pick(tile, ends, rows_0, rows_1, rows_2)
+        groups_0 = _pick(tile, ends, groups_0, groups_1, groups_2)
+        tile = _pick(tile, ends, tile, tile - ends[0], tile - ends[1])
         _quantize_tile(
             weight_0, (None, None, data_0, scales_0) if TRANSPOSED else (data_0, scales_0, None, None), tile,
-            (rows_0, groups_0, groups_0, 1), 16, WAYS, True, True, True, True, VIA_FP16,
+            (rows_0, groups_0, groups_0, 1), 16, WAYS, "all", True, "all", True, VIA_FP16,
         )  # fmt: skip
 
 
@@ -131,7 +124,7 @@ def stacked_kernel(
     tile -= tl.where(tile >= third_start, third_start, tl.where(tile >= second_start, second_start, 0))
     x, _, column_block, columns = load_tile(source, tile, (rows, column_groups, column_groups, 1), 16, WAYS)
     place = (tl.program_id(0) // tl.cdiv(column_groups, 8)).to(tl.int64), column_block, rows, columns
-    store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, True, POW2, True, POW2, VIA_FP16)
+    store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, "all", POW2, "all", POW2, VIA_FP16)
 
 
 @triton.jit
@@ -189,9 +182,9 @@ def refresh_kernel(
     column_stride: tl.tensor,
     GROUP: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
@@ -202,12 +195,12 @@ def refresh_kernel(
         tl.debug_barrier()  # Every warp must have read the old hash.
         tl.store(old_hashes + tile, found)
         outputs = data, scales, data_t, scales_t
-        _quantize_tile(source, outputs, tile, sizes, GROUP, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16)
+        _quantize_tile(source, outputs, tile, sizes, GROUP, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16)
 
 
 def _launch(kernel: Any, source: Source, target: Target) -> Launch:
     config = source.config(target)
-    flags = [flag for s in source.formats for flag in ((s.block == TILE, s.pow2) if s else (False, False))]
+    flags = kernel_flags(*source.formats)
     return Launch(kernel, source.tiles, (*source.sizes, config.interleave, *flags, target.casts_via_fp16), config)
 
 
@@ -233,6 +226,6 @@ def launch_with_weights(
         ceil_div(weight.shape[0], BLOCK) * ceil_div(weight.shape[1], BLOCK) for weight, *_ in weights
     )
     sizes = [size for weight, *_ in padded for size in (weight.shape[0], weight.shape[1] // 16)]
-    tiled = [scaling is not None and scaling.block == TILE for scaling in source.formats]
-    scalars = *source.sizes[:3], *sizes, config.interleave, *tiled, transposed, target.casts_via_fp16
+    sharing = kernel_flags(*source.formats)[::2]
+    scalars = *source.sizes[:3], *sizes, config.interleave, *sharing, transposed, target.casts_via_fp16
     launch(with_weights_kernel, tiles, config, (x, *source.outputs(buffers), *itertools.chain(*padded)), scalars)

@@ -36,6 +36,7 @@ class Quantizer:
     """
 
     block: ClassVar[Block]
+    _shared: ClassVar[bool] = False
     dtype: torch.dtype = E4M3
     pow2: bool = True
     _scheme: str = field(init=False, repr=False, compare=False)
@@ -50,7 +51,11 @@ class Quantizer:
         if self.block not in BLOCKS and not (self.block[0] == 1 and self.block[1] > 0 and BLOCK % self.block[1] == 0):
             raise ValueError(f"{type(self).__name__}: block is {self.block}. Use (1, a divisor of 128).")
         check_switch(type(self).__name__, "pow2", self.pow2)
-        object.__setattr__(self, "_scheme", ScalingFormat(self.block, self.dtype, self.pow2).name)
+        object.__setattr__(self, "_scheme", ScalingFormat(self.block, self.dtype, self.pow2, self._shared).name)
+
+    def _wrap(self, data: Tensor, scale: Tensor, shape: tuple[int, ...]) -> QuantizedTensor:
+        """The tensor whose buffers a kernel has written in this format."""
+        return QuantizedTensor(data, scale, shape, self.block, self._shared)
 
     def quantize(self, x: Tensor) -> QuantizedTensor:
         """Quantize a float32, bfloat16 or float16 tensor of any shape and strides. Not differentiable."""
@@ -69,6 +74,22 @@ class SubchannelQuantizer(Quantizer):
     """One scale for each 128 values of a row."""
 
     block: ClassVar[Block] = SUBCHANNEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedScaleQuantizer(Quantizer):
+    """1x128 powers of two, all raised to their tile's largest where they lie within 2^10 of it.
+
+    `BlockScaling` saves the input so. On Hopper, a GEMM takes such a tile as fast as one with a 128x128 scale.
+    """
+
+    block: ClassVar[Block] = SUBCHANNEL
+    _shared: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.pow2:
+            raise ValueError("SharedScaleQuantizer: only powers of two can be shared. Use SubchannelQuantizer.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +127,7 @@ class QuantizeSpec(NamedTuple):
     def take(self, buffers: list[Tensor], rows: int, columns: int) -> list[QuantizedTensor | None]:
         """The two orientations, whose buffers it removes from the front of an op's results."""
         return [
-            None if quantizer is None else QuantizedTensor(buffers.pop(0), buffers.pop(0), shape, quantizer.block)
+            None if quantizer is None else quantizer._wrap(buffers.pop(0), buffers.pop(0), shape)
             for quantizer, shape in ((self.rowwise, (rows, columns)), (self.columnwise, (columns, rows)))
         ]
 
@@ -130,15 +151,15 @@ def quantize_orientations(x: Tensor, rowwise: Quantizer | None, columnwise: Quan
     )
     results = []
     if rowwise is not None:
-        results.append(QuantizedTensor(buffers[0], buffers[1], shape, rowwise.block))
+        results.append(rowwise._wrap(buffers[0], buffers[1], shape))
     if columnwise is not None:
-        results.append(QuantizedTensor(buffers[-2], buffers[-1], (columns, rows), columnwise.block))
+        results.append(columnwise._wrap(buffers[-2], buffers[-1], (columns, rows)))
     return results
 
 
 @functools.cache
 def quantizer_named(name: str) -> Quantizer:
     """The quantizer of the `ScalingFormat` of this name."""
-    block, dtype, pow2 = format_named(name)
-    kind = next(kind for kind in Quantizer.__subclasses__() if kind.block == block)
+    block, dtype, pow2, shared = format_named(name)
+    kind = next(kind for kind in Quantizer.__subclasses__() if (kind.block, kind._shared) == (block, shared))
     return kind(dtype=dtype, pow2=pow2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import direct_op
-from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div
+from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div, format_named
 from quantlib.launch import allocate, launch
 from quantlib.quantize.op import layout_of
 from quantlib.quantize.quantizer import Quantizer
@@ -38,9 +38,10 @@ def requantize_columnwise(rows: QuantizedTensor, order: Tensor, quantizer: Quant
 
     data, scale = allocate(layout_of(torch.Size(shape), None, quantizer._scheme), rows.device)
     config, programs = config_for("gather", target), ceil_div(shape[0], BLOCK) * ceil_div(shape[1], BLOCK)
-    scalars = *shape, rows._scale.shape[1], config.interleave, quantizer.block == TILE, target.casts_via_fp16
+    sharing = format_named(quantizer._scheme).sharing
+    scalars = *shape, rows._scale.shape[1], config.interleave, sharing, target.casts_via_fp16
     launch(transpose_kernel, programs, config, (rows._data, rows._scale, order, data, scale), scalars)
-    return QuantizedTensor(data, scale, shape[::-1], quantizer.block)
+    return quantizer._wrap(data, scale, shape[::-1])
 
 
 def _dequantize_rows(data: Tensor, scale: Tensor, columns: int, dtype: torch.dtype) -> Tensor:

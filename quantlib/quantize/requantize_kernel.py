@@ -17,7 +17,7 @@ def transpose_kernel(
     columns: tl.tensor,
     scale_stride: tl.tensor,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
     steps = tl.cdiv(columns, 128)
@@ -28,7 +28,7 @@ def transpose_kernel(
     starts = source + (pick * steps + step) * 128
     x = tl.load(starts[:, None] + tl.arange(0, 128)[None, :], (row < rows)[:, None], 0.0).to(tl.float16).to(tl.bfloat16)
     x = tl.trans(x * scale[:, None])
-    store_quantized(x, data_t, scales_t, step, row_block, columns, rows, 1, WAYS, TILED, True, VIA_FP16)
+    store_quantized(x, data_t, scales_t, step, row_block, columns, rows, 1, WAYS, SHARING, True, VIA_FP16)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -10,7 +10,7 @@ from quantlib.formats import E5M2
 from quantlib.ops.glu import reference
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
 from quantlib.quantize.quantizer import QuantizeSpec
-from tests.support.data import ROWS, TILES, assert_same_bytes, label, reference_quantize, varied
+from tests.support.data import ROWS, SHARED, TILES, assert_same_bytes, label, reference_quantize, varied, with_outliers
 
 EVERYTHING = QuantizeSpec(ROWS, ROWS, True)
 
@@ -93,6 +93,13 @@ def test_ragged_shapes_leave_the_padding_zero(kernel_device, shape):
 )
 def test_each_result_is_optional_and_has_its_own_quantizer(loss_device, options):
     check(inputs(130, 144, torch.bfloat16, loss_device), "silu", **options)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("columns", [400, 131])
+def test_the_product_with_shared_scales(kernel_device, columns):
+    grad, gate, _ = inputs(260, columns, torch.bfloat16, kernel_device)
+    check((grad, gate, with_outliers(260, columns, torch.bfloat16, kernel_device)), "silu", product_t=SHARED)
 
 
 def test_a_value_that_is_not_finite_spoils_its_own_blocks_only(loss_device):

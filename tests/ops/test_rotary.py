@@ -5,7 +5,7 @@ import torch
 
 from quantlib.ops.rotary import reference
 from quantlib.ops.rotary.op import rotary, rotary_backward
-from tests.support.data import assert_within, label, varied
+from tests.support.data import assert_all_equal, assert_within, label, varied
 
 
 def exact(x, cos, sin, weight, width, offset):
@@ -44,6 +44,8 @@ def test_the_results_and_the_gradients(loss_device, heads, width, rotated, offse
     for result, wanted in zip(results, [*expected, v], strict=True):
         assert (result.dtype, result.is_contiguous()) == (dtype, True)
         assert_within(result, wanted.detach(), 1e-4)
+    without_values = rotary(q, k, None, cos, sin, *weights, *settings)
+    assert_all_equal(without_values, results[:2])
     saved = (None, None) if offset is None else (q, k)
     grad, *of_weights = rotary_backward(*grads, *saved, cos, sin, *weights, *settings)
     assert_within(grad, torch.cat([wide[0].grad, wide[1].grad, grads[2]], 1), 1e-4)

@@ -6,7 +6,7 @@ import torch
 
 import quantlib as ql
 from quantlib.formats import E5M2
-from tests.support.data import ROWS, TILES
+from tests.support.data import ROWS, SHARED, TILES
 
 
 def products(recipe):
@@ -14,14 +14,14 @@ def products(recipe):
 
 
 def test_block_scaling_is_the_deepseek_v3_arrangement():
-    assert products(ql.BlockScaling()) == ((ROWS, TILES), (ROWS, TILES), (ROWS, ROWS))
+    assert products(ql.BlockScaling()) == ((ROWS, TILES), (ROWS, TILES), (ROWS, SHARED))
 
 
 def test_each_option_changes_only_its_own_operands():
     grad = ql.SubchannelQuantizer(dtype=E5M2)
     assert products(ql.BlockScaling(tile_wgrad=True)) == ((ROWS, TILES),) * 3
-    assert products(ql.BlockScaling(grad_dtype=E5M2)) == ((ROWS, TILES), (grad, TILES), (grad, ROWS))
-    assert products(ql.BlockScaling(high_precision="dgrad")) == ((ROWS, TILES), None, (ROWS, ROWS))
+    assert products(ql.BlockScaling(grad_dtype=E5M2)) == ((ROWS, TILES), (grad, TILES), (grad, SHARED))
+    assert products(ql.BlockScaling(high_precision="dgrad")) == ((ROWS, TILES), None, (ROWS, SHARED))
     assert not any(quantizer.pow2 for pair in products(ql.BlockScaling(pow2=False)) for quantizer in pair)
 
 

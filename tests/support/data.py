@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 import quantlib as ql
 from quantlib.formats import E4M3, FP8_DTYPES, HIGH_PRECISION_DTYPES, ceil_div, format_named, resolve_block
 from quantlib.quantize import reference
+from quantlib.quantize.quantizer import SharedScaleQuantizer
 
 KINDS = {kind.block: kind for kind in (ql.SubchannelQuantizer, ql.BlockQuantizer, ql.RowQuantizer, ql.TensorQuantizer)}
 EACH_KIND = ROWS, TILES, WHOLE_ROWS, WHOLE = tuple(kind() for kind in KINDS.values())
+SHARED = SharedScaleQuantizer()
 QUANTIZERS = [kind(dtype=dtype, pow2=pow2) for kind in KINDS.values() for dtype in FP8_DTYPES for pow2 in (True, False)]
 
 # A tolerance, against the sum of the terms' magnitudes. Hopper's worst case is larger: see tensor_core.py.
@@ -29,6 +31,15 @@ def varied(rows, columns, dtype=torch.float32, device="cpu", spread=4):
     tiles = magnitudes(ceil_div(rows, 128), ceil_div(columns, 128))
     tiles = tiles.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
     return (torch.randn(rows, columns) * magnitudes(rows, 1) * magnitudes(1, columns) * tiles).to(device, dtype)
+
+
+def with_outliers(rows, columns, dtype=torch.float32, device="cpu"):
+    """`varied` values with a zero column, and in every third tile one value that keeps it from sharing a scale."""
+    x = varied(rows, columns, spread=2)
+    corners = x[5::128, 7::128]
+    corners *= torch.where(torch.arange(corners.numel()).view(corners.shape) % 3 == 1, 2.0**20, 1)
+    x[:, 3:4] = 0
+    return x.to(device, dtype)
 
 
 def small_integers(rows, columns, block, dtype=E4M3, device="cpu"):

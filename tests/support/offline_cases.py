@@ -35,7 +35,7 @@ from quantlib.quantize.stacked import quantize_stacked
 from quantlib.quantize.weight_cache import _Entry
 from quantlib.target import TRITON_ARCHS, target_of
 from quantlib.tuning.config import shipped_table
-from tests.support.data import ROWS, TILES, WHOLE, WHOLE_ROWS
+from tests.support.data import ROWS, SHARED, TILES, WHOLE, WHOLE_ROWS
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
 from tests.support.targets import EVERY_GPU, pretend
 
@@ -50,7 +50,11 @@ def refreshed(weight):
 def with_weights(x):
     for transposed in (False, True):
         source, buffers = (
-            Source.of(x.shape, x.stride(), (format_named(ROWS._scheme),) * 2),
+            Source.of(
+                x.shape,
+                x.stride(),
+                (format_named(ROWS._scheme), format_named((ROWS if transposed else SHARED)._scheme)),
+            ),
             [x.to(ROWS.dtype), x.float()],
         )
         launch_with_weights(x, source, buffers * 2, [[x, *buffers]], transposed, target_of(x.device))
@@ -64,6 +68,7 @@ def launches(arch):
         for height in (1, 128)
     )
     e5m2 = ql.QuantizedTensor.from_parts(x.to(torch.float8_e5m2), rows.scale, (1, 128))
+    shared = quantize(x, format_named(SHARED._scheme))
     vector, matrix = torch.zeros(256), torch.zeros(256, 256, dtype=torch.bfloat16)
 
     def gemm(a, b, epilogue=None, backend="triton"):
@@ -83,6 +88,11 @@ def launches(arch):
     on_hopper = epilogues("hopper") | {
         "gemm on hopper": gemm(rows, tiles, None, "hopper"),
         "gemm on hopper, 1x128 by 1x128": gemm(rows, rows, None, "hopper"),
+        "gemm on hopper, shared scales": gemm(rows, shared, None, "hopper"),
+        "gemm on hopper, shared scales, float32": lambda: ql.gemm(
+            rows, shared, out_dtype=torch.float32, backend="hopper"
+        ),
+        "gemm on hopper, shared scales, Accumulate": gemm(rows, shared, ql.Accumulate(matrix), "hopper"),
         "gemm on hopper, 128x128 by 1x128": gemm(tiles, rows, None, "hopper"),
         "gemm on hopper, float32 Accumulate": gemm(rows, tiles, ql.Accumulate(matrix.float()), "hopper"),
         "gemm on hopper, Accumulate": gemm(e5m2, rows, ql.Accumulate(matrix), "hopper"),
@@ -92,6 +102,7 @@ def launches(arch):
         "quantize rows, both ways": lambda: ROWS.quantize_with_transpose(x),
         "quantize tiles, both ways": lambda: TILES.quantize_with_transpose(x),
         "quantize rows and tiles": lambda: quantize_orientations(x, ROWS, TILES),
+        "quantize rows and shared scales": lambda: [quantize_orientations(t, ROWS, SHARED) for t in (x, x.float())],
         "quantize float32 rows, both ways": lambda: ROWS.quantize_with_transpose(x.float()),
         "quantize float32 tiles, both ways": lambda: TILES.quantize_with_transpose(x.float()),
         "quantize float16 rows, both ways": lambda: ROWS.quantize_with_transpose(x.half()),
@@ -128,7 +139,7 @@ def few_row_launches():
 def grouped_launches(arch):
     x, offsets = torch.zeros(256, 512, dtype=torch.bfloat16), torch.tensor([100, 256], dtype=torch.int32)
     plan = Groups(*reference_plan([100, 256], 256, True, False), 256, 256)
-    rows, tiles = (quantize(x, format_named(quantizer._scheme)) for quantizer in (ROWS, TILES))
+    rows, tiles, shared = (quantize(x, format_named(quantizer._scheme)) for quantizer in (ROWS, TILES, SHARED))
     picks, stack = RowPermutation(torch.arange(256), torch.ones(256), 2), GroupedOperand(tiles, 128, 128)
 
     places, weights = torch.arange(256).view(32, 8), torch.ones(32, 8)
@@ -139,6 +150,7 @@ def grouped_launches(arch):
             f"grouped rows on {backend}, Bias": lambda: m_grouped_gemm(rows, stack, plan, x.dtype, x, backend),
             f"grouped terms on {backend}": lambda: k_grouped_gemm(rows, tiles, plan, x.dtype, backend),
             f"grouped terms on {backend}, float32": lambda: k_grouped_gemm(rows, rows, plan, torch.float32, backend),
+            f"grouped terms on {backend}, shared scales": lambda: k_grouped_gemm(rows, shared, plan, x.dtype, backend),
         }
 
     def spaced():
@@ -151,15 +163,16 @@ def grouped_launches(arch):
         **products("triton"),
         "grouped plan": lambda: plan_groups(offsets, 256),
         "grouped rows and tiles": lambda: gather(x, plan, ROWS, TILES),
+        "grouped rows and shared scales": lambda: gather(x, plan, ROWS, SHARED),
         "grouped picks, weighted": lambda: gather(x, plan, ROWS, ROWS, picks),
-        "grouped float32 picks": lambda: gather(x.float(), plan, ROWS, ROWS, picks._replace(factors=None)),
+        "grouped float32 picks": lambda: gather(x.float(), plan, ROWS, SHARED, picks._replace(factors=None)),
         "grouped sums": lambda: gather(x, plan, ROWS, ROWS, sums=True),
         "grouped combine": lambda: (
             combine(x, places, weights, x.dtype),
             combine_backward(x[:32], x, places, weights, x.dtype),
         ),
         "received rows": lambda: [
-            requantize_columnwise(rows, torch.arange(256), quantizer) for quantizer in (ROWS, TILES)
+            requantize_columnwise(rows, torch.arange(256), quantizer) for quantizer in (ROWS, SHARED, TILES)
         ],
         "received rows, widened": lambda: dequantize_rows(rows._data, rows.scale.contiguous(), 512, x.dtype),
         "grouped stack": lambda: gather_even_groups(x, 64, TILES, TILES),
@@ -177,7 +190,7 @@ def gated_launches(arch):
         gated(x, None, "silu", ROWS)
         gated_backward(x[:, :256], x, None, "silu", QuantizeSpec(ROWS, ROWS), QuantizeSpec(), TILES)
 
-    cases = {"gated SiLU": step("silu", ROWS, False), "gated GELU, tiles and biases": step("gelu", TILES, True)}
+    cases = {"gated SiLU": step("silu", SHARED, False), "gated GELU, tiles and biases": step("gelu", TILES, True)}
     cases["gated, side by side"] = side_by_side
     cases["gated in high precision"] = lambda: [gated_high_precision(x, x, grad, "gelu") for grad in (None, x)]
     if arch != "sm_90":
@@ -194,14 +207,14 @@ def block_launches(arch):
         (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
         rms_norm_backward(x.bfloat16(), x, rstd, x[0], x, 0.0, True)
         for transposed in (False, True):
-            rms_norm_quantized(x, rstd, x[0], 0.0, torch.bfloat16, ROWS, transposed)
+            rms_norm_quantized(x, rstd, x[0], 0.0, torch.bfloat16, SHARED if transposed else ROWS, transposed)
             quantize_stacked([x, x], TILES, transposed)
         unpack(pack(x), width, dtype)
 
     def heads(count, width):
         x, cos = (torch.zeros(256, columns, dtype=torch.bfloat16) for columns in (count * width, width))
         for weight, saved in ((None, None), (cos[0], x)):
-            rotary(x, x, x, cos, cos, weight, weight, width, 1e-6, 0.0)
+            rotary(x, x, x if weight is None else None, cos, cos, weight, weight, width, 1e-6, 0.0)
             rotary_backward(x, x, x, saved, saved, cos, cos, weight, weight, width, 1e-6, 0.0)
 
     def residuals(backend):

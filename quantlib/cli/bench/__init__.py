@@ -22,6 +22,7 @@ from quantlib.target import Target
 SUITES: dict[str, Callable[[], Suite]] = {
     "quantize": gemm.quantize_suite,
     "gemm": gemm.gemm_suite,
+    "wgrad": gemm.wgrad_suite,
     "gemm_shapes": gemm.shapes_suite,
     "epilogues": gemm.epilogue_suite,
     "decode": gemm.decode_suite,

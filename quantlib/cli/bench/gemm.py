@@ -16,6 +16,7 @@ from quantlib.cli.harness.timing import Thunk
 from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128
 from quantlib.formats import BLOCK, block_name
 from quantlib.matmul.epilogues import Epilogue
+from quantlib.quantize.quantizer import SharedScaleQuantizer
 
 QUANTIZE_SHAPE = (16384, 14336)
 GEMM_SHAPES = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 4096, 14336))
@@ -116,6 +117,34 @@ def gemm_suite() -> Suite:
         flops = Timing(unit="TFLOP/s", work=dict.fromkeys(calls, 2 * m * n * k / 1e12))
         yield Case(f"M {m}, N {n}, K {k}", calls, 0.05, [flops])
     yield _means_and_hopper_over_cublaslt
+
+
+def _with_outliers(x: Tensor, share: float) -> Tensor:
+    """A copy, in which this share of the tiles has one value too large for the tile to share a scale."""
+    corners = (result := x.clone())[::BLOCK, ::BLOCK]
+    corners += 1e5 * (torch.rand_like(corners, dtype=torch.float32) < share)
+    return result
+
+
+def wgrad_suite() -> Suite:
+    """The weight gradient's GEMM, with the saved input as each recipe quantizes it."""
+    for tokens, n, k in GEMM_SHAPES:
+        grad_t, x_t = random(n, tokens), random(k, tokens)
+        a, candidates = BY_1X128.quantize(grad_t), {}
+        for name, quantizer, share in (
+            ("tile_wgrad", BY_128X128, 0.0),
+            ("default", SharedScaleQuantizer(), 0.0),
+            ("default, outliers in 3% of tiles", SharedScaleQuantizer(), 0.03),
+            ("default, outliers in all", SharedScaleQuantizer(), 1.0),
+            ("no shared scales", BY_1X128, 0.0),
+        ):
+            saved = _with_outliers(x_t, share)
+            candidates[name] = Candidate(
+                partial(ql.gemm, a, quantizer.quantize(saved)), 0.05, partial(torch.mm, grad_t, saved.T)
+            )
+        flops = Timing(unit="TFLOP/s", work=dict.fromkeys(candidates, 2 * tokens * n * k / 1e12))
+        yield Case(f"out {n}, in {k}, {tokens} tokens", candidates, metrics=[flops])
+    yield mean_speeds
 
 
 def _over(weights: Sequence[Any], multiply: Callable[[Any], Tensor]) -> Candidate:

@@ -46,7 +46,8 @@ def benchmark_interleaved(
     estimates = {}
     for name, call in candidates.items():
         call()
-        estimates[name] = min(timed(name, 2), timed(name, 4))
+        first = timed(name, 2)
+        estimates[name] = first if first > _TIMED_SECONDS else min(first, timed(name, 4))
     samples: dict[Key, list[float]] = {name: [] for name in candidates}
     for name in _shuffled_rounds(list(candidates), rounds):
         estimate = timed(name, math.ceil(_WARM_UP_SECONDS / estimates[name]))

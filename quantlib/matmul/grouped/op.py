@@ -39,7 +39,7 @@ def _dispatch_and_run(
     grouping = Grouping(tables[0].shape[0] - 1, pitch, tables[1].shape[0] - 1, (a._scale.shape[1], b._scale.shape[1]))
     epilogue, bias_dtype = (None, None) if bias is None else ("Bias", bias.dtype)
     formats = (a._block, b._block), (a.dtype, b.dtype), out_dtype
-    problem = Problem(m, n, a.shape[1], *formats, epilogue, bias_dtype, grouping=grouping)
+    problem = Problem(m, n, a.shape[1], *formats, epilogue, bias_dtype, grouping=grouping, shared=b._shared)
     backend = choose(problem, target, requested)
     count_gemm(backend)
     bias = None if bias is None else bias.detach().contiguous()

@@ -7,7 +7,7 @@ reads each back with the quantized axis running through a thread's own registers
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantlib.jit.fp8 import ROW_MULTIPLE, TILE_SCALE_MULTIPLE, amax_bits, block_scale, round_up, to_fp8
+from quantlib.jit.fp8 import ROW_MULTIPLE, TILE_SCALE_MULTIPLE, amax_bits, block_scale, round_up, row_scales, to_fp8
 from quantlib.jit.gluon import barrier, reinterpret
 from quantlib.ops.glu.triton_kernel import activated, slope
 
@@ -17,21 +17,21 @@ _SHARED = gl.constexpr(gl.SwizzledSharedLayout(8, 16, 4, [1, 0]))
 
 
 @gluon.jit
-def _store(x: gl.tensor, data: gl.tensor, scales: gl.tensor, place: gl.tuple, TILED: gl.constexpr) -> None:
+def _store(x: gl.tensor, data: gl.tensor, scales: gl.tensor, place: gl.tuple, SHARING: gl.constexpr) -> None:
     """`store_quantized`, with the layouts that Gluon needs."""
     FP8: gl.constexpr = data.dtype.element_ty
     row_block, step, rows, columns = place
     padded_rows, steps = round_up(rows, ROW_MULTIPLE), gl.cdiv(columns, 128)
     row = gl.arange(0, 128, gl.SliceLayout(1, _RUNS))
     stored = row < (padded_rows - row_block * 128).to(gl.int32)
-    if TILED:
+    if SHARING == "all":
         scale = block_scale(gl.max(amax_bits(x), 0), FP8, True)
         stride = round_up(steps, TILE_SCALE_MULTIPLE)
         slot = step + gl.arange(0, TILE_SCALE_MULTIPLE, gl.SliceLayout(1, _RUNS))
         mine = (slot == step) | ((step == steps - 1) & (slot < stride))
         gl.store(scales + row_block * stride + slot, gl.where(slot == step, scale, 1.0), mask=mine)
     else:
-        scale = block_scale(amax_bits(x), FP8, True)
+        scale = row_scales(x, row, FP8, True, SHARING)
         gl.store(scales + (step * padded_rows + row_block * 128) + row, scale, mask=stored)
         scale = scale[:, None]
     first_row = data + (row_block * 128 * steps + step) * 128 + gl.arange(0, 128, gl.SliceLayout(0, _RUNS))[None, :]
@@ -40,17 +40,21 @@ def _store(x: gl.tensor, data: gl.tensor, scales: gl.tensor, place: gl.tuple, TI
 
 @gluon.jit
 def _store_result(
-    halves: gl.shared_memory_descriptor, outputs: gl.tuple, place: gl.tuple, TILED: gl.constexpr, TILED_T: gl.constexpr
+    halves: gl.shared_memory_descriptor,
+    outputs: gl.tuple,
+    place: gl.tuple,
+    SHARING: gl.constexpr,
+    SHARING_T: gl.constexpr,
 ) -> None:
     data, scales, data_t, scales_t, sums = outputs
     row_block, column_block, rows, columns = place
     tile = reinterpret(halves, halves.dtype, [128, 128], _SHARED)
     if data is not None:
-        _store(tile.load(_RUNS), data, scales, place, TILED)
+        _store(tile.load(_RUNS), data, scales, place, SHARING)
     if data_t is not None or sums is not None:
         x = tile.permute((1, 0)).load(_RUNS)
         if data_t is not None:
-            _store(x, data_t, scales_t, (column_block, row_block, columns, rows), TILED_T)
+            _store(x, data_t, scales_t, (column_block, row_block, columns, rows), SHARING_T)
         if sums is not None:
             column = column_block * 128 + gl.arange(0, 128, gl.SliceLayout(1, _RUNS))
             gl.store(sums + row_block * columns + column, gl.sum(x.to(gl.float32), 1), mask=column < columns)
@@ -76,9 +80,9 @@ def hopper_backward_kernel(
     rows: gl.tensor,
     column_groups: gl.tensor,
     ACTIVATION: gl.constexpr,
-    TILED: gl.constexpr,
-    TILED_T: gl.constexpr,
-    PRODUCT_TILED: gl.constexpr,
+    SHARING: gl.constexpr,
+    SHARING_T: gl.constexpr,
+    PRODUCT_SHARING: gl.constexpr,
     PARTS: gl.constexpr,
 ) -> None:
     """One tile's three results. The width comes in groups of 16. `PARTS` is as in the Triton kernel."""
@@ -105,6 +109,6 @@ def hopper_backward_kernel(
     place = row_block, column_block, rows, columns
     left = row_block, column_block, rows, columns * PARTS
     right = row_block, column_block + (PARTS - 1) * steps, rows, columns * PARTS
-    _store_result(of_gate, (d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums), left, TILED, TILED_T)
-    _store_result(of_up, (d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums), right, TILED, TILED_T)
-    _store_result(product, (None, None, product_t, product_scales_t, None), place, False, PRODUCT_TILED)
+    _store_result(of_gate, (d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums), left, SHARING, SHARING_T)
+    _store_result(of_up, (d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums), right, SHARING, SHARING_T)
+    _store_result(product, (None, None, product_t, product_scales_t, None), place, "none", PRODUCT_SHARING)

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantlib.formats import BLOCK, TILE, ceil_div, format_named
+from quantlib.formats import BLOCK, ceil_div, kernel_flags
 from quantlib.jit.activations import gaussian_cdf, gelu_slope, sigmoid
 from quantlib.jit.fp8 import interleaved, store_quantized
 from quantlib.launch import Launch
 from quantlib.ops.glu.reference import Wanted
+from quantlib.quantize.op import formats_named
 from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tuning import Config, config_for
 
@@ -46,9 +47,9 @@ def _store_result(
     columns: tl.tensor,
     ACTIVATION: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
     PARTS: tl.constexpr,
@@ -83,10 +84,10 @@ def _store_result(
     if PARTS == 2 and RESULT != "product":
         column_block, columns = column_block + (steps if RESULT == "d_up" else 0), pitch
     if data is not None:
-        store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16)
+        store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, SHARING, POW2, VIA_FP16)
     if data_t is not None:
         store_quantized(
-            x.T, data_t, scales_t, column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
+            x.T, data_t, scales_t, column_block, row_block, columns, rows, 1, WAYS, SHARING_T, POW2_T, VIA_FP16
         )
 
 
@@ -102,7 +103,7 @@ def gated_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
     PARTS: tl.constexpr,
@@ -110,7 +111,7 @@ def gated_kernel(
     tile, columns = tl.program_id(0), column_groups.to(tl.int64) * GROUP
     _store_result(
         gate, up, None, data, scales, None, None, None,
-        tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, False, False, VIA_FP16, PARTS, "product",
+        tile, rows, columns, ACTIVATION, WAYS, SHARING, POW2, "none", True, VIA_FP16, PARTS, "product",
     )  # fmt: skip
 
 
@@ -136,11 +137,11 @@ def gated_backward_kernel(
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
-    PRODUCT_TILED: tl.constexpr,
+    PRODUCT_SHARING: tl.constexpr,
     PRODUCT_POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
     PARTS: tl.constexpr,
@@ -153,17 +154,17 @@ def gated_backward_kernel(
     if OF_GATE and result == 0:
         _store_result(
             gate, up, grad, d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums,
-            tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16, PARTS, "d_gate",
+            tile, rows, columns, ACTIVATION, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16, PARTS, "d_gate",
         )  # fmt: skip
     if OF_UP and result == (1 if OF_GATE else 0):
         _store_result(
             gate, grad, None, d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums,
-            tile, rows, columns, ACTIVATION, WAYS, TILED, POW2, TILED_T, POW2_T, VIA_FP16, PARTS, "d_up",
+            tile, rows, columns, ACTIVATION, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16, PARTS, "d_up",
         )  # fmt: skip
     if product_t is not None and result == RESULTS - 1:
         _store_result(
             gate, up, None, None, None, product_t, product_scales_t, None,
-            tile, rows, columns, ACTIVATION, WAYS, False, False, PRODUCT_TILED, PRODUCT_POW2, VIA_FP16,
+            tile, rows, columns, ACTIVATION, WAYS, "none", True, PRODUCT_SHARING, PRODUCT_POW2, VIA_FP16,
             PARTS, "product",
         )  # fmt: skip
 
@@ -200,18 +201,11 @@ def _tiles(shape: torch.Size) -> int:
     return ceil_div(shape[0], BLOCK) * ceil_div(shape[1], BLOCK)
 
 
-def _flags(names: list[str | None]) -> list[tuple[bool, bool]]:
-    """Whether each format has 128x128 scales, and whether they are powers of two."""
-    return [
-        (False, True) if name is None else (format_named(name).block == TILE, format_named(name).pow2) for name in names
-    ]
-
-
 def _scalars(
     shape: torch.Size, activation: str, names: list[str | None], config: Config, target: Target
 ) -> tuple[int | str, ...]:
     group = next(size for size in (16, 8, 1) if shape[1] % size == 0)
-    flags = [flag for pair in _flags(names) for flag in pair]
+    flags = kernel_flags(*formats_named(*names))
     return shape[0], shape[1] // group, group, activation, config.interleave, *flags, target.casts_via_fp16
 
 
@@ -228,12 +222,13 @@ def _backward_launch(
     shape: torch.Size, parts: int, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target
 ) -> Launch:
     names = [wanted.d_gate or wanted.d_up, wanted.d_gate_t or wanted.d_up_t, wanted.product_t]
-    tiled, pow2 = zip(*_flags(names), strict=True)
+    flags = kernel_flags(*formats_named(*names))
+    sharing, pow2 = flags[::2], flags[1::2]
     if dtype.itemsize == 2 and shape[1] % 16 == 0 and all(pow2) and gluon_unsupported_reason(target) is None:
         from quantlib.ops.glu.hopper_kernel import hopper_backward_kernel
 
         sizes = shape[0], shape[1] // 16
-        return Launch(hopper_backward_kernel, _tiles(shape), (*sizes, activation, *tiled, parts), _HOPPER)
+        return Launch(hopper_backward_kernel, _tiles(shape), (*sizes, activation, *sharing, parts), _HOPPER)
     config = config_for("gated_backward", target)
     results = any((*wanted[:2], wanted.d_gate_sums)) + any((*wanted[2:4], wanted.d_up_sums)) + bool(wanted.product_t)
     scalars = *_scalars(shape, activation, names, config, target), parts, results

@@ -13,11 +13,11 @@ from quantlib.ops.cross_entropy.labels import OPTIONS_SCHEMA, Options, VocabShar
 from quantlib.ops.linear_cross_entropy import reference
 from quantlib.ops.linear_cross_entropy.chunk_loop import run_chunk_loop
 from quantlib.ops.linear_cross_entropy.stages import Stages
-from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, SharedScaleQuantizer
 from quantlib.target import Target, target_of, triton_unsupported_reason
 
 # The quantizer of the hidden states, by the height of its blocks.
-_QUANTIZERS = {0: None, 1: SubchannelQuantizer(), BLOCK: BlockQuantizer()}
+_QUANTIZERS = {0: None, 1: SharedScaleQuantizer(), BLOCK: BlockQuantizer()}
 
 
 def stages_for(target: Target, fp8: bool = False) -> Stages:

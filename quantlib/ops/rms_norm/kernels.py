@@ -69,7 +69,7 @@ def rms_norm_quantize_kernel(
     DTYPE: tl.constexpr,
     GROUP: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
@@ -81,7 +81,7 @@ def rms_norm_quantize_kernel(
     normed = normed.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16 if DTYPE == "float16" else tl.float32)
     normed = tl.where((row < rows)[:, None] & (column < columns)[None, :], normed, 0.0)  # No NaN may reach the padding.
     place = row_block, column_block, rows, columns
-    store_orientations(normed, (data, scales, data_t, scales_t), place, WAYS, TILED, POW2, TILED, POW2, VIA_FP16)
+    store_orientations(normed, (data, scales, data_t, scales_t), place, WAYS, SHARING, POW2, SHARING, POW2, VIA_FP16)
 
 
 @triton.jit(do_not_specialize=["rows"])

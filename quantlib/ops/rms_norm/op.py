@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import direct_op, empty_buffers
-from quantlib.formats import TILE, Layout, ceil_div, dtype_name, format_named, next_power_of_2
+from quantlib.formats import Layout, ceil_div, dtype_name, format_named, next_power_of_2
 from quantlib.launch import allocate, contiguous, launch
 from quantlib.ops.rms_norm import reference
 from quantlib.quantize.op import layout_of
@@ -66,7 +66,7 @@ def _quantize(x: Tensor, rstd: Tensor, weight: Tensor, offset: float, dtype: tor
     scaling, buffers = format_named(names[0] or names[1]), allocate(layout_of(x.shape, *names), x.device)
     source = Source(x.shape[0], x.shape[1], (x.shape[1], 1), tuple(name and scaling for name in names), False)
     config, (rows, groups, *_, group) = config_for("rms_norm_quantize", target), source.sizes
-    flags = config.interleave, scaling.block == TILE, scaling.pow2, target.casts_via_fp16
+    flags = config.interleave, scaling.sharing, scaling.pow2, target.casts_via_fp16
     tensors = *contiguous(x, rstd, weight), *source.outputs(buffers)
     launch(
         rms_norm_quantize_kernel,
@@ -120,4 +120,4 @@ def rms_norm_quantized(
     """The norm or its transpose, rounded to `dtype` and then quantized with blockwise scales."""
     names = (None, quantizer._scheme) if transposed else (quantizer._scheme, None)
     data, scale = _quantize_op(x, rstd, weight, offset, dtype, *names)
-    return QuantizedTensor(data, scale, (x.shape[1], x.shape[0]) if transposed else tuple(x.shape), quantizer.block)
+    return quantizer._wrap(data, scale, (x.shape[1], x.shape[0]) if transposed else tuple(x.shape))

@@ -79,14 +79,11 @@ def rotary_kernel(
     token, column = tl.program_id(0).to(tl.int64), _columns(ROTATED, HEADS, SPAN)[0]
     table = (tl.program_id(0) % positions).to(tl.int64) * ROTATED
     factors = _factors(cos + table, sin + table, column, column, ROTATED)
-    q_out, k_out, v_out = (
-        q_out + token * (QUERIES * WIDTH),
-        k_out + token * (KEYS * WIDTH),
-        v_out + token * (KEYS * WIDTH),
-    )
+    q_out, k_out = q_out + token * (QUERIES * WIDTH), k_out + token * (KEYS * WIDTH)
     _forward_heads(q + token * q_pitch, q_out, q_weight, factors, eps, offset, QUERIES, WIDTH, ROTATED, HEADS, SPAN)
     _forward_heads(k + token * k_pitch, k_out, k_weight, factors, eps, offset, KEYS, WIDTH, ROTATED, HEADS, SPAN)
-    _copy(v + token * v_pitch, v_out, KEYS * WIDTH, HEADS * SPAN)
+    if v is not None:
+        _copy(v + token * v_pitch, v_out + token * (KEYS * WIDTH), KEYS * WIDTH, HEADS * SPAN)
 
 
 @triton.jit

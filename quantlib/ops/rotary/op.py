@@ -31,19 +31,20 @@ def _with_contiguous_rows(*matrices: Tensor | None) -> list[Any]:
     return [matrix if matrix is None or matrix.stride(1) == 1 else matrix.contiguous() for matrix in matrices]
 
 
-def _forward_layout(*parts: Tensor) -> Layout:
-    return [((part.shape[0], part.shape[1]), part.dtype) for part in parts]
+def _forward_layout(*parts: Tensor | None) -> Layout:
+    return [((part.shape[0], part.shape[1]), part.dtype) for part in parts if part is not None]
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> list[Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> list[Tensor]:
     *weights, width, eps, offset = rest
     if target_of(q.device).vendor == "cpu":
         return reference.forward((q, k, v), cos, sin, weights, width, eps, offset)
     from quantlib.ops.rotary.kernels import rotary_kernel  # Triton may be absent.
 
     parts, results = _with_contiguous_rows(q, k, v), allocate(_forward_layout(q, k, v), q.device)
-    scalars = *[part.stride(0) for part in parts], len(cos), eps, offset, *_constants(q, k, cos, width)
-    launch(rotary_kernel, len(q), _CONFIG, (*parts, *contiguous(cos, sin, *weights), *results), scalars)
+    pitches = [0 if part is None else part.stride(0) for part in parts]
+    scalars = *pitches, len(cos), eps, offset, *_constants(q, k, cos, width)
+    launch(rotary_kernel, len(q), _CONFIG, (*parts, *contiguous(cos, sin, *weights), *[*results, None][:3]), scalars)
     return results
 
 
@@ -75,9 +76,9 @@ def _backward_fake(q_grad: Tensor, k_grad: Tensor, *rest: Any) -> list[Tensor]:
 
 
 _SHARED = "Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, int width, float eps, float offset"
-# The queries, keys and values, each contiguous.
+# The queries and keys, and a copy of any values, each contiguous.
 rotary = direct_op(
-    f"rotary(Tensor q, Tensor k, Tensor v, {_SHARED}) -> Tensor[]",
+    f"rotary(Tensor q, Tensor k, Tensor? v, {_SHARED}) -> Tensor[]",
     _forward,
     lambda q, k, v, *_: empty_buffers(q, _forward_layout(q, k, v)),
 )

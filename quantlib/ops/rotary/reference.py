@@ -26,14 +26,14 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
 
 @torch.no_grad()
 def forward(
-    parts: Sequence[Tensor], cos: Tensor, sin: Tensor, weights: Sequence[Any], width: int, eps: float, offset: float
+    parts: Sequence[Any], cos: Tensor, sin: Tensor, weights: Sequence[Any], width: int, eps: float, offset: float
 ) -> list[Tensor]:
     results = []
     for part, weight in zip(parts, weights, strict=False):
         heads = part.unflatten(1, (-1, width))
         heads = heads if weight is None else normalized(heads, inverse_rms(heads, eps), weight, offset)
         results.append(_rotate(heads, cos, sin, False).flatten(1).to(part.dtype))
-    return [*results, parts[2].clone(memory_format=torch.contiguous_format)]
+    return results if parts[2] is None else [*results, parts[2].clone(memory_format=torch.contiguous_format)]
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantlib.formats import BLOCK, SUBCHANNEL, TILE, Block
+from quantlib.formats import BLOCK, SUBCHANNEL, TILE, Block, ScalingFormat
 from quantlib.launch import allocate, launch
 from quantlib.matmul.epilogues import NO_EPILOGUE
 from quantlib.matmul.op import dispatch_and_run
@@ -92,8 +92,8 @@ class FP8:
             key: allocate(fp8_layout(self._plan, self._block(key)), planes.device) for key in names if key
         }
         tensors = planes, *(buffer for key in names for buffer in (self._buffers[key] if key else (None, None)))
-        tiled = [key is not None and self._block(key) == TILE for key in names]
-        scalars = rows, side // BLOCK, config.interleave, *tiled, self._target.casts_via_fp16
+        sharing = [ScalingFormat(self._block(key)).sharing if key else "none" for key in names]
+        scalars = rows, side // BLOCK, config.interleave, *sharing, self._target.casts_via_fp16
         launch(quantize_planes_kernel, rows * side // BLOCK**2, config, tensors, scalars)
 
     def take_ab(self, ab: Tensor | Oriented, save: bool) -> list[Tensor]:

@@ -16,8 +16,8 @@ def quantize_planes_kernel(
     rows: tl.tensor,
     blocks: tl.tensor,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING: tl.constexpr,
+    SHARING_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
     """Quantize one tile. Each plane is `blocks` tiles of 128x128 a side, and together they have `rows` rows."""
@@ -27,7 +27,7 @@ def quantize_planes_kernel(
     corner = planes + (row_block * side + column_block) * 128
     x = tl.load(corner + interleaved(WAYS)[:, None] * side + tl.arange(0, 128)[None, :])
     if data is not None:
-        store_quantized(x, data, scales, row_block, column_block, rows, side, WAYS, 1, TILED, True, VIA_FP16)
+        store_quantized(x, data, scales, row_block, column_block, rows, side, WAYS, 1, SHARING, True, VIA_FP16)
     if data_t is not None:
         mirrored = row_block - within + column_block
-        store_quantized(tl.trans(x), data_t, scales_t, mirrored, within, rows, side, 1, WAYS, TILED_T, True, VIA_FP16)
+        store_quantized(tl.trans(x), data_t, scales_t, mirrored, within, rows, side, 1, WAYS, SHARING_T, True, VIA_FP16)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantlib.formats import BLOCK, TILE, ceil_div
+from quantlib.formats import BLOCK, ceil_div, kernel_flags
 from quantlib.jit.fp8 import interleaved, store_quantized
 from quantlib.launch import Launch
 from quantlib.quantize.op import formats_named
@@ -34,9 +34,9 @@ def gather_kernel(
     BY_COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     WAYS: tl.constexpr,
-    TILED: tl.constexpr,
+    SHARING: tl.constexpr,
     POW2: tl.constexpr,
-    TILED_T: tl.constexpr,
+    SHARING_T: tl.constexpr,
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
@@ -67,10 +67,10 @@ def gather_kernel(
     if sums is not None:
         tl.store(sums + row_block * columns + column_block * 128 + column, tl.sum(x.to(tl.float32), 0), in_row)
     if data is not None:
-        store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, TILED, POW2, VIA_FP16)
+        store_quantized(x, data, scales, row_block, column_block, rows, columns, WAYS, 1, SHARING, POW2, VIA_FP16)
     if data_t is not None:
         store_quantized(
-            tl.trans(x), data_t, scales_t, column_block, row_block, columns, rows, 1, WAYS, TILED_T, POW2_T, VIA_FP16
+            tl.trans(x), data_t, scales_t, column_block, row_block, columns, rows, 1, WAYS, SHARING_T, POW2_T, VIA_FP16
         )
 
 
@@ -82,7 +82,7 @@ def launcher(
     group, formats = group_of(columns, stride), formats_named(rowwise, columnwise)
     light = group == 16 and not sums and (None in formats or all(s and s.pow2 for s in formats))
     config = config_for("gather" if light else "quantize_heavy", target)
-    flags = [flag for s in formats for flag in ((s.block == TILE, s.pow2) if s else (False, False))]
+    flags = kernel_flags(*formats)
     scalars = count, columns // group, stride // group, repeats, height, repeats > 1, group, config.interleave, *flags
     launch = Launch(gather_kernel, count * ceil_div(columns, BLOCK), (*scalars, target.casts_via_fp16), config)
     present = [bool(rowwise)] * 2 + [bool(columnwise)] * 2 + [sums]

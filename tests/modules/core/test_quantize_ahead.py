@@ -12,8 +12,7 @@ from quantlib.modules.core import quantize_ahead
 from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.plan import plan_linear
 from quantlib.modules.core.weights import Weight, WeightUse
-from tests.conftest import INTERPRETING
-from tests.support.data import assert_all_equal, assert_same_bytes, reference_quantize, varied
+from tests.support.data import assert_all_equal, assert_same_bytes, reference_quantize, varied, with_outliers
 from tests.support.training import step
 
 
@@ -22,7 +21,8 @@ from tests.support.training import step
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("shapes", [[(1, 16)], [(130, 144), (3, 272)], [(16, 400), (257, 16), (130, 144)]], ids=str)
 def test_each_operand_has_the_references_bytes(kernel_device, shapes, backward, dtype):
-    recipe, x = ql.BlockScaling(tile_wgrad=True), varied(133, 288, torch.bfloat16, kernel_device)[:, :272]
+    recipe = ql.BlockScaling(tile_wgrad=dtype == torch.float32)
+    x = with_outliers(133, 288, torch.bfloat16, kernel_device)[:, :272]
     weights = [Weight(varied(*shape, dtype, kernel_device).requires_grad_()) for shape in shapes]
     plans = [plan_linear(recipe, x.dtype, weight, x.dtype, True) for weight in weights]
     gemms = quantize_ahead.quantize_ahead(DENSE, x, plans, weights, backward)
@@ -51,11 +51,3 @@ def test_a_step_has_one_such_launch_each_way_unless_the_layer_is_large(untuned_d
         expected, large_counts = launched(layer, x)
     assert (counts, large_counts) == ((2, 0), (0, separate))
     assert_all_equal(results, expected)
-
-
-@pytest.mark.skipif(not INTERPRETING, reason="needs Triton's interpreter")
-def test_blackwells_way_to_find_a_tiles_weight(untuned_device):
-    with mock.patch("quantlib.quantize.blockwise_kernel.cuda_capability_geq", return_value=True) as asked:
-        shapes = [(16, 400), (257, 16), (130, 144)]
-        test_each_operand_has_the_references_bytes(untuned_device, shapes, False, torch.bfloat16)
-    assert asked.called

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import quantlib as ql
 from quantlib.matmul import op
-from tests.support.data import ROWS, TILES, assert_same_bytes, varied
+from tests.support.data import ROWS, SHARED, TILES, assert_same_bytes, varied
 from tests.support.parallel import assert_matches, own_copy, train
 from tests.support.plans import Block, backward_of, check, plan_of
 from tests.support.ranks import World, on_ranks
@@ -180,6 +180,6 @@ def test_each_ranks_operands_are_its_part_of_one_process_s_byte_for_byte(style, 
         # What crossed the wire in rows is transposed from there.
         a_t = ROWS.quantize(a).dequantize().t() if style == "gather" else a.t()
         g_t = ROWS.quantize(g).dequantize().t() if style == "scatter" else g.t()
-        expected = [(ROWS, a), (TILES, w), (ROWS, g), (TILES, w.t()), (ROWS, g_t), (ROWS, a_t)]
+        expected = [(ROWS, a), (TILES, w), (ROWS, g), (TILES, w.t()), (ROWS, g_t), (SHARED, a_t)]
         for actual, (quantizer, values) in zip([o for pair in seen for o in pair], expected, strict=True):
             assert_same_bytes(actual, quantizer.quantize(values))

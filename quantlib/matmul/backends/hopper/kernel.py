@@ -3,9 +3,6 @@
 Each block stays on its SM and works through 256x128 tiles of the output. One warp loads K blocks of 128 into a ring of
 stages. Two warpgroups own 128 rows each, in two halves of 64, and take turns: while one scales a partial product and
 adds it to its total, the tensor cores work for the other.
-
-Speed depends on how soon a warpgroup issues its next MMA, and on how early a stage is freed. Moving the barriers
-or the loads of the scales can cost 15%, so measure any change to `_multiply`.
 """
 
 from triton.experimental import gluon
@@ -20,17 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret
 from quantlib.matmul.backends.hopper.epilogue import MMA, finish, finish_group, load_bias, sum_rows
+from quantlib.matmul.backends.hopper.mainloop import STAGES, multiply_tile, slot
 from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
 
-STAGES = gl.constexpr(4)
 # The same registers as `MMA`, for 16-bit operands.
 _MMA_16_BIT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
-
-
-@gluon.jit
-def _slot(count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The stage of a block's `count`-th step, and the phase in which that stage's barriers then are."""
-    return count & (STAGES - 1), (count & STAGES) // STAGES
 
 
 @gluon.jit
@@ -38,7 +29,7 @@ def _claim(
     full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, BYTES: gl.constexpr
 ) -> gl.tuple:
     """Wait until a stage is free. Returns it, and the barrier that its loads complete."""
-    stage, phase = _slot(count)
+    stage, phase = slot(count)
     mbarrier.wait(empty.index(stage), phase ^ 1)
     mbarrier.expect(full.index(stage), BYTES)
     return stage, full.index(stage)
@@ -70,7 +61,7 @@ def _add_low_rank(
     a_tiles, b_tiles, _, _, full, empty = ring
     top, bottom = gl.convert_layout(totals[0], _MMA_16_BIT), gl.convert_layout(totals[1], _MMA_16_BIT)
     for _first in range(0, factors.shape[1], factors.block_shape[1]):
-        stage, phase = _slot(count)
+        stage, phase = slot(count)
         mbarrier.wait(full.index(stage), phase)
         left = _factor_room(a_tiles, factors, stage, GROUP)
         right = _factor_room(b_tiles, factors, stage, 0).permute((1, 0))
@@ -121,29 +112,12 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, E
 
 
 @gluon.jit
-def _promote(partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """`total + partial * rows * columns`, in cuBLASLt's order. Multiplying two vectors of scales first is 10% slower.
-
-    Impure assembly, so that the compiler cannot sink it past the next MMA: that keeps two partials and spills.
-    """
-    if len(rows.shape) + len(columns.shape) == 1:
-        scale = (rows * columns)[:, None] if len(rows.shape) == 1 else (rows * columns)[None, :]
-        operands = partial, scale, total
-        total = gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
-    else:
-        CODE: gl.constexpr = "{ .reg .f32 t; mul.rn.f32 t, $1, $2; fma.rn.f32 $0, t, $3, $4; }"
-        factors = partial, rows[:, None], columns[None, :], total
-        total = gl.inline_asm_elementwise(CODE, "=f,f,f,f,f", factors, gl.float32, False, 1)
-    return total
-
-
-@gluon.jit
 def _pass_over(
     full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, steps: gl.tensor
 ) -> gl.tensor:
     """Skip a tile's steps, for a warpgroup past the end of its group. The other one then has the tensor cores."""
     for _ in range(steps):
-        stage, phase = _slot(count)
+        stage, phase = slot(count)
         mbarrier.wait(full.index(stage), phase)
         barrier()
         mbarrier.arrive(empty.index(stage))
@@ -162,12 +136,13 @@ def _multiply(
     FIRST: gl.constexpr,
     A_TILED: gl.constexpr,
     B_TILED: gl.constexpr,
+    SHARED: gl.constexpr,
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
     """One warpgroup's work: the 128 rows of each tile that start at `FIRST`."""
     a_data, a_scales, b_scales = operands
-    a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
+    a_tiles, _, _, _, full, empty = ring
     _, n, _, a_stride, b_stride, _ = sizes
     GROUPED: gl.constexpr = split[1] is not None
     own, aux_in = (boxes[0], boxes[1], boxes[2].index(FIRST // 128)), boxes[3]
@@ -185,39 +160,10 @@ def _multiply(
         if GROUPED:  # noqa: SIM102
             if row + FIRST >= end:
                 count, steps = _pass_over(full, empty, count, steps), 0
-        partial = gl.zeros((64, 128), gl.float32, MMA)
-        top, bottom = partial, partial
-        stage, phase = _slot(count)
-        mbarrier.wait(full.index(stage), phase, pred=steps > 0 if GROUPED else True)
-        for step in range(steps):
-            stage = _slot(count)[0]
-            if A_TILED:
-                rows = gl.load(
-                    a_scales + ((a_row + gl.minimum(FIRST, end - 1 - row)) // 128 * a_stride + a_step + step)
-                )
-            if B_TILED:
-                columns = gl.load(b_scales + (b_row // 128 * b_stride + b_step + step))
-            a, b = a_tiles.index(stage), b_tiles.index(stage).permute((1, 0))
-
-            pending = warpgroup_mma(a.slice(FIRST, 64), b, partial, use_acc=False, is_async=True)
-            if not A_TILED:
-                rows = row_scales.index(stage).slice(FIRST, 64).load(gl.SliceLayout(1, MMA))
-            if not B_TILED:
-                columns = column_scales.index(stage).load(gl.SliceLayout(0, MMA))
-            partial = warpgroup_mma_wait(0, deps=[pending])
-            top = _promote(partial, rows, columns, top)
-
-            pending = warpgroup_mma(a.slice(FIRST + 64, 64), b, partial, use_acc=False, is_async=True)
-            if not A_TILED:
-                rows = row_scales.index(stage).slice(FIRST + 64, 64).load(gl.SliceLayout(1, MMA))
-            count += 1
-            # Wait for the next stage while the tensor cores are busy, not at the top of the loop.
-            next_stage, next_phase = _slot(count)
-            mbarrier.wait(full.index(next_stage), next_phase, pred=step + 1 < steps)
-            partial = warpgroup_mma_wait(0, deps=[pending])
-            barrier()  # One thread frees the stage for all four warps.
-            mbarrier.arrive(empty.index(stage))
-            bottom = _promote(partial, rows, columns, bottom)
+        rows = a_scales + ((a_row + gl.minimum(FIRST, end - 1 - row)) // 128 * a_stride + a_step) if A_TILED else None
+        corner = b_row // 128 * b_stride + b_step if B_TILED else b_step * b_stride + b_row
+        columns = b_scales + corner if B_TILED or SHARED else None
+        top, bottom, count = multiply_tile(ring, rows, columns, b_stride, count, steps, FIRST, GROUPED, SHARED)
         if EPILOGUE == "LowRank":
             top, bottom, count = _add_low_rank((top, bottom), aux_in, ring, count, FIRST // 128)
         if tensors[1] is not None and (not GROUPED or group >= 0):
@@ -234,7 +180,7 @@ def _multiply(
             for half in range(2):
                 loaded = None
                 if aux_in is not None:
-                    stage, phase = _slot(count)
+                    stage, phase = slot(count)
                     mbarrier.wait(full.index(stage), phase)
                     loaded = _room(a_tiles, aux_in, stage, FIRST // 128).load(MMA)
                     fence_async_shared()  # A barrier alone lets TMA overwrite what is still being read.
@@ -254,6 +200,7 @@ def _work(
     stores: gl.tuple,
     sizes: gl.tuple,
     split: gl.tuple,
+    SHARED: gl.constexpr,
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
@@ -273,8 +220,8 @@ def _work(
     boxes = stores[0], stores[1], staging, sources[4]
     gl.warp_specialize(
         [
-            (_multiply, (operands, tensors, boxes, ring, sizes, split, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
-            (_multiply, (operands, tensors, boxes, ring, sizes, split, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, split, 0, A_TILED, B_TILED, SHARED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, split, 128, A_TILED, B_TILED, SHARED, EPILOGUE, TANH)),
             (_load, (sources, ring, sizes, split, EPILOGUE)),
         ],
         worker_num_warps=[4, 1],
@@ -307,6 +254,7 @@ def gemm_kernel(
     b_stride: gl.tensor,
     group: gl.tensor,
     batch: gl.tensor,
+    SHARED: gl.constexpr,
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
@@ -324,6 +272,7 @@ def gemm_kernel(
         (out_boxes, aux_out_boxes),
         (m, n, steps, a_stride, b_stride, group),
         (batch, None, None),
+        SHARED,
         EPILOGUE,
         TANH,
     )
@@ -349,6 +298,7 @@ def grouped_kernel(
     group: gl.tensor,
     count: gl.tensor,
     pitch: gl.tensor,
+    SHARED: gl.constexpr,
 ) -> None:
     """The grouped GEMM: M-grouped with a `pitch`, and K-grouped with a `count` of groups."""
     if pitch is not None:
@@ -360,6 +310,7 @@ def grouped_kernel(
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),
         (count, table, pitch),
+        SHARED,
         "",
         False,
     )
@@ -397,6 +348,7 @@ def spaced_kernel(
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),
         (None, None, (length, source, source_pitch, destination, destination_pitch)),
+        False,
         "",
         False,
     )

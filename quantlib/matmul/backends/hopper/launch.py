@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from quantlib.formats import BLOCK, TILE, ceil_div, next_power_of_2
+from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div, next_power_of_2
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.backends.outputs import Outputs
 from quantlib.matmul.epilogues import EpilogueArgs
@@ -55,6 +55,12 @@ def _tiles(problem: Problem, height: int) -> int:
     return rows * ceil_div(problem.n, _TILE_N)
 
 
+def _reads_marks(problem: Problem) -> bool:
+    """Whether the kernel uses `b`'s shared scales. Its tiles must be those of the quantizer."""
+    whole = problem.batch == 1 and (problem.grouping is None or problem.grouping.pitch is None)
+    return problem.shared and whole and problem.blocks == (SUBCHANNEL, SUBCHANNEL)
+
+
 def beats_triton(problem: Problem, target: Target) -> bool:
     return 2 * _tiles(problem, 256) >= target.sms
 
@@ -65,6 +71,8 @@ def beats_cublaslt(problem: Problem, target: Target) -> bool:
         return False
     a_tiled, b_tiled = problem.tiled
     lead, least_busy = (1.12 if problem.k <= 1024 else 1.04, 0.8) if b_tiled else (1.0, 0.9)
+    if _reads_marks(problem):
+        lead, least_busy = 1.35, 0.5
     waves, short_waves = (ceil_div(_tiles(problem, height), target.sms) for height in (256, 128))
     busy = problem.m * problem.n / (waves * target.sms * _TILE_M * _TILE_N)
     return not a_tiled and problem.n % 8 == 0 and busy >= least_busy and 2 * waves <= lead * short_waves
@@ -79,7 +87,7 @@ def _launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> 
     group = max(config.group // 2, 1) if problem.batch == 1 and n * k <= _RESIDENT_BYTES else config.group
     sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, group, problem.batch if problem.batch > 1 else None
     programs = min(_tiles(problem, _TILE_M), target.sms)
-    return Launch(gemm_kernel, programs, (*sizes, problem.epilogue or "", tanh), config)
+    return Launch(gemm_kernel, programs, (*sizes, _reads_marks(problem), problem.epilogue or "", tanh), config)
 
 
 def _boxes(matrix: Tensor | None, n: int, width: int) -> Any:
@@ -135,7 +143,8 @@ def _grouped_launch(problem: Problem, target: Target) -> Launch:
     assert problem.grouping is not None
     (m, n, k), (count, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
     sizes = m, n, ceil_div(k, BLOCK), *strides, config.group, count if pitch is None else None, pitch
-    return Launch(grouped_kernel, min(_tiles(problem, _TILE_M), target.sms), sizes, config)
+    programs = min(_tiles(problem, _TILE_M), target.sms)
+    return Launch(grouped_kernel, programs, (*sizes, _reads_marks(problem)), config)
 
 
 def grouped_launcher(

@@ -67,7 +67,7 @@ def center_kernel(
     mean = tl.load(center + column[None, :], mask=inside, other=0.0)
     x = tl.load(weight + row.to(tl.int64)[:, None] * width + column[None, :], mask=real & inside, other=0.0)
     x -= tl.where(real, mean, tl.zeros_like(mean))
-    store_quantized(x.T, data_t, scales_t, column_block, row_block, width, classes, 1, WAYS, True, True, VIA_FP16)
+    store_quantized(x.T, data_t, scales_t, column_block, row_block, width, classes, 1, WAYS, "all", True, VIA_FP16)
 
 
 @triton.jit(do_not_specialize=["classes", "width_groups"])

@@ -232,8 +232,8 @@ def gradient_kernel(
         x = grad.to(tl.bfloat16)  # Half the registers, and an error far below FP8's.
         tl.store(column_sums + row_block * classes + column, tl.sum(grad, 0), mask=real)
         tl.store(block_lse + column_block * rows + row, tl.sum(grad, 1) if SMOOTHED or CAPPED else factor)
-        store_quantized(x, data, scales, row_block, column_block, rows, classes, WAYS, 1, False, True, VIA_FP16)
-        store_quantized(x.T, data_t, scales_t, column_block, row_block, classes, rows, 1, WAYS, False, True, VIA_FP16)
+        store_quantized(x, data, scales, row_block, column_block, rows, classes, WAYS, 1, "none", True, VIA_FP16)
+        store_quantized(x.T, data_t, scales_t, column_block, row_block, classes, rows, 1, WAYS, "none", True, VIA_FP16)
     else:
         pointers = stored_pointers(data, None, row_block, column_block, within, rows, classes)
         tl.store(pointers, whole if unit is None else whole * (1.0 / tl.load(unit)))
