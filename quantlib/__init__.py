@@ -23,7 +23,14 @@ from quantlib.modules.linear_cross_entropy import LinearCrossEntropy, linear_cro
 from quantlib.modules.numerics.api import numerics_report
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
 from quantlib.quantize.grouped.op import quantize_groups
-from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
+from quantlib.quantize.quantizer import (
+    BlockQuantizer,
+    Quantizer,
+    RowQuantizer,
+    SharedScaleQuantizer,
+    SubchannelQuantizer,
+    TensorQuantizer,
+)
 from quantlib.recipes.context import bind_recipe, fp8_recipe
 from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
 from quantlib.recipes.recipe import Recipe
@@ -73,6 +80,7 @@ __all__ = [
     "Recipe",
     "RowQuantizer",
     "RowScaling",
+    "SharedScaleQuantizer",
     "SubchannelQuantizer",
     "TensorQuantizer",
     "TensorScaling",

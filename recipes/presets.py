@@ -10,9 +10,9 @@ from quantlib.quantize.quantizer import (
     BlockQuantizer,
     Quantizer,
     RowQuantizer,
-    SharedScaleQuantizer,
     SubchannelQuantizer,
     TensorQuantizer,
+    saved_input_kind,
 )
 from quantlib.recipes.recipe import GEMMS, GemmQuantizers, Recipe
 
@@ -28,8 +28,11 @@ class _Preset(Recipe):
     pow2: bool = True
     high_precision: tuple[str, ...] = ()
 
+    def __getstate__(self) -> dict[str, object]:
+        """As in a recipe dict, the options alone count."""
+        return {name: value for name, value in vars(self).items() if name not in GEMMS}
+
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A pickle holds the GEMMs too, but as in a recipe dict, the options alone count."""
         vars(self).update(state)
         self.__post_init__()
 
@@ -74,7 +77,7 @@ class BlockScaling(_Preset):
     def __post_init__(self) -> None:
         check_switch("BlockScaling", "tile_wgrad", self.tile_wgrad)
         check_switch("BlockScaling", "fp8_activations", self.fp8_activations)
-        saved = BlockQuantizer if self.tile_wgrad else SharedScaleQuantizer if self.pow2 else SubchannelQuantizer
+        saved = BlockQuantizer if self.tile_wgrad else saved_input_kind(self.pow2)
         self._arrange(SubchannelQuantizer, BlockQuantizer, saved)
 
 

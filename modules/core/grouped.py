@@ -17,15 +17,16 @@ from quantlib.modules.core.weights import SOURCES, Weight, WeightSource, WeightU
 from quantlib.ops.moe_combine.op import combine
 from quantlib.quantize.grouped.metadata import FIRST_BLOCK, ROW, plan_groups
 from quantlib.quantize.grouped.op import IN_ORDER, RowPermutation, gather, gather_even_groups
-from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, SharedScaleQuantizer, SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer, saved_input_kind
 from quantlib.quantize.stored import dequantize
 from quantlib.recipes.recipe import GemmQuantizers, Recipe
 from quantlib.tensor import QuantizedTensor
 
-# Made ahead, since a compiler cannot trace a quantizer's constructor.
-_BLOCKWISE: dict[tuple[type, torch.dtype, bool], Quantizer] = {
-    (kind, dtype, pow2): (kind if pow2 or kind is BlockQuantizer else SubchannelQuantizer)(dtype=dtype, pow2=pow2)
-    for kind in (SubchannelQuantizer, SharedScaleQuantizer, BlockQuantizer)
+# The streamed operand's, the weight's and the saved input's. They are made ahead, so that a compiler need not.
+_BLOCKWISE = {
+    (dtype, pow2): [
+        kind(dtype=dtype, pow2=pow2) for kind in (SubchannelQuantizer, BlockQuantizer, saved_input_kind(pow2))
+    ]
     for dtype in FP8_DTYPES
     for pow2 in (True, False)
 }
@@ -39,18 +40,18 @@ class GemmRecipe(NamedTuple):
     wgrad: GemmQuantizers = None
 
 
-def _blockwise(pair: GemmQuantizers, second: type[Quantizer]) -> GemmQuantizers:
+def _blockwise(pair: GemmQuantizers, tiled: bool) -> GemmQuantizers:
     if pair is None or pair[0].block not in COARSE:
         return pair
-    return _BLOCKWISE[SubchannelQuantizer, pair[0].dtype, pair[0].pow2], _BLOCKWISE[second, pair[1].dtype, pair[1].pow2]
+    first, second = (_BLOCKWISE[quantizer.dtype, quantizer.pow2] for quantizer in pair)
+    return first[0], second[1 if tiled else 2]
 
 
 def grouped_recipe(recipe: Recipe | None) -> GemmRecipe:
     """The recipe for groups. Row and tensor scales become `BlockScaling`'s, since they would span several experts."""
     if recipe is None:
         return GemmRecipe()
-    forward, dgrad = _blockwise(recipe.forward, BlockQuantizer), _blockwise(recipe.dgrad, BlockQuantizer)
-    return GemmRecipe(forward, dgrad, _blockwise(recipe.wgrad, SharedScaleQuantizer))
+    return GemmRecipe(_blockwise(recipe.forward, True), _blockwise(recipe.dgrad, True), _blockwise(recipe.wgrad, False))
 
 
 def scales_note(recipe: Recipe | None) -> str:

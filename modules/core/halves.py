@@ -155,9 +155,11 @@ def projection_forward(plan: ProjectionPlan, x: Tensor, norm_weight: Tensor, *te
         results = [with_leading_axes(outputs[0], x)]
     else:
         # The values get memory of their own where they alone would keep the unrotated queries and keys alive.
-        (q, k, v), copied = heads.split(outputs), len(outputs) == 1 and heads.norm is None
-        parts = rotary(q, k, v if copied else None, as_matrix(cos), as_matrix(sin), *head_weights, *heads.settings)
-        results = [part.view(*x.shape[:-1], -1, heads.width).detach() for part in [*parts, v][:3]]
+        copies_values = len(outputs) == 1 and heads.norm is None
+        q, k, v = heads.split(outputs)
+        rest = as_matrix(cos), as_matrix(sin), *head_weights, *heads.settings
+        parts = rotary(q, k, v, *rest) if copies_values else [*rotary(q, k, None, *rest), v]
+        results = [part.view(*x.shape[:-1], -1, heads.width).detach() for part in parts]
     before_norms = [None, None] if heads is None or heads.norm is None else [*outputs, None][:2]
     return x, *results, x, rstd, norm_weight, *before_norms, *tensors[:4], *plan.linears.saved_weights(weights)
 
@@ -209,8 +211,9 @@ def output_forward(plan: OutputPlan, x: Tensor, residual: Tensor, norm_weight: A
     """It saves `x` itself, which fused attention kernels save anyway."""
     weight, rows = Weight(*parameters), as_matrix(x)
     gemms = quantize_ahead(DENSE, rows, [plan.linear], [weight], backward=False)
-    operand, saved = gemms.input_operands(rows, *plan.linear.input_specs)[0], x if plan.linear.keeps_input else None
+    operand = gemms.input_operands(rows, *plan.linear.input_specs)[0]
     out, *of_norm = plan.forward(gemms, operand, weight, norm_weight, as_matrix(residual))
+    saved = x if plan.linear.keeps_input else None
     return with_leading_axes(out, residual), *of_norm, saved, *plan.linear.saved_weight(weight)
 
 

@@ -55,16 +55,14 @@ def block_scale(amax: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr) -> tl.te
 def row_scales(x: tl.tensor, row: tl.tensor, FP8: tl.constexpr, POW2: tl.constexpr, SHARING: tl.constexpr) -> tl.tensor:
     """The multiplier for each `row` of a tile, where `SHARING` is "none" or "close"."""
     amax = amax_bits(x)
-    scale = block_scale(amax, FP8, POW2)
     if SHARING == "close":
-        own, largest = (
-            scale.to(tl.int32, bitcast=True),
-            block_scale(tl.max(amax, 0), FP8, True).to(tl.int32, bitcast=True),
-        )
-        smallest = tl.min(tl.where(amax == 0, 0x7F800000, own), 0)
-        close = (largest - smallest <= _SHARED_SPAN << 23) & (largest < 0x7F800000)
-        marked = tl.where((row < 2) & (own < 0x7F800000), own + ((own ^ (row << 23)) & 0x800000), own)
-        scale = _from_bits(tl.where(close, largest, marked))
+        top = block_scale(tl.max(amax, 0), FP8, True).to(tl.int32, bitcast=True)
+        own = block_scale(amax, FP8, True).to(tl.int32, bitcast=True)
+        close = (tl.max(tl.where(amax == 0, 0, top - own), 0) <= _SHARED_SPAN << 23) & (top < 0x7F800000)
+        own += tl.where((row < 2) & (own < 0x7F800000), (own ^ (row << 23)) & 0x800000, 0)
+        scale = _from_bits(tl.where(close, top, own))
+    else:
+        scale = block_scale(amax, FP8, POW2)
     return scale
 
 

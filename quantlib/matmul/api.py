@@ -52,7 +52,7 @@ def explain_gemm(
 
 
 def _as_matrix(a: QuantizedTensor) -> QuantizedTensor:
-    return a if len(a.shape) == 2 else QuantizedTensor(a._data, a._scale, matrix_shape(a.shape), a._block, a._shared)
+    return a if len(a.shape) == 2 else QuantizedTensor(a._data, a._scale, matrix_shape(a.shape), a._block)
 
 
 def _check(

@@ -14,7 +14,7 @@ from quantlib.jit.fp8 import load_tile, store_orientations
 from quantlib.launch import Launch, launch
 from quantlib.quantize.source import Formats, Source
 from quantlib.target import Target
-from quantlib.tuning import Config
+from quantlib.tuning import Config, config_for
 
 
 @triton.jit
@@ -221,11 +221,13 @@ def launch_with_weights(
     x: Tensor, source: Source, buffers: list[Tensor], weights: list[list[Tensor]], transposed: bool, target: Target
 ) -> None:
     """Fill the `buffers` of `x`. Each of up to three weights is given with the data and scales to fill."""
-    config, padded = source.config(target), [*weights, weights[0], weights[0]][:3]
+    sharing = [scaling.sharing if scaling else "none" for scaling in source.formats]
+    padded = [*weights, weights[0], weights[0]][:3]
+    spills = x.dtype == torch.float32 and "close" in sharing
+    config = config_for("quantize_heavy", target) if spills else source.config(target)
     tiles = source.tiles + sum(
         ceil_div(weight.shape[0], BLOCK) * ceil_div(weight.shape[1], BLOCK) for weight, *_ in weights
     )
     sizes = [size for weight, *_ in padded for size in (weight.shape[0], weight.shape[1] // 16)]
-    sharing = kernel_flags(*source.formats)[::2]
     scalars = *source.sizes[:3], *sizes, config.interleave, *sharing, transposed, target.casts_via_fp16
     launch(with_weights_kernel, tiles, config, (x, *source.outputs(buffers), *itertools.chain(*padded)), scalars)

@@ -60,13 +60,18 @@ class Quantizer:
     def quantize(self, x: Tensor) -> QuantizedTensor:
         """Quantize a float32, bfloat16 or float16 tensor of any shape and strides. Not differentiable."""
         check_high_precision("quantize", "x", x)
-        return quantize_orientations(x.detach(), self, None)[0]
+        return _for_users(*quantize_orientations(x.detach(), self, None))
 
     def quantize_with_transpose(self, x: Tensor) -> tuple[QuantizedTensor, QuantizedTensor]:
         """`(quantize(x), quantize(x.T))` for the reads of one. The second has shape (columns, all leading axes)."""
         check_high_precision("quantize_with_transpose", "x", x)
         rowwise, columnwise = quantize_orientations(x.detach(), self, self)
-        return rowwise, columnwise
+        return _for_users(rowwise), _for_users(columnwise)
+
+
+def _for_users(q: QuantizedTensor) -> QuantizedTensor:
+    """The tensor without its marks' promise, since a user may write to its `scale`."""
+    return QuantizedTensor(q._data, q._scale, q.shape, q._block) if q._shared else q
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,13 +82,12 @@ class SubchannelQuantizer(Quantizer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedScaleQuantizer(Quantizer):
+class SharedScaleQuantizer(SubchannelQuantizer):
     """1x128 powers of two, all raised to their tile's largest where they lie within 2^10 of it.
 
-    `BlockScaling` saves the input so. On Hopper, a GEMM takes such a tile as fast as one with a 128x128 scale.
+    `BlockScaling` saves the input so. On Hopper, a layer's GEMM takes such a tile as one with a 128x128 scale.
     """
 
-    block: ClassVar[Block] = SUBCHANNEL
     _shared: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -111,6 +115,11 @@ class TensorQuantizer(Quantizer):
     """One scale for the whole tensor, from its current values. It reads its input twice."""
 
     block: ClassVar[Block] = TENSOR
+
+
+def saved_input_kind(pow2: bool) -> type[Quantizer]:
+    """The kind of quantizer with which `BlockScaling` saves a layer's input by default."""
+    return SharedScaleQuantizer if pow2 else SubchannelQuantizer
 
 
 class QuantizeSpec(NamedTuple):
@@ -161,5 +170,5 @@ def quantize_orientations(x: Tensor, rowwise: Quantizer | None, columnwise: Quan
 def quantizer_named(name: str) -> Quantizer:
     """The quantizer of the `ScalingFormat` of this name."""
     block, dtype, pow2, shared = format_named(name)
-    kind = next(kind for kind in Quantizer.__subclasses__() if (kind.block, kind._shared) == (block, shared))
+    kind = SharedScaleQuantizer if shared else next(kind for kind in Quantizer.__subclasses__() if kind.block == block)
     return kind(dtype=dtype, pow2=pow2)

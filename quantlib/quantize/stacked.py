@@ -52,4 +52,4 @@ _op = direct_op(
 def quantize_stacked(weights: Sequence[Tensor], quantizer: Quantizer, transposed: bool) -> QuantizedTensor:
     """`torch.cat(weights)` or its transpose, with 128x128 scales."""
     data, scale = _op(list(weights), *((None, quantizer._scheme) if transposed else (quantizer._scheme, None)))
-    return QuantizedTensor(data, scale, tuple(_shape(weights))[:: -1 if transposed else 1], quantizer.block)
+    return quantizer._wrap(data, scale, tuple(_shape(weights))[:: -1 if transposed else 1])

@@ -64,9 +64,7 @@ def test_each_group_equals_the_dense_gemm_of_the_same_bytes(real_device):
     g = torch.randn(1001, 300, device=real_device)
     out = ql.grouped_gemm(ql.quantize_groups(g, offsets, ROWS), ql.quantize_groups(x, offsets, SHARED), offsets)
     for found, span in zip(out, spans(lengths), strict=True):
-        shared = SHARED.quantize(x[span].T)
-        plain = ql.QuantizedTensor.from_parts(shared.data, shared.scale, (1, 128))
-        assert torch.equal(found, ql.gemm(ROWS.quantize(g[span].T), plain))
+        assert torch.equal(found, ql.gemm(ROWS.quantize(g[span].T), SHARED.quantize(x[span].T)))
 
 
 def test_shared_scales_go_to_hopper_where_others_go_to_cublaslt():

@@ -1,5 +1,7 @@
 """The saved input's shared scales: the rule, its bound, and each kernel that writes them."""
 
+import io
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +12,7 @@ from quantlib.ops.rms_norm import reference as norm_reference
 from quantlib.ops.rms_norm.op import rms_norm, rms_norm_quantized
 from quantlib.quantize.grouped.metadata import plan_groups
 from quantlib.quantize.grouped.op import gather
-from quantlib.quantize.quantizer import SharedScaleQuantizer, quantize_orientations
+from quantlib.quantize.quantizer import quantize_orientations
 from quantlib.quantize.requantize import requantize_columnwise
 from tests.support.data import ROWS, SHARED, assert_same_bytes, label, reference_quantize, with_outliers
 from tests.support.groups import offsets_of
@@ -72,7 +74,20 @@ def test_only_powers_of_two_are_shared():
     assert ql.BlockScaling().wgrad[1] == SHARED
     assert ql.BlockScaling(pow2=False).wgrad[1] == ql.SubchannelQuantizer(pow2=False)
     with pytest.raises(ValueError, match="only powers of two"):
-        SharedScaleQuantizer(pow2=False)
+        ql.SharedScaleQuantizer(pow2=False)
+
+
+def test_a_pickled_preset_needs_only_its_own_class():
+    torch.save(ql.BlockScaling(head=False), file := io.BytesIO())
+    with torch.serialization.safe_globals([ql.BlockScaling]):
+        assert torch.load(io.BytesIO(file.getvalue())) == ql.BlockScaling(head=False)
+
+
+def test_a_user_may_change_a_scale(real_device):
+    ones = torch.ones(128, 128, device=real_device)
+    for b in (SHARED.quantize(ones), *SHARED.quantize_with_transpose(ones)):
+        b.scale[5] *= 2
+        assert ql.gemm(ROWS.quantize(ones), b)[0, 4:7].tolist() == [128, 256, 128]
 
 
 def test_a_recipe_made_of_the_default_gemms_survives_a_dict():

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 import quantlib as ql
 from quantlib.formats import E4M3, FP8_DTYPES, HIGH_PRECISION_DTYPES, ceil_div, format_named, resolve_block
 from quantlib.quantize import reference
-from quantlib.quantize.quantizer import SharedScaleQuantizer
 
 KINDS = {kind.block: kind for kind in (ql.SubchannelQuantizer, ql.BlockQuantizer, ql.RowQuantizer, ql.TensorQuantizer)}
 EACH_KIND = ROWS, TILES, WHOLE_ROWS, WHOLE = tuple(kind() for kind in KINDS.values())
-SHARED = SharedScaleQuantizer()
+SHARED = ql.SharedScaleQuantizer()
 QUANTIZERS = [kind(dtype=dtype, pow2=pow2) for kind in KINDS.values() for dtype in FP8_DTYPES for pow2 in (True, False)]
 
 # A tolerance, against the sum of the terms' magnitudes. Hopper's worst case is larger: see tensor_core.py.

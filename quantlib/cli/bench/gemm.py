@@ -13,10 +13,10 @@ import quantlib as ql
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, Suite, Timing, mean_speeds
 from quantlib.cli.bench.inputs import random
 from quantlib.cli.harness.timing import Thunk
-from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128
+from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128, SHARED
 from quantlib.formats import BLOCK, block_name
 from quantlib.matmul.epilogues import Epilogue
-from quantlib.quantize.quantizer import SharedScaleQuantizer
+from quantlib.quantize.quantizer import quantize_orientations
 
 QUANTIZE_SHAPE = (16384, 14336)
 GEMM_SHAPES = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 4096, 14336))
@@ -133,14 +133,16 @@ def wgrad_suite() -> Suite:
         a, candidates = BY_1X128.quantize(grad_t), {}
         for name, quantizer, share in (
             ("tile_wgrad", BY_128X128, 0.0),
-            ("default", SharedScaleQuantizer(), 0.0),
-            ("default, outliers in 3% of tiles", SharedScaleQuantizer(), 0.03),
-            ("default, outliers in all", SharedScaleQuantizer(), 1.0),
+            ("default", SHARED, 0.0),
+            ("default, outliers in 3% of tiles", SHARED, 0.03),
+            ("default, outliers in all", SHARED, 1.0),
             ("no shared scales", BY_1X128, 0.0),
         ):
             saved = _with_outliers(x_t, share)
             candidates[name] = Candidate(
-                partial(ql.gemm, a, quantizer.quantize(saved)), 0.05, partial(torch.mm, grad_t, saved.T)
+                partial(ql.gemm, a, *quantize_orientations(saved, quantizer, None)),
+                0.05,
+                partial(torch.mm, grad_t, saved.T),
             )
         flops = Timing(unit="TFLOP/s", work=dict.fromkeys(candidates, 2 * tokens * n * k / 1e12))
         yield Case(f"out {n}, in {k}, {tokens} tokens", candidates, metrics=[flops])

@@ -103,7 +103,7 @@ _backward_op = direct_op(
 def gated(gate: Tensor, up: Tensor | None, activation: str, quantizer: Quantizer) -> QuantizedTensor:
     """`activation(gate) * up`, quantized."""
     data, scale = _forward_op(gate, up, activation, quantizer._scheme)
-    return QuantizedTensor(data, scale, (gate.shape[0], gate.shape[1] // _parts(up)), quantizer.block)
+    return quantizer._wrap(data, scale, (gate.shape[0], gate.shape[1] // _parts(up)))
 
 
 def gated_backward(

@@ -79,7 +79,8 @@ def rms_norm_quantize_kernel(
     normed = x.to(tl.float32) * tl.load(rstd + row, row < rows, 0.0)[:, None]
     normed *= (tl.load(weight + column, column < columns, 0.0).to(tl.float32) + offset)[None, :]
     normed = normed.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16 if DTYPE == "float16" else tl.float32)
-    normed = tl.where((row < rows)[:, None] & (column < columns)[None, :], normed, 0.0)  # No NaN may reach the padding.
+    if (row_block * 128 + 128 > rows) | (column_block * 128 + 128 > columns):  # No NaN may reach the padding.
+        normed = tl.where((row < rows)[:, None] & (column < columns)[None, :], normed, 0.0)
     place = row_block, column_block, rows, columns
     store_orientations(normed, (data, scales, data_t, scales_t), place, WAYS, SHARING, POW2, SHARING, POW2, VIA_FP16)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div
-from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, SharedScaleQuantizer, SubchannelQuantizer
 from quantlib.target import Target, triton_unsupported_reason
 from quantlib.tensor import QuantizedTensor
 
@@ -18,7 +18,7 @@ Candidates = Sequence[Mapping[str, Any]]
 # A kernel and the reference may round a value to neighbours: 2^-7 apart in bfloat16, and 2^-3 in FP8.
 BFLOAT16_TOLERANCE, FP8_TOLERANCE = 0.03, 0.15
 
-BY_1X128, BY_128X128 = SubchannelQuantizer(), BlockQuantizer()
+BY_1X128, BY_128X128, SHARED = SubchannelQuantizer(), BlockQuantizer(), SharedScaleQuantizer()
 
 WITHOUT_FP8 = "run without FP8, under fp8_recipe(enabled=False)"
 
@@ -83,6 +83,14 @@ def varied_matrix(rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) 
     tiles = magnitudes(ceil_div(rows, BLOCK), ceil_div(columns, BLOCK))
     tiles = tiles.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :columns]
     return torch.randn(rows, columns).mul_(magnitudes(rows, 1)).mul_(magnitudes(columns)).mul_(tiles).to(dtype)
+
+
+def with_tiny_channels(x: Tensor) -> Tensor:
+    """A copy, in which every third tile has a column so small that the tile's transpose cannot share a scale."""
+    result = x.clone()
+    for first in range(0, len(x), BLOCK):
+        result[first : first + BLOCK, 5 + first % (3 * BLOCK) :: 3 * BLOCK] *= 2.0**-20
+    return result
 
 
 def raw_buffers(results: Iterable[QuantizedTensor]) -> list[Tensor]:

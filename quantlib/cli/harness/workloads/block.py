@@ -10,6 +10,8 @@ from quantlib.cli.harness.workloads.base import (
     BY_128X128,
     FP8_TOLERANCE,
     HEAVY_TILE,
+    LIGHT_TILE,
+    SHARED,
     Workload,
     raw_buffers,
     varied_matrix,
@@ -34,15 +36,14 @@ def _norm(target: Target, x: Tensor, grad: Tensor, other: Tensor) -> list[Tensor
 
 def _quantized_norm(target: Target, x: Tensor, _: Tensor, other: Tensor) -> list[Tensor]:
     (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
-    return [
-        rms_norm_quantized(x, rstd, other[0], 0.0, x.dtype, BY_1X128, way).dequantize(x.dtype) for way in (False, True)
-    ]
+    uses = (BY_1X128, False), (SHARED, True)
+    return [rms_norm_quantized(x, rstd, other[0], 0.0, x.dtype, *use).dequantize(x.dtype) for use in uses]
 
 
 def _rotary(target: Target, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     tables, results = (q[:, :_HEAD].cos(), q[:, :_HEAD].sin()), []
     for weights, saved in (((None, None), (None, None)), ((k[0, :_HEAD], k[1, :_HEAD]), (q, k))):
-        results += rotary(q, k, v, *tables, *weights, _HEAD, 1e-6, 0.0)
+        results += rotary(q, k, v if weights[0] is None else None, *tables, *weights, _HEAD, 1e-6, 0.0)
         results += rotary_backward(v, q, k, *saved, *tables, *weights, _HEAD, 1e-6, 0.0)
     return results
 
@@ -64,7 +65,7 @@ WORKLOADS = [
         call=_quantized_norm,
         checked=(203, 400),
         timed=(8192, 4096),
-        tunes={"rms_norm_quantize": [*HEAVY_TILE[1:], {"warps": 8, "interleave": 1, "registers": None}]},
+        tunes={"rms_norm_quantize": [*LIGHT_TILE, *HEAVY_TILE[2:]]},
         tolerance=FP8_TOLERANCE,
     ),
     _workload(name="rotary embedding", call=_rotary, checked=(37, 3 * _HEAD), persistent=True),

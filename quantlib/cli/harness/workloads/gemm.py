@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlib.cli.harness.workloads.base import WITHOUT_FP8, Workload, backend_on, candidates, varied_matrix
+from quantlib.cli.harness.workloads.base import (
+    WITHOUT_FP8,
+    Workload,
+    backend_on,
+    candidates,
+    varied_matrix,
+    with_tiny_channels,
+)
 from quantlib.formats import BLOCK, E4M3, ROW, SUBCHANNEL, TENSOR, TILE, Block, ScalingFormat
 from quantlib.matmul.api import gemm
 from quantlib.matmul.dispatch import BACKENDS
@@ -33,6 +40,7 @@ Pair = tuple[QuantizedTensor, QuantizedTensor]
 
 # Ten K blocks, so that the deepest pipeline wraps around.
 _K = 1168
+_LONG_K = 70 * BLOCK  # "hopper" reads the marks of 64 blocks at a time.
 _CHECKED = {"triton": (300, 272, _K), "hopper": (1300, 400, _K), "cublaslt": (300, 272, _K)}
 _TRITON = candidates(
     "warps stages tile_m tile_n", (4, 3, 64, 128), (4, 4, 64, 128), (4, 6, 64, 128), (8, 3, 128, 128), (8, 4, 128, 128)
@@ -56,7 +64,16 @@ def _pair(m: int, n: int, k: int, block: Block = TILE) -> Pair:
 def _training_pairs(m: int, n: int, k: int) -> list[Pair]:
     """The operands of Linear's three GEMMs, of which two have tile scales."""
     tiled = _pair(m, n, k)
-    return [tiled, tiled, _pair(m, n, k, SUBCHANNEL)]
+    return [tiled, tiled, *_shared_pairs(m, n, k)]
+
+
+def _shared_pairs(m: int, n: int, k: int) -> list[Pair]:
+    saved = with_tiny_channels(varied_matrix(k, n, torch.float32)).t() / k**0.25
+    return [(_operand(m, k, SUBCHANNEL), quantize(saved, ScalingFormat(SUBCHANNEL, shared=True)))]
+
+
+def _weight_gradient_pairs(m: int, n: int, k: int) -> list[Pair]:
+    return [_pair(m, n, k, SUBCHANNEL), *_shared_pairs(m, n, k)]
 
 
 def _row_and_tensor_pairs(m: int, n: int, k: int) -> list[Pair]:
@@ -78,6 +95,16 @@ def _gemms(backend: str, target: Target, *pairs: Pair) -> list[Tensor]:
 def _swapped(backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor) -> list[Tensor]:
     """The third scaling pair, and an output that is not 16-bit."""
     return [gemm(b, a, out_dtype=torch.float32, backend=backend_on(backend, target))]
+
+
+def _weight_gradients(backend: str, target: Target, own: Pair, shared: Pair) -> list[Tensor]:
+    """Without shared scales; and with them, as a float32 weight and the head's later chunks take them."""
+    run, total = (
+        partial(gemm, backend=backend_on(backend, target)),
+        own[0]._scale.new_ones(own[0].shape[0], own[1].shape[0]),
+    )
+    results = [run(*own), run(*shared, out_dtype=torch.float32)]
+    return results if backend == "cublaslt" else [*results, run(*shared, epilogue=Accumulate(total.bfloat16()))]
 
 
 def _batch(backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor) -> list[Tensor]:
@@ -163,7 +190,14 @@ def _variants(backend: str, kinds: Sequence[str], checks: tuple[str, ...] = ()) 
     )
     lora = workload(", LowRank", typical_problem(), inputs=_with_extras, call=partial(_low_rank, backend))
     residual = workload(", Residual", typical_problem(), inputs=_with_extras, call=partial(_residual, backend))
-    return [*fused, swapped, rowwise, *([] if backend == "cublaslt" else [batch, bounded, lora, residual])]
+    wgrad = workload(
+        ", weight gradients",
+        typical_problem(block=SUBCHANNEL),
+        inputs=_weight_gradient_pairs,
+        call=partial(_weight_gradients, backend),
+        checked=(300, 272, _LONG_K if backend == "hopper" else _K),
+    )
+    return [*fused, swapped, rowwise, wgrad, *([] if backend == "cublaslt" else [batch, bounded, lora, residual])]
 
 
 def _small_m(rows: int) -> Workload:

@@ -10,9 +10,11 @@ from quantlib.cli.harness.workloads.base import (
     FP8_TOLERANCE,
     HEAVY_TILE,
     LIGHT_TILE,
+    SHARED,
     Workload,
     dequantize_all,
     varied_matrix,
+    with_tiny_channels,
 )
 from quantlib.ops.glu.op import gated, gated_backward
 from quantlib.quantize.quantizer import QuantizeSpec
@@ -20,7 +22,11 @@ from quantlib.target import Target, gluon_unsupported_reason, override_target
 
 
 def _inputs(tokens: int, width: int) -> list[Tensor]:
-    return [varied_matrix(tokens, width) for _ in range(3)]
+    return [
+        varied_matrix(tokens, width),
+        varied_matrix(tokens, width),
+        with_tiny_channels(varied_matrix(tokens, width)),
+    ]
 
 
 def _forward(target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
@@ -31,7 +37,7 @@ def _backward(turned_off: set[str], target: Target, grad: Tensor, gate: Tensor, 
     """Backward for the default recipe; and with the other activation, `tile_wgrad` and biases."""
     both, summed = QuantizeSpec(BY_1X128, BY_1X128), QuantizeSpec(BY_1X128, BY_1X128, sums=True)
     with override_target(target._replace(disabled=target.disabled | turned_off)):
-        default = gated_backward(grad, gate, up, "silu", both, both, BY_1X128)
+        default = gated_backward(grad, gate, up, "silu", both, both, SHARED)
         tiled = gated_backward(grad, gate, up, "gelu", summed, summed, BY_128X128)
     results = [result for of_gate, of_up, hidden_t in (default, tiled) for result in (*of_gate, *of_up, hidden_t)]
     return dequantize_all(results, gate.dtype)

@@ -11,6 +11,7 @@ from quantlib.cli.harness.workloads.base import (
     BY_128X128,
     FP8_TOLERANCE,
     LIGHT_TILE,
+    SHARED,
     WITHOUT_FP8,
     Workload,
     backend_on,
@@ -18,6 +19,7 @@ from quantlib.cli.harness.workloads.base import (
     dequantize_all,
     non_fp8_unsupported_reason,
     varied_matrix,
+    with_tiny_channels,
 )
 from quantlib.cli.harness.workloads.gemm import typical_problem
 from quantlib.formats import BLOCK
@@ -63,10 +65,12 @@ def _gemms(
     operands: Any = *gather(x, metadata, BY_1X128, BY_128X128)[:2], *gather(g, metadata, BY_1X128, BY_1X128)[:2]
     uses = WeightUse(BY_128X128), WeightUse(BY_128X128, transposed=True)
     weights: Any = [grouped_weight_operand(SOURCES["trainable"], Weight(w), use) for use in uses]
+    shared: Any = gather(with_tiny_channels(x), metadata, BY_1X128, SHARED).columnwise
     return [
         m_grouped_gemm(operands[0], weights[0], metadata, x.dtype, bias, requested),
         m_grouped_gemm(operands[2], weights[1], metadata, x.dtype, None, requested),
         k_grouped_gemm(operands[3], operands[1], metadata, x.dtype, requested).flatten(0, 1),
+        k_grouped_gemm(operands[3], shared, metadata, x.dtype, requested).flatten(0, 1),
     ]
 
 
@@ -96,6 +100,7 @@ def _gather(target: Target, offsets: Tensor, x: Tensor, inverse: Tensor, weights
     )
     results = (
         *gather(x, metadata, BY_1X128, BY_1X128, permutation),
+        *gather(x, metadata, BY_1X128, SHARED, permutation._replace(factors=None)),
         *gather(rows, metadata, BY_1X128, BY_128X128),
         gather(rows, metadata, None, None, sums=True).sums,
     )
@@ -112,7 +117,7 @@ def _gated_inputs(tokens: int, width: int) -> list[Tensor]:
 
 def _gated(target: Target, grad: Tensor, both: Tensor) -> list[Tensor]:
     answer, _, hidden_t = gated_backward(
-        grad, both, None, "silu", QuantizeSpec(BY_1X128, BY_1X128), QuantizeSpec(), BY_1X128
+        grad, both, None, "silu", QuantizeSpec(BY_1X128, BY_1X128), QuantizeSpec(), SHARED
     )
     results = gated(both, None, "silu", BY_1X128), *answer[:2], hidden_t
     return dequantize_all(results, both.dtype)

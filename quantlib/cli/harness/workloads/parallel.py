@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128, Workload, backend_on, raw_buffers, varied_matrix
+from quantlib.cli.harness.workloads.base import (
+    BY_1X128,
+    BY_128X128,
+    SHARED,
+    Workload,
+    backend_on,
+    raw_buffers,
+    varied_matrix,
+)
 from quantlib.cli.harness.workloads.grouped import hopper_workload
 from quantlib.matmul.row_remap import RowRange, make_row_remap, remapped_gemms
 from quantlib.quantize.requantize import dequantize_rows, requantize_columnwise
@@ -16,7 +24,7 @@ def _inputs(rows: int, columns: int) -> list[Tensor]:
 
 def _requantize(target: Target, x: Tensor, order: Tensor) -> list[Tensor]:
     rows = BY_1X128.quantize(x)
-    results = [requantize_columnwise(rows, order, quantizer) for quantizer in (BY_1X128, BY_128X128)]
+    results = [requantize_columnwise(rows, order, quantizer) for quantizer in (BY_1X128, SHARED, BY_128X128)]
     dequantized = dequantize_rows(rows._data[: len(x)], rows.scale.contiguous(), x.shape[1], x.dtype)
     return [dequantized, *raw_buffers(results)]
 

@@ -5,21 +5,42 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantlib.cli.harness.workloads.base import HEAVY_TILE, LIGHT_TILE, Workload, raw_buffers, varied_matrix
+from quantlib.cli.harness.workloads.base import (
+    BY_1X128,
+    HEAVY_TILE,
+    LIGHT_TILE,
+    SHARED,
+    Workload,
+    raw_buffers,
+    varied_matrix,
+    with_tiny_channels,
+)
 from quantlib.formats import E4M3, E5M2, TILE, ScalingFormat
 from quantlib.quantize import reference
-from quantlib.quantize.quantizer import BlockQuantizer, Quantizer, RowQuantizer, SubchannelQuantizer, TensorQuantizer
+from quantlib.quantize.quantizer import (
+    BlockQuantizer,
+    Quantizer,
+    RowQuantizer,
+    SubchannelQuantizer,
+    TensorQuantizer,
+    quantize_orientations,
+)
 from quantlib.quantize.repack import repack
 from quantlib.target import Target
 
 
 def _matrix(rows: int, columns: int, dtype: torch.dtype) -> list[Tensor]:
-    return [varied_matrix(rows, columns, dtype)]
+    return [with_tiny_channels(varied_matrix(rows, columns, dtype))]
 
 
 def _quantize(quantizers: tuple[Quantizer, ...], target: Target, x: Tensor) -> list[Tensor]:
-    """Quantize in both orientations, as Linear does to its input."""
+    """Quantize in both orientations."""
     return raw_buffers(result for quantizer in quantizers for result in quantizer.quantize_with_transpose(x))
+
+
+def _quantize_by_default(target: Target, x: Tensor) -> list[Tensor]:
+    """The input, a gradient and a weight."""
+    return raw_buffers(quantize_orientations(x, BY_1X128, SHARED)) + _quantize((BY_1X128, BlockQuantizer()), target, x)
 
 
 def _tiles(rows: int, columns: int) -> list[Tensor]:
@@ -40,7 +61,7 @@ _workload = partial(Workload, family="quantize", inputs=_matrix, checked=(203, 4
 WORKLOADS = [
     _workload(
         name="quantize",
-        call=partial(_quantize, (SubchannelQuantizer(), BlockQuantizer())),
+        call=_quantize_by_default,
         timed=(16384, 4096, torch.bfloat16),
         tunes={"quantize": LIGHT_TILE},
     ),
