@@ -13,7 +13,7 @@ from quantlib.modules.core.halves import Heads, MLPHalfPlan, Norm, NormedLinears
 from quantlib.modules.core.plan import LinearPlan, plan_linear, trains
 from quantlib.modules.core.programs import MLPPlan, can_pack_gates
 from quantlib.modules.core.weights import Weight
-from quantlib.modules.gated_mlp import GatedMLP, fusable_weights, fuses_activation
+from quantlib.modules.gated_mlp import GatedMLP, dropout_rates, fusable_weights, fuses_activation
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.modules.patching.hooks import is_unhooked
 from quantlib.ops.rms_norm.op import WIDEST
@@ -43,11 +43,12 @@ def _takes(x: Tensor, width: int, *norm_weights: Any) -> bool:
 
 
 def _plan_linears(
-    recipe: Any, norm: Norm, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight], may_stack: bool
+    recipe: Any, norm: Norm, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight], rates: Any, may_stack: bool
 ) -> NormedLinears:
     dtype, *_ = [checked_dtype(_CALLER, x, w.values, w.bias, w.scale is not None) for w in weights]
     layers = tuple(
-        plan_linear(recipe, dtype, weight, dtype, x.requires_grad or trains(norm_weight)) for weight in weights
+        plan_linear(recipe, dtype, weight, dtype, x.requires_grad or trains(norm_weight))._replace(dropout=rate)
+        for weight, rate in zip(weights, rates, strict=False)
     )
     alike = len({*layers}) == len({weight.bias is None for weight in weights}) == 1 and weights[0].scale is None
     tiled = recipe.forward[1].block == recipe.dgrad[1].block == TILE and layers[0].source != "gathered"
@@ -74,50 +75,48 @@ def _plan_heads(
 
 
 def _plan_projection(recipe: Any, settings: Any, x: Tensor, norm_weight: Tensor, *tensors: Any) -> Any:
-    (norm, heads), weights = settings, weights_in(tensors[4:])
+    (norm, heads, rates), weights = settings, weights_in(tensors[4:])
     if not (fuses_activation(recipe) and _takes(x, x.shape[-1] if x.ndim else 0, norm_weight)):
         return None
-    if any(weight.lora_a is not None or 0 in weight.values.shape for weight in weights):
+    if any(0 in weight.values.shape for weight in weights):
         return None
     if heads is not None and (x.ndim != 3 or (heads := _plan_heads(heads, x, weights, *tensors[:4])) is None):
         return None
-    return ProjectionPlan(_plan_linears(recipe, norm, x, norm_weight, weights, True), heads)
+    return ProjectionPlan(_plan_linears(recipe, norm, x, norm_weight, weights, rates, True), heads)
 
 
 def _plan_ending(linear: LinearPlan, norm: Norm | None, norm_weight: Any, residual: Tensor) -> OutputPlan:
     return OutputPlan(linear, _norm(norm, norm_weight), linear.trains or trains(norm_weight) or trains(residual))
 
 
-def _plan_output(recipe: Any, norm: Any, x: Tensor, residual: Tensor, norm_weight: Any, *parameters: Any) -> Any:
-    weight, norms = Weight(*parameters), [] if norm is None else [norm_weight]
+def _plan_output(recipe: Any, settings: Any, x: Tensor, residual: Tensor, norm_weight: Any, *parameters: Any) -> Any:
+    (norm, (rate,)), weight = settings, Weight(*parameters)
+    norms = [] if norm is None else [norm_weight]
     if not (fuses_activation(recipe) and _takes(x, 1) and _takes(residual, len(weight.values), *norms)):
         return None
-    if weight.lora_a is not None or (residual.shape, residual.device) != (
-        (*x.shape[:-1], len(weight.values)),
-        x.device,
-    ):
+    if (residual.shape, residual.device) != ((*x.shape[:-1], len(weight.values)), x.device):
         return None
     dtype = checked_dtype(_CALLER, x, weight.values, weight.bias, weight.scale is not None)
-    linear = plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, keeps_input=True)
+    linear = plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, keeps_input=True)._replace(dropout=rate)
     return _plan_ending(linear, norm, norm_weight, residual)
 
 
 def _plan_mlp(recipe: Any, settings: Any, x: Tensor, norm_weight: Tensor, last_norm_weight: Any, *tensors: Any) -> Any:
-    (norm, last_norm, activation), (*weights, down) = settings, weights_in(tensors)
+    (norm, last_norm, activation, rates), (*weights, down) = settings, weights_in(tensors)
     norms = [norm_weight] if last_norm is None else [norm_weight, last_norm_weight]
     if not (fuses_activation(recipe) and _takes(x, len(down.values), *norms) and x.shape[-1] == len(down.values)):
         return None
     hidden, packed = down.values.shape[1], len(weights) == 1
-    if hidden == 0 or any(weight.lora_a is not None for weight in (*weights, down)):
+    if hidden == 0 or (packed and down.lora_a is not None):
         return None
     if any(len(weight.values) != hidden * (1 + packed) for weight in weights) or (
         packed and not can_pack_gates(weights[0])
     ):
         return None
-    linears = _plan_linears(recipe, norm, x, norm_weight, weights, weights[0].bias is None)
+    linears = _plan_linears(recipe, norm, x, norm_weight, weights, rates, weights[0].bias is None)
     check_linear_shapes(_CALLER, (hidden,), down.values, down.bias)
     dtype = common_dtype(_CALLER, x, down.values, down.bias, down.scale is not None)
-    last = plan_linear(recipe, dtype, down, dtype, linears.trains)
+    last = plan_linear(recipe, dtype, down, dtype, linears.trains)._replace(dropout=rates[-1])
     gate, up = linears.layers[0], linears.layers[1] if len(linears.layers) == 2 else None
     mlp = MLPPlan(gate, up, last, activation, getattr(recipe, "fp8_activations", False))
     return MLPHalfPlan(linears, mlp, _plan_ending(last, last_norm, last_norm_weight, x))
@@ -130,7 +129,7 @@ def _run(build: Any, settings: Any, layers: Sequence[Any], *tensors: Any) -> Any
     recipe, parameters = fusable_weights(tensors[0], *layers)
     if not has_fp8(recipe):
         return None
-    plan, call = remembered_plan(build, recipe, settings, *tensors, *parameters)
+    plan, call = remembered_plan(build, recipe, (*settings, dropout_rates(layers, parameters)), *tensors, *parameters)
     return None if plan is None else (call or unwrapping_call(plan))(*tensors, *parameters)
 
 
@@ -147,7 +146,7 @@ def fused_projection(
 
 def fused_output(x: Tensor, layer: Any, norm: NormParts, residual: Tensor) -> Tensor | None:
     """`residual + norm(layer(x))`, with or without the norm."""
-    return _run(_plan_output, norm.settings, [layer], x, residual, norm.weight)
+    return _run(_plan_output, (norm.settings,), [layer], x, residual, norm.weight)
 
 
 def fused_mlp_half(

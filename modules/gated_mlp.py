@@ -13,6 +13,7 @@ from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.functions import run_mlp
 from quantlib.modules.core.programs import NO_WEIGHT, MLPPlan, can_pack_gates, plan_mlp, split_weights
 from quantlib.modules.core.shared_input import SharedInput
+from quantlib.modules.core.weights import Weight
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.ops.glu.reference import ACTIVATIONS
 from quantlib.recipes.recipe import Recipe, check_recipe
@@ -56,13 +57,21 @@ def fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:
     return recipe, parameters
 
 
+def dropout_rates(layers: Sequence[Any], parameters: Sequence[Any]) -> tuple[float, ...]:
+    """The rate of each layer's adapter, given what `fusable_weights` found."""
+    factors = parameters[Weight._fields.index("lora_a") :: len(NO_WEIGHT)]
+    return tuple(
+        [0.0 if factor is None else layer.dropout_rate() for layer, factor in zip(layers, factors, strict=True)]
+    )
+
+
 def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | None:
     """The MLP of gate, up and down layers, of which the first two may be one.
 
     It is None where the caller must call them, since they do more or do not share FP8.
     """
     recipe, parameters = fusable_weights(x, *layers)
-    if not has_fp8(recipe):
+    if not has_fp8(recipe) or any(dropout_rates(layers, parameters)):
         return None
     if len(layers) == 2:
         parameters = [*parameters[:5], *NO_WEIGHT, *parameters[5:]]

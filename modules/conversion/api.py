@@ -81,6 +81,19 @@ def convert(
     return apply(Context(module_filter, kinds, fp8_all_gather, automatic, _checked_classes(linear_classes)))
 
 
+def fuse_frozen(module_filter: ModuleFilter, fuse: str | tuple[()]) -> ConversionReport:
+    """Fuse around the layers that `freeze` or `load_fp8` has frozen. `check_frozen_fuse` has passed `fuse`."""
+    kinds = _AUTOMATIC[fuse] if fuse else ()
+    return apply(Context(module_filter, kinds, automatic=bool(fuse), freezing=True))
+
+
+def check_frozen_fuse(caller: str, fuse: object) -> None:
+    if fuse not in (*_AUTOMATIC, (), []):
+        raise ValueError(
+            f'{caller}: fuse is {fuse!r}. Pass "auto", "all" or (). To name kinds, pass () and then call convert.'
+        )
+
+
 def _checked_classes(given: Any) -> list[Any]:
     classes = [given] if isinstance(given, type) else as_list(given)
     if not all(isinstance(kind, type) and issubclass(kind, nn.Linear) for kind in classes):

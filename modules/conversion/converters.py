@@ -11,6 +11,7 @@ from quantlib.modules.conversion.filters import ModuleFilter
 from quantlib.modules.conversion.report import LayerReport
 from quantlib.modules.frozen.layers import FrozenLinear
 from quantlib.modules.integrations.linear_subclasses import ConvertedSubclass
+from quantlib.modules.integrations.peft_lora import FusedLoRA
 from quantlib.modules.integrations.registry import swap_layer_class
 from quantlib.modules.linear import Linear
 from quantlib.modules.patching.hooks import bypass_reason, has_patched_forward
@@ -65,6 +66,11 @@ class Context:
         for layer in dict.fromkeys(layers) if change.note else ():
             if (line := self.lines.get(layer)) is not None and line.converted:
                 self.lines[layer] = replace(line, note="; ".join(filter(None, [line.note, change.note])))
+
+    def base_layer(self, layer: Any) -> nn.Module:
+        """The layer to fuse. An adapter that is fused with its layer takes part in an MLP's or a block's fusion."""
+        fused = issubclass(self.new_classes.get(layer, type(layer)), FusedLoRA)
+        return layer.base_layer if fused and bypass_reason(layer) is None else layer
 
     def bound_recipe(self, layer: nn.Module) -> Recipe | None:
         """The recipe that will be bound to the layer."""

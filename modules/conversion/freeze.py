@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import is_finite
-from quantlib.modules.conversion.api import apply
+from quantlib.modules.conversion.api import apply, check_frozen_fuse, fuse_frozen
 from quantlib.modules.conversion.converters import Context
 from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip
 from quantlib.modules.conversion.frozen_layers import PARTITIONED, freeze_layer, freeze_unsupported_reason, frozen_class
@@ -28,7 +28,9 @@ _UNPARTITIONED = (
 )
 
 
-def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) -> ConversionReport:
+def freeze(
+    model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = (), fuse: str | tuple[()] = "auto"
+) -> ConversionReport:
     """Convert `model`, and keep only an FP8 copy of the weights of its converted layers and experts, in place.
 
     Those layers run in FP8 with no `fp8_recipe` block, and give gradients to their inputs and biases but not to their
@@ -39,8 +41,10 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
         recipe: As for `convert`. By default a converted layer keeps the recipe that it runs inside `fp8_recipe()`, and
             an unconverted one gets `BlockScaling(pow2=False)`, which harms a model that was not trained in FP8 least.
         skip: As for `convert`.
+        fuse: "auto", "all" or `()`, as for `convert`. PEFT's adapters run inside fused blocks, also if they come later.
     """
     module_filter = ModuleFilter("freeze", model, recipe, skip)
+    check_frozen_fuse("freeze", fuse)
     layers = _find_freezable(module_filter)
     if not layers:
         raise ValueError(
@@ -55,7 +59,7 @@ def freeze(model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = ()) ->
             _check_finite(names[0], layer)
     apply(Context(module_filter, freezing=True))
     _quantize({layer: recipe for layer, recipe in recipes.items() if not isinstance(layer, FrozenWeights)})
-    return apply(Context(module_filter, freezing=True))
+    return fuse_frozen(module_filter, fuse)
 
 
 def _quantize(recipes: dict[Any, Recipe]) -> None:

@@ -27,10 +27,11 @@ class BlockConverter(Converter):
         if isinstance(pattern := pattern_of(module), str):
             return pattern
         attention = module.self_attn
-        layers = {name: getattr(attention, name) for name in (*projection_names(attention), "o_proj")}
+        names = *projection_names(attention), "o_proj"
+        layers = {name: self.context.base_layer(getattr(attention, name)) for name in names}
         if reason := projections_unsupported_reason(self.context, attention, layers, new):
             return reason
-        if (recipe := self.context.bound_recipe(attention.o_proj)) is not None and not fuses_activation(recipe):
+        if (recipe := self.context.bound_recipe(layers["o_proj"])) is not None and not fuses_activation(recipe):
             return UNSUITED_RECIPE
         if attention.o_proj.out_features > WIDEST:
             return f"it is wider than {WIDEST:,}"
@@ -44,7 +45,7 @@ class BlockConverter(Converter):
             return Skipped(reason, ("self_attn",))
         context.in_blocks |= {module.self_attn, module.mlp}
         too_small = module.self_attn.o_proj.out_features < _NARROWEST_MODEL_THAT_GAINS
-        for layer in (*module.self_attn.children(), *module.mlp.children()):
+        for layer in map(context.base_layer, (*module.self_attn.children(), *module.mlp.children())):
             if (line := context.lines.get(layer)) is not None and line.too_small:
                 context.lines[layer] = replace(line, too_small=too_small)
         return Change(fused_class(module.__class__) if new else None, note="fused block", names=("self_attn",))

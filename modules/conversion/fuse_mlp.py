@@ -21,7 +21,6 @@ from quantlib.modules.core.programs import can_pack_gates
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.gated_mlp import GatedMLP, fused_mlp, fuses_activation
 from quantlib.modules.integrations import peft_lora
-from quantlib.modules.patching.hooks import bypass_reason
 from quantlib.modules.patching.swap import derived_class
 from quantlib.modules.patching.tracing import ForwardTracer, Guards, guards_pass
 from quantlib.ops.glu.reference import ACTIVATIONS
@@ -181,11 +180,6 @@ class MLPConverter(Converter):
     kind, none_found = "mlp", "no module has a gated MLP's three Linears, or two of which one gives both halves"
     markers: ClassVar = {FusedMLP: ("gated_form",)}
 
-    def _base_layer(self, layer: Any) -> nn.Module:
-        """The layer to fuse. An adapter that is fused with its layer takes part in the MLP's fusion."""
-        fused = issubclass(self.context.new_classes.get(layer, type(layer)), peft_lora.FusedLoRA)
-        return layer.base_layer if fused and bypass_reason(layer) is None else layer
-
     def plan(self, module: Any) -> Change | Skipped | None:
         result = self._plan(module)
         if isinstance(result, Skipped) and len(result.names) == 2:  # It is no error to ask for what is packed already.
@@ -201,7 +195,7 @@ class MLPConverter(Converter):
         new = not own and not isinstance(module, FusedMLP)
         if new and not (self.wanted or module in self.context.in_blocks):
             return None
-        layers = {name: self._base_layer(getattr(module, name)) for name in names}
+        layers = {name: self.context.base_layer(getattr(module, name)) for name in names}
         if reason := projections_unsupported_reason(self.context, module, layers, new):
             return Skipped(reason, names)
         first: Any = layers[names[0]]
@@ -210,7 +204,9 @@ class MLPConverter(Converter):
         recipe = self.context.bound_recipe(first)
         limit = "" if recipe is None or fuses_activation(recipe) else "; this recipe keeps its activation unfused"
         if any(layer is not getattr(module, name) for name, layer in layers.items()):
-            limit += ", wherever its adapters are fused and have no dropout"
+            limit += ", wherever its adapters are fused" + (
+                "" if module in self.context.in_blocks else " and have no dropout"
+            )
         if own:
             return Change(note=f"fused gated MLP ({module.activation}){limit}", names=names)
         pattern = find_pattern(module, names) if new else module.gated_form

@@ -4,8 +4,9 @@
     output       residual + [RMSNorm](Linear(x))
     MLP          x + [RMSNorm](gated MLP(RMSNorm(x)))
 
-Attention runs between the first two. A norm's result exists only in FP8, and backward makes it again from `x`. Each
-forward gives its outputs and then what its backward takes, and each backward gives its forward's inputs' gradients.
+Attention runs between the first two. A norm's result exists only in FP8 unless an adapter reads it, and backward
+makes it again from `x`. Each forward gives its outputs and then what its backward takes, and each backward gives its
+forward's inputs' gradients.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import refuse_double_backward
+from quantlib.modules.core import adapters
+from quantlib.modules.core.adapters import SavedLayer
 from quantlib.modules.core.dense import DENSE, DenseGemms, Gemms
 from quantlib.modules.core.plan import Gradient, LinearPlan
 from quantlib.modules.core.programs import (
@@ -22,14 +25,13 @@ from quantlib.modules.core.programs import (
     MLPPlan,
     Results,
     activation_backward,
+    activation_forward,
     as_matrix,
-    linear_backward,
     with_leading_axes,
 )
 from quantlib.modules.core.quantize_ahead import quantize_ahead
 from quantlib.modules.core.weights import Weight, WeightSource
-from quantlib.ops.glu.op import gated
-from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized
+from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
 from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.quantize.stacked import quantize_stacked
 
@@ -53,10 +55,15 @@ def weights_in(parameters: Sequence[Any]) -> list[Weight]:
     return [Weight(*parameters[first : first + count]) for first in range(0, len(parameters), count)]
 
 
+def _saved_layers(saved: Sequence[Any]) -> list[SavedLayer]:
+    count = len(SavedLayer._fields)
+    return [SavedLayer(*saved[first : first + count]) for first in range(0, len(saved), count)]
+
+
 class _StackedGemms(DenseGemms):
     """Dense `Gemms` whose weight is these, one below the other."""
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
+    def __init__(self, weights: Sequence[Weight | SavedLayer]) -> None:
         self.values = [weight.values for weight in weights]
 
     def weight_operand(self, source: WeightSource, weight: Weight, use: Any) -> Any:
@@ -74,40 +81,54 @@ class NormedLinears(NamedTuple):
     def trains(self) -> bool:
         return any(layer.trains for layer in self.layers)
 
-    def _each(self, weights: Sequence[Weight]) -> list[tuple[LinearPlan, Gemms, Weight]]:
-        if not self.stacked:
-            return [(layer, DENSE, weight) for layer, weight in zip(self.layers, weights, strict=True)]
-        bias = None if weights[0].bias is None else torch.cat([weight.bias for weight in weights])  # type: ignore[misc]
-        return [(self.layers[0], _StackedGemms(weights), Weight(None, None, bias))]
-
     def _operand(self, x: Tensor, rstd: Tensor, weight: Tensor, spec: Any, transposed: bool) -> Any:
         return rms_norm_quantized(x, rstd, weight, self.norm.offset, self.layers[0].dtype, spec, transposed)
 
-    def forward(self, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight]) -> tuple[list[Tensor], Tensor]:
-        """Each layer's output, and the norm's `rstd`."""
-        (rstd,) = rms_norm(x, None, None, self.norm.eps, self.norm.offset)
-        operand = self._operand(x, rstd, norm_weight, self.layers[0].fprop[0], False)
-        return [layer.output(gemms, operand, weight)[0] for layer, gemms, weight in self._each(weights)], rstd
+    def _normed(self, x: Tensor, weight: Tensor) -> list[Tensor]:
+        return rms_normed(x, weight, self.norm.eps, self.norm.offset, self.layers[0].dtype)
 
-    def saved_weights(self, weights: Sequence[Weight]) -> list[Any]:
-        layers = self.layers * len(weights) if self.stacked else self.layers
-        return [part for layer, weight in zip(layers, weights, strict=True) for part in layer.saved_weight(weight)]
+    def forward(
+        self, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight]
+    ) -> tuple[list[Tensor], Tensor, Results]:
+        """Each layer's output, the norm's `rstd`, and the entries of a `SavedLayer` for each weight."""
+        if any(layer.lora is not None for layer in self.layers):
+            rstd, normed = self._normed(x, norm_weight)
+        else:
+            (rstd,), normed = rms_norm(x, None, None, self.norm.eps, self.norm.offset), None
+        operand = self._operand(x, rstd, norm_weight, self.layers[0].fprop[0], False)
+        if self.stacked:
+            bias = None if weights[0].bias is None else torch.cat([weight.bias for weight in weights])  # type: ignore[misc]
+            outputs = [self.layers[0].output(_StackedGemms(weights), operand, Weight(None, None, bias))[0]]
+            saved = [adapters.saved_layer(self.layers[0], weight) for weight in weights]
+        else:
+            pairs = zip(self.layers, weights, strict=True)
+            found = [adapters.layer_output(layer, DENSE, operand, weight, normed) for layer, weight in pairs]
+            outputs, saved = [output for output, _ in found], [own for _, own in found]
+        return outputs, rstd, [part for own in saved for part in own]
 
     def backward(
-        self, grads: Sequence[Gradient], residual_grad: Any, x: Tensor, rstd: Tensor, norm_weight: Tensor, weights: Any
+        self,
+        grads: Sequence[Gradient],
+        residual_grad: Any,
+        x: Tensor,
+        rstd: Tensor,
+        norm_weight: Tensor,
+        saved: Sequence[SavedLayer],
     ) -> tuple[Tensor | None, Tensor | None, list[Any]]:
-        """The gradients of `x`, of the norm's weight and of the `weights`, from that of each layer's output."""
+        """The gradients of `x`, of the norm's weight and of each `Weight`, from that of each layer's output."""
         normed_grad, x_grad, norm_grad = None, None, None
-        for (layer, gemms, weight), grad in zip(self._each(weights), grads, strict=True):
-            normed_grad = layer.input_grad(gemms, grad, weight, x, normed_grad)
+        gemms, each = _StackedGemms(saved) if self.stacked else DENSE, [*zip(self.layers, grads, saved, strict=False)]
+        for layer, grad, own in each:
+            normed_grad = adapters.input_grad(layer, gemms, grad, own, x, normed_grad)
         if normed_grad is not None:
             x_grad, norm_grad = self.norm.backward(normed_grad, x, rstd, norm_weight, residual_grad)
         del normed_grad
         specs = [layer.wgrad[1] for layer in self.layers if layer.wgrad[1] is not None]
         x_t = self._operand(x, rstd, norm_weight, specs[0], True) if specs else None
-        found = [layer.parameter_grads(DENSE, grad, x_t) for layer, grad in zip(self.layers, grads, strict=True)]
+        normed = self._normed(x, norm_weight)[1] if any(map(adapters.reads_input, self.layers)) else None
+        found = [adapters.parameter_grads(*layer, x_t, normed) for layer in each]
         if self.stacked:
-            parts = ([None] * len(weights) if part is None else part.split(self.stacked) for part in found[0])
+            parts = ([None] * len(saved) if part is None else part.split(self.stacked) for part in found[0])
             found = [Weight(*own) for own in zip(*parts, strict=True)]
         return x_grad, norm_grad, [part for weight in found for part in weight]
 
@@ -150,7 +171,7 @@ class ProjectionPlan(NamedTuple):
 def projection_forward(plan: ProjectionPlan, x: Tensor, norm_weight: Tensor, *tensors: Any) -> Results:
     """`tensors` are `cos`, `sin`, the weights of the two head norms, and the entries of each `Weight`."""
     (cos, sin, *head_weights), weights, heads = tensors[:4], weights_in(tensors[4:]), plan.heads
-    outputs, rstd = plan.linears.forward(as_matrix(x), norm_weight, weights)
+    outputs, rstd, saved = plan.linears.forward(as_matrix(x), norm_weight, weights)
     if heads is None:
         results = [with_leading_axes(outputs[0], x)]
     else:
@@ -161,13 +182,13 @@ def projection_forward(plan: ProjectionPlan, x: Tensor, norm_weight: Tensor, *te
         parts = rotary(q, k, v, *rest) if copies_values else [*rotary(q, k, None, *rest), v]
         results = [part.view(*x.shape[:-1], -1, heads.width).detach() for part in parts]
     before_norms = [None, None] if heads is None or heads.norm is None else [*outputs, None][:2]
-    return x, *results, x, rstd, norm_weight, *before_norms, *tensors[:4], *plan.linears.saved_weights(weights)
+    return x, *results, x, rstd, norm_weight, *before_norms, *tensors[:4], *saved
 
 
 def projection_backward(plan: ProjectionPlan, residual_grad: Tensor, *tensors: Any) -> Results:
     refuse_double_backward("RMSNormLinear")
     (linears, heads), saved = plan, tensors[plan.outputs - 1 :]
-    (x, rstd, norm_weight, q, k, cos, sin, *head_weights), weights = saved[:9], weights_in(saved[9:])
+    (x, rstd, norm_weight, q, k, cos, sin, *head_weights), layers = saved[:9], _saved_layers(saved[9:])
     grads: Sequence[Tensor] = [grad.reshape(len(rstd), -1) for grad in tensors[: plan.outputs - 1]]
     head_grads: Sequence[Tensor | None] = None, None
     if heads is not None:
@@ -177,12 +198,12 @@ def projection_backward(plan: ProjectionPlan, residual_grad: Tensor, *tensors: A
         head_grads = own[0][0].chunk(2) if own else head_grads
         del grad
     prepared = [
-        layer.prepare_grad(DENSE, grad, NO_WEIGHT if linears.stacked else weight)
-        for layer, grad, weight in zip(linears.layers, grads, weights, strict=False)
+        layer.prepare_grad(DENSE, grad, own.weight)
+        for layer, grad, own in zip(linears.layers, grads, layers, strict=False)
     ]
     del grads
     x_grad, norm_grad, own = linears.backward(
-        prepared, as_matrix(residual_grad), as_matrix(x), rstd, norm_weight, weights
+        prepared, as_matrix(residual_grad), as_matrix(x), rstd, norm_weight, layers
     )
     return with_leading_axes(x_grad, x), norm_grad, None, None, *head_grads, *own
 
@@ -194,13 +215,17 @@ class OutputPlan(NamedTuple):
     norm: Norm | None
     trains: bool
 
-    def forward(self, gemms: Gemms, operand: Any, weight: Weight, norm_weight: Any, residual: Tensor) -> Results:
-        """The sum, and the three tensors that `linear_grad` takes."""
+    def forward(
+        self, gemms: Gemms, operand: Any, x: Any, weight: Weight, norm_weight: Any, residual: Tensor
+    ) -> Results:
+        """The sum, the three tensors that `linear_grad` takes, and a `SavedLayer`. Only an adapter reads `x`."""
+        y, saved = adapters.layer_output(
+            self.linear, gemms, operand, weight, x, residual if self.norm is None else None
+        )
         if self.norm is None:
-            return self.linear.output(gemms, operand, weight, residual=residual)[0], None, None, None
-        y = self.linear.output(gemms, operand, weight)[0]
+            return y, None, None, None, *saved
         rstd, out = rms_norm(y, norm_weight, residual, self.norm.eps, self.norm.offset)
-        return out, y, rstd, norm_weight
+        return out, y, rstd, norm_weight, *saved
 
     def linear_grad(self, grad: Tensor, *saved: Any) -> tuple[Tensor, Tensor | None]:
         """The gradients of the Linear's output and of the norm's weight."""
@@ -212,17 +237,22 @@ def output_forward(plan: OutputPlan, x: Tensor, residual: Tensor, norm_weight: A
     weight, rows = Weight(*parameters), as_matrix(x)
     gemms = quantize_ahead(DENSE, rows, [plan.linear], [weight], backward=False)
     operand = gemms.input_operands(rows, *plan.linear.input_specs)[0]
-    out, *of_norm = plan.forward(gemms, operand, weight, norm_weight, as_matrix(residual))
-    saved = x if plan.linear.keeps_input else None
-    return with_leading_axes(out, residual), *of_norm, saved, *plan.linear.saved_weight(weight)
+    out, *saved = plan.forward(gemms, operand, rows, weight, norm_weight, as_matrix(residual))
+    reads_x = plan.linear.keeps_input or adapters.reads_input(plan.linear)
+    return with_leading_axes(out, residual), x if reads_x else None, *saved
 
 
-def output_backward(plan: OutputPlan, grad: Tensor, *saved: Any) -> Results:
+def output_backward(plan: OutputPlan, grad: Tensor, x: Any, *saved: Any) -> Results:
     refuse_double_backward("a fused block")
+    layer, own, x = plan.linear, SavedLayer(*saved[3:]), None if x is None else as_matrix(x)
     y_grad, norm_grad = plan.linear_grad(as_matrix(grad), *saved[:3])
-    x = None if saved[3] is None else as_matrix(saved[3])
-    x_grad, _, *own = linear_backward(plan.linear, y_grad, None, x, None, None, None, None, *saved[4:])
-    return with_leading_axes(x_grad, grad), grad, norm_grad, *own
+    gemms = quantize_ahead(DENSE, y_grad, [layer], [own.weight], backward=True)
+    prepared = layer.prepare_grad(gemms, y_grad, own.weight)
+    del y_grad
+    x_grad = adapters.input_grad(layer, gemms, prepared, own, grad)
+    x_t = None if layer.wgrad[1] is None else DENSE.input_operands(x, None, layer.wgrad[1])[1]
+    grads = adapters.parameter_grads(layer, prepared, own, x_t, x)
+    return with_leading_axes(x_grad, grad), grad, norm_grad, *grads
 
 
 class MLPHalfPlan(NamedTuple):
@@ -241,29 +271,30 @@ def mlp_half_forward(
     plan: MLPHalfPlan, x: Tensor, norm_weight: Tensor, last_norm_weight: Any, *tensors: Any
 ) -> Results:
     (*weights, down), rows, mlp = weights_in(tensors), as_matrix(x), plan.mlp
-    outputs, rstd = plan.linears.forward(rows, norm_weight, weights)
-    gates, ups, spec = outputs[0], outputs[1] if len(outputs) == 2 else None, mlp.down.fprop[0]
-    hidden, kept = gated(gates, ups, mlp.activation, spec), mlp.keep_gates(gates, ups)  # type: ignore[arg-type]
+    outputs, rstd, saved = plan.linears.forward(rows, norm_weight, weights)
+    gates, ups = outputs[0], outputs[1] if len(outputs) == 2 else None
+    (operand, hidden), kept = activation_forward(mlp, DENSE, gates, ups), mlp.keep_gates(gates, ups)
     del outputs, gates, ups
-    out, *of_norm = plan.output.forward(DENSE, hidden, down, last_norm_weight, rows)
-    saved_weights = *plan.linears.saved_weights(weights), *mlp.down.saved_weight(down)
-    return with_leading_axes(out, x), *of_norm, x, rstd, norm_weight, *kept, *saved_weights
+    out, *of_output = plan.output.forward(DENSE, operand, hidden, down, last_norm_weight, rows)
+    return with_leading_axes(out, x), x, rstd, norm_weight, *kept, *of_output, *saved
 
 
 def mlp_half_backward(plan: MLPHalfPlan, grad: Tensor, *saved: Any) -> Results:
     refuse_double_backward("RMSNormMLP")
-    (x, rstd, norm_weight, gates, ups), (*weights, down), mlp = saved[3:8], weights_in(saved[8:]), plan.mlp
-    y_grad, last_norm_grad = plan.output.linear_grad(rows := as_matrix(grad), *saved[:3])
-    gemms = quantize_ahead(DENSE, y_grad, [mlp.down], [down], backward=True)
-    d_down = mlp.down.prepare_grad(gemms, y_grad, down)
+    (x, rstd, norm_weight, gates, ups), (down, *layers), mlp = saved[:5], _saved_layers(saved[8:]), plan.mlp
+    y_grad, last_norm_grad = plan.output.linear_grad(rows := as_matrix(grad), *saved[5:8])
+    gemms = quantize_ahead(DENSE, y_grad, [mlp.down], [down.weight], backward=True)
+    d_down = mlp.down.prepare_grad(gemms, y_grad, down.weight)
     del y_grad
     if not mlp.keeps_gates:
-        return None, None, last_norm_grad, *NO_WEIGHT * len(weights), *mlp.down.parameter_grads(DENSE, d_down, None)
-    d_hidden = mlp.down.input_grad(gemms, d_down, down, grad)
-    *grads, hidden_t, _ = activation_backward(mlp, DENSE, d_hidden, gates, ups, weights[0], weights[-1])
+        return None, None, last_norm_grad, *NO_WEIGHT * len(layers), *mlp.down.parameter_grads(DENSE, d_down, None)
+    d_hidden = adapters.input_grad(mlp.down, gemms, d_down, down, grad)
+    *grads, hidden_t, hidden = activation_backward(
+        mlp, DENSE, d_hidden, gates, ups, layers[0].weight, layers[-1].weight
+    )
     del d_hidden
-    down_grads = mlp.down.parameter_grads(DENSE, d_down, hidden_t)
-    del hidden_t
+    down_grads = adapters.parameter_grads(mlp.down, d_down, down, hidden_t, hidden)
+    del hidden_t, hidden
     grads = grads[: len(plan.linears.layers)]
-    x_grad, norm_grad, own = plan.linears.backward(grads, rows, as_matrix(x), rstd, norm_weight, weights)
+    x_grad, norm_grad, own = plan.linears.backward(grads, rows, as_matrix(x), rstd, norm_weight, layers)
     return with_leading_axes(x_grad, x), norm_grad, last_norm_grad, *own, *down_grads

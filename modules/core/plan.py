@@ -57,6 +57,7 @@ class LinearPlan(NamedTuple):
     row_scales: bool
     lora: tuple[bool, bool] | None  # whether each factor of the adapter trains, if there is one
     keeps_input: bool  # whether the input is saved unquantized, and quantized in backward
+    dropout: float = 0.0  # of the adapter's input, in a fused half
 
     @property
     def trains(self) -> bool:
@@ -104,7 +105,8 @@ class LinearPlan(NamedTuple):
                 0
             ]
         if weight.lora_b is not None:
-            result.whole, result.lora = grad, matmul(grad, weight.lora_b.t(), self.dtype)
+            result.whole = cast(grad, self.dtype)
+            result.lora = matmul(result.whole, weight.lora_b.t(), self.dtype)
         return result
 
     def input_grad(

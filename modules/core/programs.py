@@ -149,20 +149,25 @@ def split_weights(parameters: Sequence[Any]) -> tuple[Weight, Weight, Weight]:
     return Weight(*parameters[:5]), Weight(*parameters[5:10]), Weight(*parameters[10:])
 
 
-def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any, gemms: Gemms = DENSE) -> Results:
-    """The output, and what backward takes. Unless an adapter reads it, `down`'s input is written in FP8 only."""
-    (gate, up, down), rows = split_weights(parameters), as_matrix(x)
+def activation_forward(plan: MLPPlan, gemms: Gemms, gates: Tensor, ups: Any) -> tuple[Any, Tensor | None]:
+    """`down`'s input as an operand, and in high precision if an adapter reads it."""
     spec: Any = plan.down.fprop[0]
+    if plan.down.lora is None:
+        return gated(gates, ups, plan.activation, spec), None
+    (hidden,) = gated_high_precision(gates, ups, None, plan.activation)
+    return gemms.input_operands(hidden, spec, None)[0], hidden
+
+
+def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any, gemms: Gemms = DENSE) -> Results:
+    """The output, and what backward takes."""
+    (gate, up, down), rows = split_weights(parameters), as_matrix(x)
     if plan.up is not None and plan.reader is plan.gate:
         gemms = quantize_ahead(gemms, rows, plan[:3], (gate, up, down), backward=False)
     rowwise, saved = plan.reader.prepare_input(gemms, rows)
     gates, gate_lora = plan.gate.output(gemms, rowwise, gate, rows)
     ups, up_lora = (None, None) if plan.up is None else plan.up.output(gemms, rowwise, up, rows)
     del rowwise
-    hidden = None if plan.down.lora is None else gated_high_precision(gates, ups, None, plan.activation)[0]
-    operand = (
-        gated(gates, ups, plan.activation, spec) if hidden is None else gemms.input_operands(hidden, spec, None)[0]
-    )
+    operand, hidden = activation_forward(plan, gemms, gates, ups)
     kept = plan.keep_gates(gates, ups)
     del gates, ups
     y, down_lora = plan.down.output(gemms, operand, down, hidden)

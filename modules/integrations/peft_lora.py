@@ -1,7 +1,8 @@
 """PEFT's LoRA layers on frozen weights. Nothing here imports PEFT."""
 
 import functools
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from quantlib._compat.peft import lora_linear_class
 from quantlib.matmul.backends.triton.small_m import MAX_SMALL_M
 from quantlib.modules.core.weights import Weight
-from quantlib.modules.frozen.layers import Frozen
+from quantlib.modules.frozen.layers import Frozen, FrozenLinear
 from quantlib.modules.linear import dense_linear
 from quantlib.modules.patching.hooks import has_patched_forward, is_unhooked
 from quantlib.modules.patching.swap import derived_class
@@ -94,10 +95,32 @@ def _lora_weight(layer: Any, x: Tensor) -> tuple[Recipe, Weight] | None:
     return recipe, Weight(fp8_data, scale, base.bias, lora_a.to(dtype), (lora_b * layer.scaling[name]).to(dtype))
 
 
-def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe, Weight] | None:
-    """`Linear.fusable_weight` for a LoRA layer."""
-    own = type(layer).__base__ is layer.original_class and is_unhooked(layer) and len(_active(layer)) == 1
-    return _lora_weight(layer, x) if own and not _dropout_rate(layer) else None
+def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | None:
+    """`Linear.fusable_weight` for a LoRA layer. The caller applies its `dropout_rate`, or calls the layer."""
+    own = type(layer) is lora_linear_class() or type(layer).__base__ is layer.original_class
+    if not own or not is_unhooked(layer) or layer.merged:
+        return None
+    if isinstance(layer.base_layer, FrozenLinear) and (layer.disable_adapters or not _active(layer)):
+        return layer.base_layer.fusable_weight(x)
+    return _lora_weight(layer, x)
+
+
+class _LaterAdapter(NamedTuple):
+    """A layer of PEFT's own class, with the methods of a fused one."""
+
+    layer: Any
+
+    def fusable_weight(self, x: Tensor) -> tuple[Recipe | None, Weight] | None:
+        return _fusable_weight(self.layer, x)
+
+    def dropout_rate(self) -> float:
+        return _dropout_rate(self.layer)
+
+
+def with_later_adapters(layers: Iterable[Any]) -> list[Any]:
+    """A block's projections, for `fusable_weights`. PEFT may have wrapped them since the block was fused."""
+    kind = lora_linear_class()
+    return [_LaterAdapter(layer) if type(layer) is kind else layer for layer in layers]
 
 
 @functools.cache
@@ -111,7 +134,7 @@ def fused_class(original: Any) -> Any:
         return dense_linear(found[0], x, found[1], None, F.dropout(x, rate) if rate else None)
 
     fused = derived_class(original, FusedLoRA, forward, fused_class)
-    fused.fusable_weight = _fusable_weight
+    fused.fusable_weight, fused.dropout_rate = _fusable_weight, _dropout_rate
     return fused
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from quantlib.checkpoint.model_folder import CONFIG, open_weights, read_config, 
 from quantlib.checkpoint.tensor_file import Device, TensorFile
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.formats import E4M3
+from quantlib.modules.conversion.api import check_frozen_fuse, fuse_frozen
+from quantlib.modules.conversion.filters import LayerRoles, ModuleFilter
 from quantlib.modules.conversion.freeze import weight_quantizer
 from quantlib.modules.conversion.frozen_layers import (
     freeze_layer,
@@ -74,7 +77,12 @@ def _static_note(keys: Collection[str]) -> str:
 
 
 def load_fp8(
-    model: nn.Module, folder: str | os.PathLike[str], *, device: Device | None = None, strict: bool = True
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    device: Device | None = None,
+    strict: bool = True,
+    fuse: str | tuple[()] = "auto",
 ) -> LoadReport:
     """Load a folder of FP8 weights, with a scale for each 128x128 block, each row or each tensor, into `model`.
 
@@ -87,12 +95,14 @@ def load_fp8(
             weights are never allocated.
         device: Where the model ends up. By default each tensor stays where it is, and meta tensors go to the CPU.
         strict: If False, missing and unexpected keys give a warning instead of an error.
+        fuse: As for `freeze`.
 
     Returns:
         A report of the layers that are frozen, and of any static activation scales, which dynamic ones replace.
     """
     model, folder = unwrap_model("load_fp8", model), Path(folder)
     check_switch("load_fp8", "strict", strict)
+    check_frozen_fuse("load_fp8", fuse)
     if has_adapters(model):
         raise UnsupportedError("load_fp8: the model has PEFT adapters. Load the base model first, and then add them.")
     if device is not None and torch.empty(0, device=device).is_meta:
@@ -106,7 +116,15 @@ def load_fp8(
         report = _Load(model, files, granularities, device, strict).run()
     if device is not None:
         model.to(device)
+    if fuse and report.frozen:
+        fuse_frozen(ModuleFilter("load_fp8", model, None, partial(_is_left_unfrozen, LayerRoles(model))), fuse)
     return report
+
+
+def _is_left_unfrozen(roles: LayerRoles, name: str, module: nn.Module) -> bool:
+    """Whether `convert` would take weights of this module that the folder leaves in high precision."""
+    holds_weights = next(module.parameters(recurse=False), None) is not None
+    return holds_weights and not isinstance(module, FrozenWeights) and not roles.default_skip_reason(name, module)
 
 
 def _config(folder: Path) -> tuple[dict[str, Any], Path]:

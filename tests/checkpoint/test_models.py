@@ -55,7 +55,7 @@ def test_an_empty_model_loads_and_gives_the_logits_of_converting_in_memory(kind,
     load_fp8(loaded := empty_model(tmp_path), tmp_path, device=plain_device)
     assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
     assert config_in(tmp_path)["quantization_config"]["modules_to_not_convert"] == ["lm_head"]
-    ql.convert(model, ql.BlockScaling(pow2=False), fuse=())
+    ql.convert(model, ql.BlockScaling(pow2=False))
     tokens = TOKENS.to(plain_device)
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 

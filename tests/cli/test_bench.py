@@ -191,6 +191,17 @@ def test_the_other_ways_to_train_them_run(monkeypatch, on_cpu):
     assert len({row.case for row in on_cpu("model_variants")}) == 5
 
 
+def test_the_frozen_model_trains_adapters_and_generates(on_cpu):
+    pytest.importorskip("peft")
+    with torch.compiler.set_stance("force_eager"):
+        rows = on_cpu("frozen")
+    assert [row.case.split(",")[0] for row in rows if row.candidate == "quantlib"] == [
+        *["a LoRA step"] * 2,
+        "its peak with the weights",
+        "generate()",
+    ]
+
+
 @pytest.mark.parametrize("suite", ["grouped_linear", "experts"])
 def test_the_suites_for_experts_pass_their_checks(on_cpu, suite):
     pytest.importorskip("transformers")

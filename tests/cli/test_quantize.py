@@ -81,7 +81,7 @@ def test_experts_that_transformers_reads_in_fp8_load_frozen_and_others_are_left(
     assert (status, "experts are not stored in FP8" in notes) == (0, kind == "gpt_oss")
     load_fp8(loaded := empty_model(tmp_path / "result"), tmp_path / "result")
     assert len(fp8_keys(loaded.state_dict())) == 4 + 2 * (kind == "mixtral")
-    ql.convert(model, ql.BlockScaling(pow2=False), skip="experts" if kind == "gpt_oss" else (), fuse=())
+    ql.convert(model, ql.BlockScaling(pow2=False), skip="experts" if kind == "gpt_oss" else ())
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
     ql.revert(loaded)
     assert_same_tensors(loaded_by_transformers(tmp_path / "result").state_dict(), loaded.state_dict())

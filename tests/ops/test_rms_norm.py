@@ -5,7 +5,7 @@ import torch
 
 import quantlib as ql
 from quantlib.ops.rms_norm import reference
-from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized
+from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
 from tests.support.data import ROWS, TILES, assert_same_bytes, assert_within, label, reference_quantize, varied
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -37,7 +37,10 @@ def test_the_norm_and_its_gradients(loss_device, shape, dtype, other, offset):
     rstd, out = rms_norm(x, weight, residual, 0.01, offset)
     assert out.dtype == torch.promote_types(dtype, other)
     assert_within(out, expected + residual, 1e-6 * expected.abs().max())
-    for found in (rstd, *rms_norm(x, None, None, 0.01, offset)):
+    also_rstd, normed = rms_normed(x, weight, 0.01, offset, other)
+    assert normed.dtype == other
+    assert_within(normed, expected, 1e-6 * expected.abs().max())
+    for found in (rstd, also_rstd, *rms_norm(x, None, None, 0.01, offset)):
         assert_within(found, exact_rstd := (wide[0].square().mean(1, keepdim=True) + 0.01).rsqrt(), 5e-7 * exact_rstd)
     both = rms_norm_backward(grad, x, rstd, weight, residual, offset, True)
     (alone,) = rms_norm_backward(grad, x, rstd, weight, None, offset, False)

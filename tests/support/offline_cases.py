@@ -15,7 +15,7 @@ from quantlib.matmul.op import run_gemm
 from quantlib.matmul.problem import StridedRanges, describe
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
 from quantlib.ops.moe_combine.op import combine, combine_backward
-from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized
+from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
 from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import TrianglePlan
@@ -205,6 +205,7 @@ def block_launches(arch):
     def norm(width, dtype):
         x = torch.zeros(256, width, dtype=dtype)
         (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
+        rms_normed(x, x[0], 1e-6, 0.0, torch.bfloat16)
         rms_norm_backward(x.bfloat16(), x, rstd, x[0], x, 0.0, True)
         for transposed in (False, True):
             rms_norm_quantized(x, rstd, x[0], 0.0, torch.bfloat16, SHARED if transposed else ROWS, transposed)

@@ -33,6 +33,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "step": models.step_suite,
     "mlp": layers.mlp_suite,
     "model_variants": published.variants_suite,
+    "frozen": published.frozen_suite,
     "llama": models.llama_suite,
     "lora": models.lora_suite,
     "once": layers.once_suite,
@@ -50,7 +51,9 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "models": published.models_suite,  # It ends with the profiler, which may slow any suite after it.
     "ranks": parallel.ranks_suite,
 }
-_NEEDS = {"lora": "peft"} | dict.fromkeys(("models", "model_variants", "llama", "experts"), "transformers")
+_NEEDS = {"lora": "peft", "frozen": "peft"} | dict.fromkeys(
+    ("models", "model_variants", "llama", "experts"), "transformers"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -175,11 +175,16 @@ def llama_suite() -> Suite:
     yield Case(_llama_case(), candidates, FP8_TOLERANCE, MEMORY_AND_SPEED, step(own_loss, model), check_llama_step)
 
 
-def _with_lora(model: Any, fuse: tuple[str, ...]) -> Any:
+def with_lora(model: Any) -> Any:
+    """A copy with adapters on all projections. It shares the base's weights."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(0)
-    model = get_peft_model(shared_copy(model), LoraConfig(r=LORA_RANK, target_modules="all-linear")).get_base_model()
+    return get_peft_model(shared_copy(model), LoraConfig(r=LORA_RANK, target_modules="all-linear")).get_base_model()
+
+
+def _compiled_with_lora(model: Any, fuse: tuple[str, ...]) -> Any:
+    model = with_lora(model)
     if fuse:
         ql.convert(model, {"lm_head": ql.BlockScaling()}, fuse=fuse)
     return compile_layers(model)
@@ -194,11 +199,11 @@ def lora_suite() -> Suite:
     """The `llama` suite's model and batch, with adapters on all projections and each decoder layer compiled."""
     torch.compiler.reset()
     (model, tokens), unfused_loss = _llama_and_tokens(), compiled_loss()
-    ql.freeze(frozen := shared_copy(model))
+    ql.freeze(frozen := shared_copy(model), fuse=())
     sizes = {"bf16": _layer_mebibytes(model), "frozen": _layer_mebibytes(frozen)}
     yield from driver.compare("weights of the converted layers", sizes, "MiB", "memory")
     steps = {  # As `Trainer` does with `bf16=True`: float32 adapters under autocast.
-        name: partial(llama_step, loss_of, _with_lora(base, fuse), tokens, autocast=True)
+        name: partial(llama_step, loss_of, _compiled_with_lora(base, fuse), tokens, autocast=True)
         for name, loss_of, base, fuse in (
             ("bf16", unfused_loss, model, ()),
             ("frozen", unfused_loss, frozen, ()),

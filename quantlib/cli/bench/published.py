@@ -23,6 +23,7 @@ from quantlib.cli.bench.models import (
     llama_step,
     own_loss,
     shared_copy,
+    with_lora,
 )
 
 
@@ -55,6 +56,7 @@ ROWS = {
 # With random weights, FP8 leaves a gradient of Llama 8B 86% from bf16's, fused or not. An unrelated one is 141% off.
 _TOLERANCE = 1.0
 _OURS = {"quantlib": "auto", 'quantlib, fuse="all"': "all"}
+_GENERATED_BATCH, _PROMPT, _NEW_TOKENS = 8, 16, 16
 _BF16 = "bf16, compiled", "Liger", "bf16"
 
 
@@ -194,3 +196,35 @@ def variants_suite() -> Suite:
     del model
     (model := _model(large)).gradient_checkpointing_enable()
     yield _eager_case(f"{large}, gradient checkpointing", model, partial(llama_step, tokens=_tokens(model, 2)))
+
+
+def _mebibytes(model: Any) -> float:
+    return sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) / 2**20
+
+
+def _with_the_weights(weights: dict[str, float], rows: list[Measurement]) -> list[Measurement]:
+    peaks = {row.candidate: (row.value or 0) + weights[row.candidate] for row in rows if row.compared == "memory"}
+    return compare("its peak with the weights", peaks, "MiB", "memory")
+
+
+def frozen_suite() -> Suite:
+    """Llama 8B after `freeze`, all eager: a LoRA step on two sequences under autocast, and generation."""
+    torch.compiler.reset()
+    model, variants = _model("Llama 8B"), {}
+    ql.freeze(frozen := shared_copy(model))
+    for name, patch in baselines_for("models").items():
+        with may_fail(name):
+            variants[name] = _Variant(compiled_loss(), theirs := with_lora(model), patch(theirs))
+    variants |= {"bf16": _Variant(own_loss, with_lora(model)), "quantlib": _Variant(own_loss, with_lora(frozen))}
+    step = partial(llama_step, tokens=_tokens(model, 2), autocast=True, layer=-1)
+    steps = {name: partial(variant.run, step) for name, variant in variants.items()}
+    yield Case("a LoRA step", steps, _TOLERANCE, (PeakMemory(), Timing()), check=check_llama_step)
+    yield partial(_with_the_weights, {name: _mebibytes(variant.model) for name, variant in variants.items()})
+    del variants, steps
+
+    prompt = _tokens(model, _GENERATED_BATCH, _PROMPT)
+    options = {"do_sample": False, "use_cache": True} | dict.fromkeys(("min_new_tokens", "max_new_tokens"), _NEW_TOKENS)
+    calls = {
+        name: partial(own.eval().generate, prompt, **options) for name, own in (("bf16", model), ("quantlib", frozen))
+    }
+    yield Case(f"generate(), batch {_GENERATED_BATCH}, each token", calls, metrics=[Timing(per=_NEW_TOKENS)])

@@ -44,14 +44,14 @@ def rms_norm_kernel(
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Each row's `rstd`; and given `out`, the norm added to the residual."""
+    """Each row's `rstd`; and given `out`, the norm added to any residual."""
     row, index, inside = _rows(tl.program_id(0), rows, WIDTH, ROWS, SPAN)
     values = tl.load(x + index, inside, 0.0).to(tl.float32)
     factor = inverse_rms(values, eps, WIDTH)
     tl.store(rstd + row, factor, row < rows)
     if out is not None:
         normed = values * factor * _load_weight(weight, offset, WIDTH, SPAN)
-        tl.store(out + index, tl.load(residual + index, inside).to(tl.float32) + normed, inside)
+        tl.store(out + index, normed if residual is None else tl.load(residual + index, inside) + normed, inside)
 
 
 @triton.jit(do_not_specialize=["rows", "column_groups"])

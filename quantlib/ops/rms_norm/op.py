@@ -42,17 +42,18 @@ def column_sums(partial_sums: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _forward_layout(x: Tensor, residual: Tensor | None) -> Layout:
-    out = [] if residual is None else [((x.shape[0], x.shape[1]), torch.promote_types(x.dtype, residual.dtype))]
-    return [((x.shape[0], 1), torch.float32), *out]
+def _forward_layout(x: Tensor, dtype: torch.dtype | None) -> Layout:
+    return [((x.shape[0], 1), torch.float32), *([] if dtype is None else [((x.shape[0], x.shape[1]), dtype)])]
 
 
-def _forward(x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float) -> list[Tensor]:
+def _forward(
+    x: Tensor, weight: Any, residual: Any, eps: float, offset: float, dtype: torch.dtype | None
+) -> list[Tensor]:
     if target_of(x.device).vendor == "cpu":
-        return reference.forward(x, weight, residual, eps, offset)
+        return reference.forward(x, weight, residual, eps, offset, dtype)
     from quantlib.ops.rms_norm.kernels import rms_norm_kernel
 
-    (config, sizes), results = _tiling(x.shape[1]), allocate(_forward_layout(x, residual), x.device)
+    (config, sizes), results = _tiling(x.shape[1]), allocate(_forward_layout(x, dtype), x.device)
     tensors = *contiguous(x, weight, residual), *[*results, None][:2]
     launch(rms_norm_kernel, ceil_div(x.shape[0], sizes[1]), config, tensors, (x.shape[0], eps, offset, *sizes))
     return results
@@ -93,11 +94,10 @@ def _backward(
     return [x_grad, column_sums(sums[0], weight.dtype)] if trains else [x_grad]
 
 
-# The column `rstd`; and given a weight and a residual, the residual plus the norm.
-rms_norm = direct_op(
-    "rms_norm(Tensor x, Tensor? weight, Tensor? residual, float eps, float offset) -> Tensor[]",
+_forward_op = direct_op(
+    "rms_norm(Tensor x, Tensor? weight, Tensor? residual, float eps, float offset, ScalarType? dtype) -> Tensor[]",
     _forward,
-    lambda x, weight, residual, *_: empty_buffers(x, _forward_layout(x, residual)),
+    lambda x, *rest: empty_buffers(x, _forward_layout(x, rest[-1])),
 )
 _quantize_op = direct_op(
     "rms_norm_quantize(Tensor x, Tensor rstd, Tensor weight, float offset, ScalarType dtype, str? plain, "
@@ -112,6 +112,17 @@ rms_norm_backward = direct_op(
     _backward,
     lambda grad, x, rstd, weight, *rest: [x.new_empty(x.shape), *[weight.new_empty(1, x.shape[1])] * rest[-1]],
 )
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float) -> list[Tensor]:
+    """The column `rstd`; and given a weight and a residual, the residual plus the norm."""
+    dtype = None if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    return _forward_op(x, weight, residual, eps, offset, dtype)
+
+
+def rms_normed(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> list[Tensor]:
+    """The column `rstd`, and the norm in `dtype`."""
+    return _forward_op(x, weight, None, eps, offset, dtype)
 
 
 def rms_norm_quantized(

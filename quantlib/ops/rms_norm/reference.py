@@ -24,11 +24,14 @@ def gradients(grad: Tensor, x: Tensor, rstd: Tensor, weight: Tensor, offset: flo
 
 
 @torch.no_grad()
-def forward(x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float) -> list[Tensor]:
+def forward(
+    x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
+) -> list[Tensor]:
     rstd = inverse_rms(x, eps)
-    if weight is None or residual is None:
+    if weight is None or dtype is None:
         return [rstd]
-    return [rstd, (residual + normalized(x, rstd, weight, offset)).to(torch.result_type(x, residual))]
+    normed = normalized(x, rstd, weight, offset)
+    return [rstd, (normed if residual is None else residual + normed).to(dtype)]
 
 
 @torch.no_grad()

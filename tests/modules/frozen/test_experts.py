@@ -189,7 +189,7 @@ def with_lora(model, **options):
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_a_model_generates_and_trains_adapters_as_a_converted_one_does(plain_device, kind):
     converted = mixture(kind, plain_device).eval()
-    ql.freeze(frozen := copy.deepcopy(converted))
+    ql.freeze(frozen := copy.deepcopy(converted), fuse=())
     ql.convert(converted, FP32_SCALES, fuse=())
     options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     assert_all_equal(*(model.generate(TOKENS.to(plain_device), **options).logits for model in (frozen, converted)))

@@ -23,11 +23,12 @@ def with_lora(model, init_lora_weights=False, **options):
 
 
 @each_kind
-def test_it_generates_what_the_converted_model_does(plain_device, kind):
+@pytest.mark.parametrize("fuse", ["auto", ()], ids=str)
+def test_it_generates_what_the_converted_model_does(plain_device, kind, fuse):
     converted = build(kind, plain_device).eval()
     frozen = copy.deepcopy(converted)
-    ql.convert(converted, ql.BlockScaling(pow2=False), fuse=())
-    ql.freeze(frozen)
+    ql.convert(converted, ql.BlockScaling(pow2=False), fuse=fuse)
+    ql.freeze(frozen, fuse=fuse)
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     assert_all_equal(*(model.generate(TOKENS.to(plain_device), **options).logits for model in (frozen, converted)))
 
@@ -39,9 +40,9 @@ def test_adapters_get_the_gradients_that_they_get_on_a_converted_model(plain_dev
     converted = with_lora(copy.deepcopy(base))
     ql.convert(converted, ql.BlockScaling(pow2=False), fuse=())
     if freeze_first:
-        ql.freeze(base)
+        ql.freeze(base, fuse=())
     frozen = with_lora(base)
-    ql.freeze(frozen)
+    ql.freeze(frozen, fuse=())
     assert_all_equal(*(train_once(model, ql.fp8_recipe()) for model in (frozen, converted)))
 
 

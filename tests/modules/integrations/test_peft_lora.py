@@ -151,7 +151,7 @@ def test_compiled(plain_device):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_language_model_with_checkpointing(kind):
     model, tokens, results = build(kind).bfloat16(), torch.arange(140).view(2, 70) % 99, []
-    ql.freeze(model)
+    ql.freeze(model, fuse=())
     model = peft.get_peft_model(model, config(target_modules="all-linear", lora_alpha=1))
     model.gradient_checkpointing_enable()
     for fuse in ((), "lora"):

@@ -11,6 +11,7 @@ from quantlib._compat.transformers import attention_implementation
 from quantlib.modules.block import NormParts, fused_mlp_half, fused_output
 from quantlib.modules.core.halves import Heads, Norm
 from quantlib.modules.gated_mlp import fuses_activation
+from quantlib.modules.integrations.peft_lora import is_lora_layer, unsupported_reason, with_later_adapters
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.modules.patching.hooks import bypass_reason, forward_hooks, has_global_hooks, is_unhooked
 from quantlib.recipes.context import active_recipe
@@ -68,10 +69,9 @@ def run_halves(
     first, after_attention, second, last, query, key = [norm_parts(norm, pattern.offset) for norm in norms]
     children: Any = attention._modules
     heads = Heads(0, vars(attention).get("num_key_value_heads", 0), attention.head_dim, query.settings)
-    of_heads, layers = (*rest.pop("position_embeddings"), query.weight, key.weight), projection_names(attention)
-    if query.settings != key.settings or not (
-        found := project(x, first, [children[n] for n in layers], heads, of_heads)
-    ):
+    of_heads = *rest.pop("position_embeddings"), query.weight, key.weight
+    *layers, output = with_later_adapters(map(children.get, (*projection_names(attention), "o_proj")))
+    if query.settings != key.settings or not (found := project(x, first, layers, heads, of_heads)):
         return None
     residual, (q, k, v) = found[0], [part.transpose(1, 2) for part in found[1:]]
     if cache is not None:
@@ -85,13 +85,13 @@ def run_halves(
     attended = attended.reshape(*x.shape[:-1], -1)
     del found, q, k, v, probabilities
 
-    if (x := fused_output(attended, children["o_proj"], after_attention, residual)) is None:
+    if (x := fused_output(attended, output, after_attention, residual)) is None:
         note_bypass(layer)
         x = residual + _after(norms[1], children["o_proj"](attended))
     del attended, residual
     if hasattr(type(mlp), "fusable_layers"):
         found = is_unhooked(mlp) and mlp.fusable_layers()
-        if found and (y := fused_mlp_half(x, second, found[0], found[1], last)) is not None:
+        if found and (y := fused_mlp_half(x, second, with_later_adapters(found[0]), found[1], last)) is not None:
             return y
         note_bypass(layer)
     return x + _after(norms[3], mlp(norms[2](x)))
@@ -108,12 +108,16 @@ def _warn_once(message: str) -> None:
 
 def _projections_bypass_reason(layer: Any) -> str:
     for name, part in layer.named_modules():
-        if name.endswith("_proj") and not isinstance(part, Linear):
+        if is_lora_layer(part) and (reason := unsupported_reason(part)):
+            return f"{name} has been wrapped in an adapter, and {reason}"
+        if name.endswith("_proj") and not (isinstance(part, Linear) or is_lora_layer(part)):
             return f"{name} has been wrapped or replaced"
         if name.endswith(("_proj", "mlp")) and (reason := bypass_reason(part)):
             return f"{name} {reason}"
     if has_global_hooks():
         return "a global module hook is set"
+    if any(map(is_lora_layer, layer.modules())):
+        return "an adapter cannot be fused in this call, as in float32 or with few tokens, or the MLP is packed"
     return "its layers' recipes differ, or the kernels do not take its input or its MLP as they now are"
 
 
@@ -124,6 +128,6 @@ def note_bypass(layer: Any, reason: str | None = None) -> None:
         reason = reason or (None if fuses_activation(recipe) else UNSUITED_RECIPE)
         _warn_once(
             f"A fused {type(layer).__name__} is running module by module, which is slower, since "
-            f"{reason or _projections_bypass_reason(layer)}. To keep it so without this warning, revert the model "
-            "and convert it with fuse=()."
+            f"{reason or _projections_bypass_reason(layer)}. To keep it so without this warning, pass fuse=() where "
+            "you convert, freeze or load the model."
         )

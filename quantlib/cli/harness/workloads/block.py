@@ -16,7 +16,7 @@ from quantlib.cli.harness.workloads.base import (
     raw_buffers,
     varied_matrix,
 )
-from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized
+from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
 from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.quantize.packed import pack, unpack
 from quantlib.quantize.stacked import quantize_stacked
@@ -31,7 +31,8 @@ def _inputs(rows: int, width: int) -> list[Tensor]:
 
 def _norm(target: Target, x: Tensor, grad: Tensor, other: Tensor) -> list[Tensor]:
     rstd, out = rms_norm(x, other[0], other, 1e-6, 1.0)
-    return [*rms_norm(x, None, None, 1e-6, 0.0), out, *rms_norm_backward(grad, x, rstd, other[0], other, 0.0, True)]
+    alone = *rms_norm(x, None, None, 1e-6, 0.0), *rms_normed(x, other[0], 1e-6, 0.0, x.dtype)
+    return [*alone, out, *rms_norm_backward(grad, x, rstd, other[0], other, 0.0, True)]
 
 
 def _quantized_norm(target: Target, x: Tensor, _: Tensor, other: Tensor) -> list[Tensor]:

@@ -1,0 +1,170 @@
+"""LoRA adapters on frozen weights inside fused blocks, beside PEFT's own layers on the same frozen weights."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+import quantlib as ql
+from quantlib.modules.integrations.huggingface.decoder import halves
+from tests.support.data import assert_all_equal, relative_error
+from tests.support.fusion import Ops
+from tests.support.hugging_face import build
+
+peft = pytest.importorskip("peft")
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+FAMILIES = {"llama": {"attention_bias": True}, "qwen3": {"head_dim": 64}, "gemma3_text": {"head_dim": 64}}
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    halves._warn_once.cache_clear()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A fused")
+        yield
+
+
+def models(kind="llama", device="cpu", dtype=torch.bfloat16, order="freeze first", **options):
+    """The model in fused blocks; the same layer by layer; and that with its frozen layers in high precision."""
+    options = {"r": 4, "lora_alpha": 1, "target_modules": "all-linear", "init_lora_weights": False} | options
+    torch.manual_seed(0)
+    stock, pair = build(kind, device, **SIZES | FAMILIES[kind]).to(dtype), []
+    for fuse in ("auto", ()):
+        model = copy.deepcopy(stock)
+        if order != "adapters first":
+            ql.freeze(model, fuse=fuse if order == "freeze first" else ())
+        torch.manual_seed(0)
+        pair.append(model := peft.get_peft_model(model, peft.LoraConfig(**options)).train())
+        if order != "freeze first":
+            (ql.freeze if order == "adapters first" else ql.convert)(model, fuse=fuse)
+    return *pair, ql.fp8_recipe(enabled=False)(pair[1])
+
+
+def train(call, model=None):
+    """The logits, and then every adapter's gradient."""
+    model = model or call
+    tokens = torch.randint(99, (2, 70), generator=torch.Generator().manual_seed(0)).to(model.device)
+    torch.manual_seed(1)
+    with torch.autocast(model.device.type, torch.bfloat16):
+        output = call(tokens, labels=tokens)
+    output.loss.backward()
+    results = [output.logits.detach(), *(p.grad for p in model.parameters() if p.requires_grad)]
+    model.zero_grad()
+    return results
+
+
+def compare(fused, unfused, exact):
+    """Fusing may add little to the error that FP8 has anyway."""
+    for ours, theirs, wanted in zip(train(fused), train(unfused), train(exact, unfused), strict=True):
+        assert ours.dtype == wanted.dtype
+        assert relative_error(ours, wanted) < 1.5 * relative_error(theirs, wanted) + 0.02 < 0.5
+
+
+def assert_runs_fused(model):
+    with Ops() as ops:
+        train(model)
+    assert (ops.counts["rotary"], ops.counts["gated"] + ops.counts["gated_high_precision"] > 0) == (2, True)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"], ["up_proj"], ["o_proj", "down_proj"]], ids=str)
+def test_any_projections_may_have_adapters(plain_device, kind, targets):
+    trio = models(kind, plain_device, target_modules=targets)
+    compare(*trio)
+    assert_runs_fused(trio[0])
+
+
+@pytest.mark.parametrize("order", ["adapters first", "convert last"])
+def test_the_order_of_the_calls_makes_no_difference(order):
+    fused = models(order=order)[0]
+    assert_runs_fused(fused)
+    assert_all_equal(train(fused), train(models()[0]))
+
+
+def test_disabled_adapters_leave_the_fused_base():
+    fused, tokens = models()[0], torch.randint(99, (1, 5))
+    with fused.disable_adapter():
+        logits = fused(tokens).logits
+    assert torch.equal(logits, fused.unload()(tokens).logits)
+
+
+def test_a_loaded_folder_is_fused_and_keeps_its_unquantized_layers(tmp_path):
+    stock, tokens = build("llama", **SIZES), torch.randint(99, (2, 70))
+    ql.freeze(frozen := copy.deepcopy(stock), skip="layers.1")
+    ql.save_fp8(frozen, tmp_path / "model")
+    for fuse, blocks in (((), 0), ("auto", 1)):
+        ql.load_fp8(loaded := copy.deepcopy(stock), tmp_path / "model", fuse=fuse)
+        with Ops() as ops:
+            logits = loaded(tokens).logits
+        assert (ops.counts["rotary"], type(loaded.model.layers[1].mlp.up_proj)) == (blocks, torch.nn.Linear)
+    assert torch.equal(logits, frozen(tokens).logits)
+
+
+@pytest.mark.parametrize("fuse", ["block", None, True, ("mlp",)], ids=str)
+def test_freezing_takes_no_named_kinds(fuse):
+    model = build("llama")
+    with pytest.raises(ValueError, match='Pass "auto", "all" or'):
+        ql.freeze(model, fuse=fuse)
+    assert type(model.model.layers[0].mlp.up_proj) is torch.nn.Linear
+
+
+def test_float32_weights_under_autocast(plain_device):
+    compare(*models("qwen3", plain_device, torch.float32))
+
+
+@pytest.mark.parametrize("rate", [0.5, 1.0])
+def test_each_adapter_has_the_dropout_that_peft_draws(rate):
+    fused, unfused, exact = models(lora_dropout=rate)
+    if rate < 1:
+        compare(fused, unfused, exact)
+    else:
+        assert not any(grad.any() for grad in train(fused)[1:])
+    assert_runs_fused(fused)
+    fused.eval(), unfused.eval()
+    compare(fused, unfused, exact)
+
+
+@pytest.mark.parametrize("trained", ["lora_A", "lora_B"])
+def test_one_factor_may_be_frozen(trained):
+    trio = models(lora_dropout=0.25)
+    for model in trio[:2]:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+    compare(*trio)
+
+
+@pytest.mark.ragged
+def test_a_replay_draws_new_dropout_and_a_checkpoint_the_same(kernel_device):
+    fused = models("qwen3", kernel_device, lora_dropout=0.25)[0]
+    first, second = train(fused), train(fused)
+    assert_all_equal(first, second)
+    tokens = torch.randint(99, (2, 70), device=kernel_device)
+    with torch.autocast(kernel_device.type, torch.bfloat16):
+        assert not torch.equal(fused(tokens).logits, fused(tokens).logits)
+    fused.gradient_checkpointing_enable()
+    assert_all_equal(train(fused), first)
+
+
+def test_a_block_saves_no_input_that_only_an_adapter_reads():
+    def saved(model):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            train(model)
+        return sum(sizes.values())
+
+    fused, unfused, _ = models()
+    assert saved(fused) < 0.7 * saved(unfused)
+
+
+def test_where_an_adapter_cannot_be_fused_the_block_says_so_and_calls_its_modules():
+    fused, unfused, _ = models()
+    tokens = torch.randint(99, (2, 70))
+    with pytest.warns(UserWarning, match="an adapter cannot be fused in this call, as in float32"):
+        assert torch.equal(fused(tokens).logits, unfused(tokens).logits)
