@@ -74,7 +74,7 @@ def test_they_load_frozen_and_are_written_back_as_they_came(kind, tmp_path, plai
     assert 0 < largest.count < 128 * 128
     ql.freeze(frozen := copy.deepcopy(model))
     assert_same_tensors(experts_in(loaded), experts_in(frozen))
-    ql.convert(model, ql.BlockScaling(pow2=False))
+    ql.convert(model, {"*": ql.BlockScaling(pow2=False)})  # By name, so that no small layer is left.
     assert torch.equal(*(each(TOKENS.to(plain_device)).logits for each in (loaded, model)))
     with unchanged(loaded):
         ql.save_fp8(loaded, tmp_path / "second", skip="experts")

@@ -152,6 +152,7 @@ def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch
     assert set(bench.SUITES) - set(bench._runnable([])) == {
         "models",
         "model_variants",
+        "frozen",
         "llama",
         "lora",
         "experts",
@@ -196,7 +197,7 @@ def test_the_frozen_model_trains_adapters_and_generates(on_cpu):
     with torch.compiler.set_stance("force_eager"):
         rows = on_cpu("frozen")
     assert [row.case.split(",")[0] for row in rows if row.candidate == "quantlib"] == [
-        *["a LoRA step"] * 2,
+        "a LoRA step",
         "its peak with the weights",
         "generate()",
     ]
