@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantlib._compat.peft import lora_linear_class
+from quantlib._compat.peft import has_pefts_forward, lora_linear_class
 from quantlib.matmul.backends.triton.small_m import MAX_SMALL_M
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.layers import Frozen, FrozenLinear
@@ -44,6 +44,8 @@ def _passing_unsupported_reason(layer: Any) -> str | None:
     base, names = layer.base_layer, _active(layer)
     if not isinstance(base, Frozen):
         return _NOT_FROZEN
+    if not has_pefts_forward():
+        return "PEFT's forward has been patched"
     if len(names) != 1:
         return f"it has {len(names)} active adapters"
     lora_a, lora_b, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
@@ -77,28 +79,44 @@ def _dropout_rate(layer: Any) -> float:
     return dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
 
 
-def _lora_weight(layer: Any, x: Tensor) -> tuple[Recipe, Weight] | None:
-    """The recipe and the weight with its adapter. None in high precision, in float32, for a small M or row scales."""
-    if layer.disable_adapters or layer.merged or _passing_unsupported_reason(layer) is not None:
-        return None
-    (name,), base = _active(layer), layer.base_layer
-    recipe, (fp8_data, scale) = base.current_recipe(), base.fp8_buffers("weight")
-    lora_a, lora_b = layer.lora_A[name].weight, layer.lora_B[name].weight
+def has_few_rows(x: Tensor) -> bool:
+    """Whether `x` goes to the GEMM's kernel for few rows, as in decoding. That kernel takes no adapter."""
+    return matrix_shape(x.shape)[0] <= MAX_SMALL_M
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Autocast's dtype, or None outside it."""
     autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    if dtype.itemsize != 2 or not (autocast or lora_a.dtype == lora_b.dtype == dtype):
+    return torch.get_autocast_dtype(x.device.type) if autocast else None
+
+
+def call_unsupported_reason(layer: Any, x: Tensor) -> str | None:
+    """Why the active adapter cannot be fused for rows like `x`'s, whatever their number and the recipe."""
+    if reason := _passing_unsupported_reason(layer):
+        return reason
+    (name,), base, dtype = _active(layer), layer.base_layer, _autocast_dtype(x)
+    uncast = layer.lora_A[name].weight.dtype == layer.lora_B[name].weight.dtype == x.dtype
+    if (dtype or x.dtype).itemsize != 2 or not (dtype is not None or uncast):
+        return "its adapter does not compute in 16 bits, as it would under autocast"
+    return "its weight has a scale for each row" if has_row_scales(*base.fp8_buffers("weight")) else None
+
+
+def _lora_weight(layer: Any, x: Tensor) -> tuple[Recipe, Weight] | None:
+    """The recipe and the weight with its adapter; or None where PEFT's own forward must run."""
+    if layer.disable_adapters or layer.merged or call_unsupported_reason(layer, x) is not None:
         return None
-    if recipe.forward is None or recipe.dgrad is None or has_row_scales(fp8_data, scale):
+    (name,), base, dtype = _active(layer), layer.base_layer, _autocast_dtype(x) or x.dtype
+    recipe, (fp8_data, scale) = base.current_recipe(), base.fp8_buffers("weight")
+    if recipe.forward is None or recipe.dgrad is None or has_few_rows(x):
         return None
-    if matrix_shape(x.shape)[0] <= MAX_SMALL_M:
-        return None
+    lora_a, lora_b = layer.lora_A[name].weight, layer.lora_B[name].weight
     return recipe, Weight(fp8_data, scale, base.bias, lora_a.to(dtype), (lora_b * layer.scaling[name]).to(dtype))
 
 
 def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | None:
     """`Linear.fusable_weight` for a LoRA layer. The caller applies its `dropout_rate`, or calls the layer."""
     own = type(layer) is lora_linear_class() or type(layer).__base__ is layer.original_class
-    if not own or not is_unhooked(layer) or layer.merged:
+    if not own or not is_unhooked(layer) or layer.merged or not has_pefts_forward():
         return None
     if isinstance(layer.base_layer, FrozenLinear) and (layer.disable_adapters or not _active(layer)):
         return layer.base_layer.fusable_weight(x)

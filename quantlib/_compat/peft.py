@@ -6,6 +6,7 @@ would round most of the update away.
 
 import sys
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -55,3 +56,10 @@ def has_adapters(model: nn.Module) -> bool:
 def lora_linear_class() -> Any:
     """PEFT's LoRA layer around a Linear; or `()`, of which nothing is an instance, if PEFT is not imported."""
     return getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", ())
+
+
+def has_pefts_forward() -> bool:
+    """Whether that class's `forward` is PEFT's own, and no patch."""
+    forward = lora_linear_class().forward
+    own = isinstance(forward, FunctionType) and forward.__globals__.get("__name__") == "peft.tuners.lora.layer"
+    return own and not hasattr(forward, "__wrapped__")

@@ -122,9 +122,8 @@ def load_fp8(
 
 
 def _is_left_unfrozen(roles: LayerRoles, name: str, module: nn.Module) -> bool:
-    """Whether `convert` would take weights of this module that the folder leaves in high precision."""
-    holds_weights = next(module.parameters(recurse=False), None) is not None
-    return holds_weights and not isinstance(module, FrozenWeights) and not roles.default_skip_reason(name, module)
+    """Whether the folder leaves this layer in high precision, where `convert` would not."""
+    return not isinstance(module, FrozenWeights) and not roles.default_skip_reason(name, module)
 
 
 def _config(folder: Path) -> tuple[dict[str, Any], Path]:

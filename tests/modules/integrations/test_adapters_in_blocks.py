@@ -1,6 +1,7 @@
 """LoRA adapters on frozen weights inside fused blocks, beside PEFT's own layers on the same frozen weights."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -163,8 +164,27 @@ def test_a_block_saves_no_input_that_only_an_adapter_reads():
     assert saved(fused) < 0.7 * saved(unfused)
 
 
-def test_where_an_adapter_cannot_be_fused_the_block_says_so_and_calls_its_modules():
+def test_float32_adapters_run_as_pefts_own_and_the_block_says_so_unless_it_is_decoding():
     fused, unfused, _ = models()
     tokens = torch.randint(99, (2, 70))
-    with pytest.warns(UserWarning, match="an adapter cannot be fused in this call, as in float32"):
+    assert torch.equal(fused(tokens[:, :64]).logits, unfused(tokens[:, :64]).logits)
+    with pytest.warns(UserWarning, match="does not compute in 16 bits, as it would under autocast"):
         assert torch.equal(fused(tokens).logits, unfused(tokens).logits)
+
+
+@pytest.mark.parametrize("order", ["freeze first", "adapters first"])
+def test_a_patch_of_pefts_forward_is_not_passed_over(monkeypatch, order):
+    fused, unfused, _ = models(order=order)
+    original = peft.tuners.lora.Linear.forward
+    monkeypatch.setattr(peft.tuners.lora.Linear, "forward", functools.wraps(original)(lambda *a: 2 * original(*a)))
+    with pytest.warns(UserWarning, match="PEFT's forward has been patched"):
+        assert torch.equal(train(fused)[0], train(unfused)[0])
+
+
+def test_the_report_says_that_a_packed_mlp_takes_no_adapter():
+    model = build("phi3", pad_token_id=0, **SIZES).bfloat16()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    assert '"mlp" not fused: it is packed, and has an adapter' in str(ql.freeze(model))
+    with Ops() as ops:
+        train(model)
+    assert ops.counts["rotary"] == 2

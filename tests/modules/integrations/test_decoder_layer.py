@@ -280,8 +280,9 @@ def test_adapters_that_come_later_are_not_passed_over():
     for model in models():
         torch.manual_seed(0)
         trio.append(peft.get_peft_model(model, copy.deepcopy(config)))
+    compare(*trio)
     with pytest.warns(UserWarning, match="q_proj has been wrapped"):
-        compare(*trio)
+        trio[1](TOKENS.repeat(20, 1))
 
 
 def test_auto_keeps_the_logits_and_all_fuses_the_head():

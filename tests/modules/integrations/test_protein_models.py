@@ -255,3 +255,13 @@ def test_a_whole_esmfold_block():
     expected, report = block(*arguments), ql.convert(block)
     assert [entry.name for entry in report.layers if "fused triangle" in entry.note] == ["tri_mul_out", "tri_mul_in"]
     torch.testing.assert_close(block(*arguments), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_loading_a_folder_converts_no_update_that_it_leaves_unquantized(tmp_path):
+    def net():
+        return nn.ModuleDict({"fc": nn.Linear(128, 128), "triangle": folding.BoltzOutgoing(16)})
+
+    ql.freeze(frozen := net(), skip="triangle")
+    ql.save_fp8(frozen, tmp_path / "model")
+    ql.load_fp8(loaded := net(), tmp_path / "model")
+    assert type(loaded["triangle"]) is folding.BoltzOutgoing

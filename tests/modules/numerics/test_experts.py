@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import quantlib as ql
 from tests.modules.integrations.test_huggingface_experts import decorated, each_kind, layer_of, routed
-from tests.modules.numerics.test_report import DGRAD, E5M2, FORWARD, WGRAD, expected, figures
+from tests.modules.numerics.test_report import DGRAD, E5M2, FORWARD, SHARED, WGRAD, expected, figures
 from tests.support.data import varied
 from tests.support.hugging_face import TOKENS, mixture
 from tests.support.training import expect_gemms
@@ -19,7 +19,7 @@ from tests.support.training import expect_gemms
 PROJECTIONS = "gate_up_proj", "down_proj"
 
 
-def by_hand(inputs, weights, grads, saved=(1, 128), grad_dtype=torch.float8_e4m3fn):
+def by_hand(inputs, weights, grads, saved=SHARED, grad_dtype=torch.float8_e4m3fn):
     """Each argument has a matrix for each expert."""
     return {
         ("input", "forward"): expected(inputs),

@@ -11,10 +11,16 @@ from quantlib._compat.transformers import attention_implementation
 from quantlib.modules.block import NormParts, fused_mlp_half, fused_output
 from quantlib.modules.core.halves import Heads, Norm
 from quantlib.modules.gated_mlp import fuses_activation
-from quantlib.modules.integrations.peft_lora import is_lora_layer, unsupported_reason, with_later_adapters
+from quantlib.modules.integrations.peft_lora import (
+    call_unsupported_reason,
+    has_few_rows,
+    is_lora_layer,
+    with_later_adapters,
+)
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.modules.patching.hooks import bypass_reason, forward_hooks, has_global_hooks, is_unhooked
 from quantlib.recipes.context import active_recipe
+from quantlib.recipes.recipe import Recipe
 
 UNSUITED_RECIPE = "its recipe does not have blockwise FP8 in all three GEMMs"
 DROPOUTS = "resid_attn_dropout", "resid_mlp_dropout"
@@ -86,14 +92,14 @@ def run_halves(
     del found, q, k, v, probabilities
 
     if (x := fused_output(attended, output, after_attention, residual)) is None:
-        note_bypass(layer)
+        note_unfused_call(layer, residual)
         x = residual + _after(norms[1], children["o_proj"](attended))
     del attended, residual
     if hasattr(type(mlp), "fusable_layers"):
         found = is_unhooked(mlp) and mlp.fusable_layers()
         if found and (y := fused_mlp_half(x, second, with_later_adapters(found[0]), found[1], last)) is not None:
             return y
-        note_bypass(layer)
+        note_unfused_call(layer, x)
     return x + _after(norms[3], mlp(norms[2](x)))
 
 
@@ -106,28 +112,35 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def _projections_bypass_reason(layer: Any) -> str:
+def _projections_bypass_reason(layer: Any, x: Tensor) -> str:
     for name, part in layer.named_modules():
-        if is_lora_layer(part) and (reason := unsupported_reason(part)):
-            return f"{name} has been wrapped in an adapter, and {reason}"
         if name.endswith("_proj") and not (isinstance(part, Linear) or is_lora_layer(part)):
             return f"{name} has been wrapped or replaced"
         if name.endswith(("_proj", "mlp")) and (reason := bypass_reason(part)):
             return f"{name} {reason}"
+        if is_lora_layer(part) and (reason := call_unsupported_reason(part, x)):
+            return f"{name} has been wrapped in an adapter, and {reason}"
     if has_global_hooks():
         return "a global module hook is set"
-    if any(map(is_lora_layer, layer.modules())):
-        return "an adapter cannot be fused in this call, as in float32 or with few tokens, or the MLP is packed"
     return "its layers' recipes differ, or the kernels do not take its input or its MLP as they now are"
 
 
-def note_bypass(layer: Any, reason: str | None = None) -> None:
-    """Say once that the layer is not running as the report said, if it runs in FP8 at all."""
+def _active_fp8_recipe(layer: Any) -> Recipe | None:
     linear = next((part for part in layer.modules() if isinstance(part, Linear)), None)
-    if linear is not None and has_fp8(recipe := active_recipe(linear.recipe, linear)):
-        reason = reason or (None if fuses_activation(recipe) else UNSUITED_RECIPE)
+    return recipe if linear is not None and has_fp8(recipe := active_recipe(linear.recipe, linear)) else None
+
+
+def note_bypass(layer: Any, reason: str) -> None:
+    """Say once that the layer is not running as the report said, if it runs in FP8 at all."""
+    if _active_fp8_recipe(layer) is not None:
         _warn_once(
-            f"A fused {type(layer).__name__} is running module by module, which is slower, since "
-            f"{reason or _projections_bypass_reason(layer)}. To keep it so without this warning, pass fuse=() where "
-            "you convert, freeze or load the model."
+            f"A fused {type(layer).__name__} is running module by module, which is slower, since {reason}. To keep it "
+            "so without this warning, pass fuse=() where you convert, freeze or load the model."
         )
+
+
+def note_unfused_call(layer: Any, x: Tensor) -> None:
+    """The same where a half has not taken `x`. Adapters with few rows are no news: they always run as PEFT's own."""
+    recipe = _active_fp8_recipe(layer)
+    if recipe is not None and not (has_few_rows(x) and any(map(is_lora_layer, layer.modules()))):
+        note_bypass(layer, _projections_bypass_reason(layer, x) if fuses_activation(recipe) else UNSUITED_RECIPE)

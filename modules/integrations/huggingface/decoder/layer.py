@@ -11,7 +11,13 @@ from quantlib._compat.transformers import is_capturing_hook
 from quantlib.modules.block import fused_projection
 from quantlib.modules.integrations.huggingface.classes import FusedBlock
 from quantlib.modules.integrations.huggingface.decoder.check import pattern_of
-from quantlib.modules.integrations.huggingface.decoder.halves import DROPOUTS, norms_of, note_bypass, run_halves
+from quantlib.modules.integrations.huggingface.decoder.halves import (
+    DROPOUTS,
+    norms_of,
+    note_bypass,
+    note_unfused_call,
+    run_halves,
+)
 from quantlib.modules.patching.hooks import bypass_reason, is_unhooked
 from quantlib.modules.patching.swap import derived_class, has_child, original_class_of, shallow_copy
 
@@ -50,14 +56,15 @@ def parts_bypass_reason(layer: Any, norms: Sequence[Any] = ()) -> str | None:
 def _try_fused(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     pattern = pattern_of(layer, norms := norms_of(layer))
     if isinstance(pattern, str) or (reason := parts_bypass_reason(layer, norms)):
-        return note_bypass(layer, pattern if isinstance(pattern, str) else reason)  # type: ignore[func-returns-value]
+        note_bypass(layer, pattern if isinstance(pattern, str) else str(reason))
+        return None
     given = dict(zip(pattern.arguments, args, strict=False), **kwargs)
     complete = isinstance(given.get("hidden_states"), Tensor) and given.get("position_embeddings") is not None
     renamed = pattern.cache == "cache" and "past_key_values" in given
     if not complete or renamed or len(given) < len(args) + len(kwargs):  # The layer's own forward warns or raises.
         return None
     if (y := run_halves(layer, pattern, norms, given, fused_projection)) is None and given["hidden_states"].numel() > 0:
-        note_bypass(layer)
+        note_unfused_call(layer, given["hidden_states"])
     return y
 
 
