@@ -12,7 +12,9 @@ from quantlib.jit.gluon import barrier
 from quantlib.matmul.backends.hopper.epilogue import MMA
 
 STAGES = gl.constexpr(4)
-_BY_EACH_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # for 32 values
+# The steps whose marks are read at a time. Each warp reads them all.
+_WINDOW = gl.constexpr(64)
+_BY_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 
 
 @gluon.jit
@@ -68,21 +70,13 @@ def _step(
 
 
 @gluon.jit
-def _unshared_steps(scales: gl.tensor, stride: gl.tensor, steps: gl.tensor) -> gl.tensor:
-    """A bit for each of the first 64 steps, set if the mark of its tile says that the scales differ."""
-    lane, bits = gl.arange(0, 32, _BY_EACH_WARP), gl.to_tensor(0).to(gl.uint64)
-    for half in gl.static_range(2):
-        marks = scales + gl.minimum(32 * half + lane, steps - 1) * stride
-        own = gl.where(gl.load(marks) == gl.load(marks + 1), 0, 1 << lane)
-        bits |= gl.sum(own, 0).to(gl.uint32).to(gl.uint64) << (32 * half)
-    return bits
-
-
-@gluon.jit
-def _zeros_from(bits: gl.tensor, first: gl.tensor) -> gl.tensor:
-    """How many zero bits follow each other, from bit `first` up."""
-    CODE: gl.constexpr = "{ .reg .b64 t; shr.u64 t, $1, $2; brev.b64 t, t; clz.b64 $0, t; }"
-    return gl.inline_asm_elementwise(CODE, "=r,l,r", (bits, first), gl.int32, True, 1)
+def _next_runs(scales: gl.tensor, stride: gl.tensor, first: gl.tensor, steps: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The steps at which a run of shared tiles that starts at `first` ends, and the run of other tiles after it."""
+    step, end = first + gl.arange(0, _WINDOW, _BY_EACH_WARP), gl.minimum(first + _WINDOW, steps)
+    marks = scales + gl.minimum(step, steps - 1) * stride
+    shared = gl.load(marks) == gl.load(marks + 1)
+    middle = gl.minimum(gl.min(gl.where(shared, end, step), 0), end)
+    return middle, gl.minimum(gl.min(gl.where(shared & (step >= middle), step, end), 0), end)
 
 
 @gluon.jit
@@ -90,18 +84,19 @@ def _shared_steps(
     ring: gl.tuple, sums: gl.tuple, scales: gl.tensor, stride: gl.tensor, first: gl.tensor, end: gl.tensor,
     FIRST: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The `sums` after up to 64 steps, from the count `first` on. The tile's steps stop at the count `end`.
+    """The `sums` after a tile's steps, which have the counts from `first` up to `end`.
 
     Each run of either kind has a counted loop. One loop that tests each step's mark is 7% to 15% slower.
     """
-    unshared, count, last = _unshared_steps(scales, stride, end - first), first, gl.minimum(first + 64, end)
-    while count < last:
-        middle = gl.minimum(count + _zeros_from(unshared, count - first), last)
-        scale = scales + (count - first) * stride
-        for step in range(count, middle):
-            sums = _step(ring, sums, None, gl.load(scale), step, step + 1 < end, FIRST)
+    count = first
+    while count < end:
+        middle, last = _next_runs(scales, stride, count - first, end - first)
+        middle += first
+        scale, left = scales + (count - first) * stride, end - count
+        for step in range(middle - count):
+            sums = _step(ring, sums, None, gl.load(scale), count + step, step + 1 < left, FIRST)
             scale += stride
-        count = gl.minimum(middle + _zeros_from(~unshared, middle - first), last)
+        count = last + first
         for step in range(middle, count):
             sums = _step(ring, sums, None, None, step, step + 1 < end, FIRST)
     return sums
@@ -121,8 +116,7 @@ def multiply_tile(
     sums, stage, phase = (zeros, zeros, zeros), slot(count)[0], slot(count)[1]
     mbarrier.wait(ring[4].index(stage), phase, pred=steps > 0 if GROUPED else True)
     if SHARED:
-        for step in range(0, steps, 64):
-            sums = _shared_steps(ring, sums, b_scales + step * b_stride, b_stride, count + step, count + steps, FIRST)
+        sums = _shared_steps(ring, sums, b_scales, b_stride, count, count + steps, FIRST)
         count += steps
     else:
         for step in range(steps):
