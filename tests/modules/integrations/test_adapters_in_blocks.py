@@ -137,6 +137,7 @@ def test_one_factor_may_be_frozen(trained):
 
 
 @pytest.mark.ragged
+@pytest.mark.sweep
 def test_a_replay_draws_new_dropout_and_a_checkpoint_the_same(kernel_device):
     fused = models("qwen3", kernel_device, lora_dropout=0.25)[0]
     first, second = train(fused), train(fused)
