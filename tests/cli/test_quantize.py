@@ -231,7 +231,7 @@ def test_a_published_model_keeps_its_loss_and_gives_the_logits_of_converting_in_
     except OSError:
         pytest.skip(f"{name} is neither cached nor reachable")
     assert quantize(source, tmp_path, "--device", "cpu")[0] == 0
-    load_fp8(loaded := empty_model(tmp_path), tmp_path)
+    load_fp8(loaded := empty_model(tmp_path), tmp_path, fuse=())
     manual = "\n".join(topics[name] for name in sorted(topics))[:40_000]
     rows = (
         transformers.AutoTokenizer.from_pretrained(tmp_path)(manual, return_tensors="pt")
