@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret
 from quantlib.matmul.backends.hopper.epilogue import MMA, finish, finish_group, load_bias, sum_rows
-from quantlib.matmul.backends.hopper.mainloop import STAGES, multiply_tile, slot
+from quantlib.matmul.backends.hopper.mainloop import STAGES, list_shared_scales, multiply_tile, slot
 from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
 
 # The same registers as `MMA`, for 16-bit operands.
@@ -136,14 +136,14 @@ def _multiply(
     FIRST: gl.constexpr,
     A_TILED: gl.constexpr,
     B_TILED: gl.constexpr,
-    SHARED: gl.constexpr,
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
     """One warpgroup's work: the 128 rows of each tile that start at `FIRST`."""
-    a_data, a_scales, b_scales = operands
+    a_data, a_scales, b_scales, shared_scales = operands
     a_tiles, _, _, _, full, empty = ring
-    _, n, _, a_stride, b_stride, _ = sizes
+    _, n, all_steps, a_stride, b_stride, _ = sizes
+    SHARED: gl.constexpr = shared_scales is not None
     GROUPED: gl.constexpr = split[1] is not None
     own, aux_in = (boxes[0], boxes[1], boxes[2].index(FIRST // 128)), boxes[3]
     # A loop halves a long epilogue's code, which runs too seldom to stay in the instruction cache. With pointers to
@@ -152,6 +152,9 @@ def _multiply(
     LOOPED: gl.constexpr = (aux_in is not None and EPILOGUE != "LowRank") or (EPILOGUE == "Gelu" and BY_TMA)
     if EPILOGUE == "BiasGrad":
         sum_rows(a_data, a_scales, tensors[3], sizes, FIRST // 128 * gl.num_programs(0) + gl.program_id(0), A_TILED)
+    if SHARED:
+        list_shared_scales(shared_scales, b_scales, sizes, split)
+        b_scales, b_stride = shared_scales, all_steps
     count = 0
     for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
         read_at, written_at = locate(tile, sizes, split)
@@ -161,9 +164,8 @@ def _multiply(
             if row + FIRST >= end:
                 count, steps = _pass_over(full, empty, count, steps), 0
         rows = a_scales + ((a_row + gl.minimum(FIRST, end - 1 - row)) // 128 * a_stride + a_step) if A_TILED else None
-        corner = b_row // 128 * b_stride + b_step if B_TILED else b_step * b_stride + b_row
-        columns = b_scales + corner if B_TILED or SHARED else None
-        top, bottom, count = multiply_tile(ring, rows, columns, b_stride, count, steps, FIRST, GROUPED, SHARED)
+        columns = b_scales + (b_row // 128 * b_stride + b_step) if B_TILED or SHARED else None
+        top, bottom, count = multiply_tile(ring, rows, columns, count, steps, FIRST, GROUPED, SHARED)
         if EPILOGUE == "LowRank":
             top, bottom, count = _add_low_rank((top, bottom), aux_in, ring, count, FIRST // 128)
         if tensors[1] is not None and (not GROUPED or group >= 0):
@@ -200,7 +202,6 @@ def _work(
     stores: gl.tuple,
     sizes: gl.tuple,
     split: gl.tuple,
-    SHARED: gl.constexpr,
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
@@ -220,8 +221,8 @@ def _work(
     boxes = stores[0], stores[1], staging, sources[4]
     gl.warp_specialize(
         [
-            (_multiply, (operands, tensors, boxes, ring, sizes, split, 0, A_TILED, B_TILED, SHARED, EPILOGUE, TANH)),
-            (_multiply, (operands, tensors, boxes, ring, sizes, split, 128, A_TILED, B_TILED, SHARED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, split, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, split, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
             (_load, (sources, ring, sizes, split, EPILOGUE)),
         ],
         worker_num_warps=[4, 1],
@@ -241,6 +242,7 @@ def gemm_kernel(
     a_data: gl.tensor,
     a_scales: gl.tensor,
     b_scales: gl.tensor,
+    shared_scales: gl.tensor,
     out: gl.tensor,
     bias: gl.tensor,
     aux_in: gl.tensor,
@@ -254,7 +256,6 @@ def gemm_kernel(
     b_stride: gl.tensor,
     group: gl.tensor,
     batch: gl.tensor,
-    SHARED: gl.constexpr,
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
@@ -267,12 +268,11 @@ def gemm_kernel(
             m = gl.where(live_steps > 0, m, 0)
     _work(
         (a, b, row_scales, column_scales, aux_in_boxes),
-        (a_data, a_scales, b_scales),
+        (a_data, a_scales, b_scales, shared_scales),
         (out, bias, aux_in, aux_out),
         (out_boxes, aux_out_boxes),
         (m, n, steps, a_stride, b_stride, group),
         (batch, None, None),
-        SHARED,
         EPILOGUE,
         TANH,
     )
@@ -287,6 +287,7 @@ def grouped_kernel(
     out_boxes: tma.tensor_descriptor,
     a_scales: gl.tensor,
     b_scales: gl.tensor,
+    shared_scales: gl.tensor,
     out: gl.tensor,
     bias: gl.tensor,
     table: gl.tensor,
@@ -298,19 +299,17 @@ def grouped_kernel(
     group: gl.tensor,
     count: gl.tensor,
     pitch: gl.tensor,
-    SHARED: gl.constexpr,
 ) -> None:
     """The grouped GEMM: M-grouped with a `pitch`, and K-grouped with a `count` of groups."""
     if pitch is not None:
         m = gl.load(table) * 256
     _work(
         (a, b, row_scales, column_scales, None),
-        (None, a_scales, b_scales),
+        (None, a_scales, b_scales, shared_scales),
         (out, bias, None, None),
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),
         (count, table, pitch),
-        SHARED,
         "",
         False,
     )
@@ -343,12 +342,11 @@ def spaced_kernel(
     """The GEMM of `m` rows in ranges of whole tiles. Reading their places from a table would stall each tile."""
     _work(
         (a, b, row_scales, None, None),
-        (None, None, b_scales),
+        (None, None, b_scales, None),
         (out, bias, None, None),
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),
         (None, None, (length, source, source_pitch, destination, destination_pitch)),
-        False,
         "",
         False,
     )

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div, next_power_of_2
-from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
+from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate, descriptor
 from quantlib.matmul.backends.outputs import Outputs
 from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.matmul.problem import DynamicBounds, Grouping, Problem, StridedRanges, kernel_unsupported_reason
@@ -61,6 +62,12 @@ def _reads_marks(problem: Problem) -> bool:
     return problem.shared and whole and problem.blocks == (SUBCHANNEL, SUBCHANNEL)
 
 
+def _shared_scales(problem: Problem, b: QuantizedTensor) -> Tensor | None:
+    """Room for the table that the kernel makes of them."""
+    entries = ceil_div(problem.n, BLOCK) * ceil_div(problem.k, BLOCK) + 1
+    return allocate([((1, entries), torch.float32)], b.device)[0] if _reads_marks(problem) else None
+
+
 def beats_triton(problem: Problem, target: Target) -> bool:
     return 2 * _tiles(problem, 256) >= target.sms
 
@@ -87,7 +94,7 @@ def _launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> 
     group = max(config.group // 2, 1) if problem.batch == 1 and n * k <= _RESIDENT_BYTES else config.group
     sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, group, problem.batch if problem.batch > 1 else None
     programs = min(_tiles(problem, _TILE_M), target.sms)
-    return Launch(gemm_kernel, programs, (*sizes, _reads_marks(problem), problem.epilogue or "", tanh), config)
+    return Launch(gemm_kernel, programs, (*sizes, problem.epilogue or "", tanh), config)
 
 
 def _boxes(matrix: Tensor | None, n: int, width: int) -> Any:
@@ -130,9 +137,8 @@ def run(
     )
     variant = epilogue.variant, bounds.variant, *[box is None for box in boxes]
     launch = _launch(problem, variant, epilogue.approximate == "tanh", target)
-    launch(
-        a._data, a_scales, b_scales, *outputs.tensors, *bounds, descriptors=_operands(a, a_scales, b, b_scales) + boxes
-    )
+    operands = a._data, a_scales, b_scales, _shared_scales(problem, b)
+    launch(*operands, *outputs.tensors, *bounds, descriptors=_operands(a, a_scales, b, b_scales) + boxes)
     return outputs.finish()
 
 
@@ -144,14 +150,15 @@ def _grouped_launch(problem: Problem, target: Target) -> Launch:
     (m, n, k), (count, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
     sizes = m, n, ceil_div(k, BLOCK), *strides, config.group, count if pitch is None else None, pitch
     programs = min(_tiles(problem, _TILE_M), target.sms)
-    return Launch(grouped_kernel, programs, (*sizes, _reads_marks(problem)), config)
+    return Launch(grouped_kernel, programs, sizes, config)
 
 
 def grouped_launcher(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
 ) -> Callable[[Tensor], None]:
     descriptors = *_operands(a, a._scale, b, b._scale), _boxes(out, problem.n, _TILE_N // 2)
-    return functools.partial(_grouped_launch(problem, target), a._scale, b._scale, out, bias, descriptors=descriptors)
+    tensors = a._scale, b._scale, _shared_scales(problem, b), out, bias
+    return functools.partial(_grouped_launch(problem, target), *tensors, descriptors=descriptors)
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)

@@ -10,11 +10,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from quantlib.jit.gluon import barrier
 from quantlib.matmul.backends.hopper.epilogue import MMA
+from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
 
 STAGES = gl.constexpr(4)
-# The steps whose marks are read at a time. Each warp reads them all.
-_WINDOW = gl.constexpr(64)
-_BY_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
+_TILES_BY_STEPS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -70,54 +69,63 @@ def _step(
 
 
 @gluon.jit
-def _next_runs(scales: gl.tensor, stride: gl.tensor, first: gl.tensor, steps: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The steps at which a run of shared tiles that starts at `first` ends, and the run of other tiles after it."""
-    step, end = first + gl.arange(0, _WINDOW, _BY_EACH_WARP), gl.minimum(first + _WINDOW, steps)
-    marks = scales + gl.minimum(step, steps - 1) * stride
-    shared = gl.load(marks) == gl.load(marks + 1)
-    middle = gl.minimum(gl.min(gl.where(shared, end, step), 0), end)
-    return middle, gl.minimum(gl.min(gl.where(shared & (step >= middle), step, end), 0), end)
+def list_shared_scales(table: gl.tensor, b_scales: gl.tensor, sizes: gl.tuple, split: gl.tuple) -> None:
+    """Write each step's shared scale, or 0 if it has none, for this block's tiles. `table` is (tiles of `b`, steps).
+
+    Other blocks write the same values to some of the same places. Reading the marks as the steps come is 4% slower.
+    """
+    tiles, all_steps, stride = tile_count(sizes, split), sizes[2], sizes[4]
+    for first in range(gl.program_id(0), tiles, 16 * gl.num_programs(0)):
+        tile = first + gl.arange(0, 16, gl.SliceLayout(1, _TILES_BY_STEPS))[:, None] * gl.num_programs(0)
+        _, column, _, first_step, steps = locate(gl.minimum(tile, tiles - 1), sizes, split)[0]
+        steps = gl.where(tile < tiles, steps, 0)
+        for start in range(0, gl.max(gl.max(steps, 1), 0), 64):
+            step = start + gl.arange(0, 64, gl.SliceLayout(0, _TILES_BY_STEPS))[None, :]
+            marks, inside = b_scales + ((first_step + step) * stride + column), step < steps
+            scale = gl.load(marks, inside)
+            scale = gl.where(scale == gl.load(marks + 1, inside), scale, 0.0)
+            gl.store(table + (column // 128 * all_steps + first_step + step), scale, inside)
+    barrier()
 
 
 @gluon.jit
 def _shared_steps(
-    ring: gl.tuple, sums: gl.tuple, scales: gl.tensor, stride: gl.tensor, first: gl.tensor, end: gl.tensor,
-    FIRST: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """The `sums` after a tile's steps, which have the counts from `first` up to `end`.
+    ring: gl.tuple, sums: gl.tuple, table: gl.tensor, count: gl.tensor, end: gl.tensor, FIRST: gl.constexpr
+) -> gl.tuple:
+    """The `sums` after the steps from `count` up to `end`, and that count. It reads one entry past the tile's last.
 
-    Each run of either kind has a counted loop. One loop that tests each step's mark is 7% to 15% slower.
+    Each run of either kind has a loop. One loop with a branch is 7% to 15% slower.
     """
-    count = first
+    scale = gl.load(table)
     while count < end:
-        middle, last = _next_runs(scales, stride, count - first, end - first)
-        middle += first
-        scale, left = scales + (count - first) * stride, end - count
-        for step in range(middle - count):
-            sums = _step(ring, sums, None, gl.load(scale), count + step, step + 1 < left, FIRST)
-            scale += stride
-        count = last + first
-        for step in range(middle, count):
-            sums = _step(ring, sums, None, None, step, step + 1 < end, FIRST)
-    return sums
+        while (count < end) & (scale > 0):
+            table += 1
+            following = gl.load(table)
+            sums = _step(ring, sums, None, scale, count, count + 1 < end, FIRST)
+            scale, count = following, count + 1
+        while (count < end) & (scale == 0):
+            table += 1
+            following = gl.load(table)
+            sums = _step(ring, sums, None, None, count, count + 1 < end, FIRST)
+            scale, count = following, count + 1
+    return sums, count
 
 
 @gluon.jit
 def multiply_tile(
-    ring: gl.tuple, a_scales: gl.tensor, b_scales: gl.tensor, b_stride: gl.tensor, count: gl.tensor, steps: gl.tensor,
-    FIRST: gl.constexpr, GROUPED: gl.constexpr, SHARED: gl.constexpr,
+    ring: gl.tuple, a_scales: gl.tensor, b_scales: gl.tensor, count: gl.tensor, steps: gl.tensor, FIRST: gl.constexpr,
+    GROUPED: gl.constexpr, SHARED: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The two halves of the tile's 128 rows that start at `FIRST`, and the new count of steps.
 
-    An operand with 128x128 scales has a pointer to the tile's first, and so has a `b` with `SHARED` ones. Any other has
-    None. A step with one scale for all columns takes one multiply-add for each value, and not two.
+    An operand with 128x128 scales has a pointer to the tile's first, and so has a `b` with `SHARED` ones, in their
+    table. Any other has None. A step with one scale for all columns takes one multiply-add for each value, and not two.
     """
     zeros = gl.zeros((64, 128), gl.float32, MMA)
     sums, stage, phase = (zeros, zeros, zeros), slot(count)[0], slot(count)[1]
     mbarrier.wait(ring[4].index(stage), phase, pred=steps > 0 if GROUPED else True)
     if SHARED:
-        sums = _shared_steps(ring, sums, b_scales, b_stride, count, count + steps, FIRST)
-        count += steps
+        sums, count = _shared_steps(ring, sums, b_scales, count, count + steps, FIRST)
     else:
         for step in range(steps):
             rows = None if a_scales is None else gl.load(a_scales + step)
