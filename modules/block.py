@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantlib.formats import HIGH_PRECISION_DTYPES, TILE
+from quantlib._compat.dynamo import is_exporting
+from quantlib.formats import HIGH_PRECISION_DTYPES, SUBCHANNEL, TILE
+from quantlib.matmul.backends.triton.small_m import MAX_SMALL_M
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
-from quantlib.modules.core.eager import remembered_plan, unwrapping_call
+from quantlib.modules.core.eager import remembered_plan, trace_forward, unwrapping_call
 from quantlib.modules.core.halves import Heads, MLPHalfPlan, Norm, NormedLinears, OutputPlan, ProjectionPlan, weights_in
 from quantlib.modules.core.plan import LinearPlan, plan_linear, trains
 from quantlib.modules.core.programs import MLPPlan, can_pack_gates
 from quantlib.modules.core.weights import Weight
-from quantlib.modules.gated_mlp import GatedMLP, dropout_rates, fusable_weights, fuses_activation
+from quantlib.modules.gated_mlp import GatedMLP, adapter_settings, fusable_weights, fuses_activation
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.modules.patching.hooks import is_unhooked
 from quantlib.ops.rms_norm.op import WIDEST
@@ -42,15 +44,27 @@ def _takes(x: Tensor, width: int, *norm_weights: Any) -> bool:
     return plain and fit and x.ndim > 0 and x.numel() > 0 and 0 < width <= WIDEST
 
 
+def _with_adapter(layer: LinearPlan, dropout: float, scaling: float) -> LinearPlan:
+    return layer._replace(dropout=dropout, scaling=scaling)
+
+
+def _stacks_frozen(layer: Any, x: Tensor) -> bool:
+    """Whether frozen layers like this one are faster as one GEMM, as they are in decoding."""
+    plain = not (layer.trains or layer.row_scales) and layer.lora is None and layer.fprop[0].block == SUBCHANNEL
+    return plain and (torch.compiler.is_compiling() or x.numel() <= MAX_SMALL_M * x.shape[-1])
+
+
 def _plan_linears(
-    recipe: Any, norm: Norm, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight], rates: Any, may_stack: bool
+    recipe: Any, norm: Norm, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight], adapters: Any, may_stack: bool
 ) -> NormedLinears:
     dtype, *_ = [checked_dtype(_CALLER, x, w.values, w.bias, w.scale is not None) for w in weights]
     layers = tuple(
-        plan_linear(recipe, dtype, weight, dtype, x.requires_grad or trains(norm_weight))._replace(dropout=rate)
-        for weight, rate in zip(weights, rates, strict=False)
+        _with_adapter(plan_linear(recipe, dtype, weight, dtype, x.requires_grad or trains(norm_weight)), *adapter)
+        for weight, adapter in zip(weights, adapters, strict=False)
     )
-    alike = len({*layers}) == len({weight.bias is None for weight in weights}) == 1 and weights[0].scale is None
+    alike = all(layer == layers[0] for layer in layers) and len({weight.bias is None for weight in weights}) == 1
+    if weights[0].scale is not None:
+        alike = alike and _stacks_frozen(layers[0], x)
     tiled = recipe.forward[1].block == recipe.dgrad[1].block == TILE and layers[0].source != "gathered"
     if may_stack and alike and tiled and can_stack([weight.values for weight in weights]):
         return NormedLinears(_norm(norm, norm_weight), layers[:1], tuple(len(weight.values) for weight in weights))
@@ -75,14 +89,14 @@ def _plan_heads(
 
 
 def _plan_projection(recipe: Any, settings: Any, x: Tensor, norm_weight: Tensor, *tensors: Any) -> Any:
-    (norm, heads, rates), weights = settings, weights_in(tensors[4:])
+    (norm, heads, adapters), weights = settings, weights_in(tensors[4:])
     if not (fuses_activation(recipe) and _takes(x, x.shape[-1] if x.ndim else 0, norm_weight)):
         return None
     if any(0 in weight.values.shape for weight in weights):
         return None
     if heads is not None and (x.ndim != 3 or (heads := _plan_heads(heads, x, weights, *tensors[:4])) is None):
         return None
-    return ProjectionPlan(_plan_linears(recipe, norm, x, norm_weight, weights, rates, True), heads)
+    return ProjectionPlan(_plan_linears(recipe, norm, x, norm_weight, weights, adapters, True), heads)
 
 
 def _plan_ending(linear: LinearPlan, norm: Norm | None, norm_weight: Any, residual: Tensor) -> OutputPlan:
@@ -90,46 +104,55 @@ def _plan_ending(linear: LinearPlan, norm: Norm | None, norm_weight: Any, residu
 
 
 def _plan_output(recipe: Any, settings: Any, x: Tensor, residual: Tensor, norm_weight: Any, *parameters: Any) -> Any:
-    (norm, (rate,)), weight = settings, Weight(*parameters)
+    (norm, (adapter,)), weight = settings, Weight(*parameters)
     norms = [] if norm is None else [norm_weight]
     if not (fuses_activation(recipe) and _takes(x, 1) and _takes(residual, len(weight.values), *norms)):
         return None
     if (residual.shape, residual.device) != ((*x.shape[:-1], len(weight.values)), x.device):
         return None
     dtype = checked_dtype(_CALLER, x, weight.values, weight.bias, weight.scale is not None)
-    linear = plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, keeps_input=True)._replace(dropout=rate)
+    linear = _with_adapter(plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, keeps_input=True), *adapter)
     return _plan_ending(linear, norm, norm_weight, residual)
 
 
 def _plan_mlp(recipe: Any, settings: Any, x: Tensor, norm_weight: Tensor, last_norm_weight: Any, *tensors: Any) -> Any:
-    (norm, last_norm, activation, rates), (*weights, down) = settings, weights_in(tensors)
+    (norm, last_norm, activation, adapters), (*weights, down) = settings, weights_in(tensors)
     norms = [norm_weight] if last_norm is None else [norm_weight, last_norm_weight]
     if not (fuses_activation(recipe) and _takes(x, len(down.values), *norms) and x.shape[-1] == len(down.values)):
         return None
     hidden, packed = down.values.shape[1], len(weights) == 1
-    if hidden == 0 or (packed and down.lora_a is not None):
+    fit = all(len(weight.values) == hidden * (1 + packed) for weight in weights)
+    if hidden == 0 or not fit or (packed and not can_pack_gates(weights[0])):
         return None
-    if any(len(weight.values) != hidden * (1 + packed) for weight in weights) or (
-        packed and not can_pack_gates(weights[0])
-    ):
-        return None
-    linears = _plan_linears(recipe, norm, x, norm_weight, weights, rates, weights[0].bias is None)
+    linears = _plan_linears(recipe, norm, x, norm_weight, weights, adapters, weights[0].bias is None)
     check_linear_shapes(_CALLER, (hidden,), down.values, down.bias)
     dtype = common_dtype(_CALLER, x, down.values, down.bias, down.scale is not None)
-    last = plan_linear(recipe, dtype, down, dtype, linears.trains)._replace(dropout=rates[-1])
+    last = _with_adapter(plan_linear(recipe, dtype, down, dtype, linears.trains), *adapters[-1])
     gate, up = linears.layers[0], linears.layers[1] if len(linears.layers) == 2 else None
     mlp = MLPPlan(gate, up, last, activation, getattr(recipe, "fp8_activations", False))
     return MLPHalfPlan(linears, mlp, _plan_ending(last, last_norm, last_norm_weight, x))
 
 
+def runs_halves(x: Any) -> bool:
+    """Whether this call may be fused. A compiler fuses the modules itself, but leaves too many launches to decode."""
+    if not torch.compiler.is_compiling():
+        return True
+    decodes = isinstance(x, Tensor) and x.ndim == 3 and x.shape[1] == 1
+    return decodes and not (torch.is_grad_enabled() or is_exporting())
+
+
 def _run(build: Any, settings: Any, layers: Sequence[Any], *tensors: Any) -> Any:
-    """The half's outputs; or None where the caller must call the modules. A compiler fuses those itself."""
-    if torch.compiler.is_compiling():
+    """The half's outputs; or None where the caller must call the modules."""
+    if not runs_halves(tensors[0]):
         return None
     recipe, parameters = fusable_weights(tensors[0], *layers)
     if not has_fp8(recipe):
         return None
-    plan, call = remembered_plan(build, recipe, (*settings, dropout_rates(layers, parameters)), *tensors, *parameters)
+    plan, call = remembered_plan(
+        build, recipe, (*settings, adapter_settings(layers, parameters)), *tensors, *parameters
+    )
+    if plan is not None and torch.compiler.is_compiling():
+        return trace_forward(plan, *tensors, *parameters)
     return None if plan is None else (call or unwrapping_call(plan))(*tensors, *parameters)
 
 

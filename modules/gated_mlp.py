@@ -14,7 +14,7 @@ from quantlib.modules.core.functions import run_mlp
 from quantlib.modules.core.programs import NO_WEIGHT, MLPPlan, can_pack_gates, plan_mlp, split_weights
 from quantlib.modules.core.shared_input import SharedInput
 from quantlib.modules.core.weights import Weight
-from quantlib.modules.linear import Linear, has_fp8
+from quantlib.modules.linear import Linear, has_fp8, with_scaled_adapter
 from quantlib.ops.glu.reference import ACTIVATIONS
 from quantlib.recipes.recipe import Recipe, check_recipe
 
@@ -30,7 +30,7 @@ def _plan(recipe: Recipe, activation: str, x: Tensor, *parameters: Any) -> MLPPl
     gate, up, down = weights = split_weights(parameters)
     dtype = checked_dtype("GatedMLP", x, gate.values, gate.bias, gate.scale is not None)
     if up.values is None:
-        if not can_pack_gates(gate) or down.lora_a is not None or gate.values.shape[0] != 2 * down.values.shape[-1]:
+        if not can_pack_gates(gate) or gate.values.shape[0] != 2 * down.values.shape[-1]:
             return None
     else:
         checked_dtype("GatedMLP", x, up.values, up.bias, up.scale is not None)
@@ -57,12 +57,11 @@ def fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:
     return recipe, parameters
 
 
-def dropout_rates(layers: Sequence[Any], parameters: Sequence[Any]) -> tuple[float, ...]:
-    """The rate of each layer's adapter, given what `fusable_weights` found."""
+def adapter_settings(layers: Sequence[Any], parameters: Sequence[Any]) -> tuple[tuple[float, float], ...]:
+    """The dropout rate and the scaling of each layer's adapter, given what `fusable_weights` found."""
     factors = parameters[Weight._fields.index("lora_a") :: len(NO_WEIGHT)]
-    return tuple(
-        [0.0 if factor is None else layer.dropout_rate() for layer, factor in zip(layers, factors, strict=True)]
-    )
+    pairs = zip(layers, factors, strict=True)
+    return tuple([(0.0, 1.0) if factor is None else layer.adapter_settings() for layer, factor in pairs])
 
 
 def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | None:
@@ -71,8 +70,14 @@ def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | Non
     It is None where the caller must call them, since they do more or do not share FP8.
     """
     recipe, parameters = fusable_weights(x, *layers)
-    if not has_fp8(recipe) or any(dropout_rates(layers, parameters)):
+    if not has_fp8(recipe):
         return None
+    for index, (rate, scaling) in enumerate(adapter_settings(layers, parameters)):
+        if rate:
+            return None
+        if parameters[5 * index + 3] is not None:
+            own = slice(5 * index, 5 * index + 5)
+            parameters[own] = with_scaled_adapter(Weight(*parameters[own]), scaling, x)
     if len(layers) == 2:
         parameters = [*parameters[:5], *NO_WEIGHT, *parameters[5:]]
     plan, call = remembered_plan(_plan, recipe, activation, x, *parameters)

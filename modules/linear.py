@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantlib._compat.distributed import is_dtensor
 from quantlib._compat.peft import LINEAR_FIX, refuse_adapters
-from quantlib.modules.core.checks import checked_dtype, refuse_fp8_weight
+from quantlib.modules.core.checks import autocast_dtype, checked_dtype, refuse_fp8_weight
 from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.fsdp import FSDPGatherMixin
@@ -30,6 +30,12 @@ def _plan(recipe: Recipe, _: None, x: Tensor, dropped: Tensor | None, *parameter
     weight = Weight(*parameters)
     dtype = checked_dtype("linear", x, weight.values, weight.bias, weight.scale is not None)
     return plan_linear(recipe, dtype, weight, x.dtype, x.requires_grad, is_smaller_unquantized(DENSE, recipe, x))
+
+
+def with_scaled_adapter(weight: Weight, scaling: float, x: Tensor) -> Weight:
+    """The weight with its adapter as `dense_linear` takes it: scaled, and in the dtype in which it multiplies `x`."""
+    dtype, factors = autocast_dtype(x) or x.dtype, (weight.lora_a, weight.lora_b * scaling)  # type: ignore[operator]
+    return Weight(*weight[:3], *[factor.to(dtype) for factor in factors])  # type: ignore[union-attr]
 
 
 def dense_linear(

@@ -83,6 +83,11 @@ class ScalingFormat(NamedTuple):
         """Which rows of a tile have one scale, as the blockwise kernels take it: "all", "close" or "none"."""
         return "all" if self.block == TILE else "close" if self.shared else "none"
 
+    @property
+    def is_blockwise_by_row(self) -> bool:
+        """Whether each 1x128 block has a scale of its own, so that a kernel needs no whole tile."""
+        return self.block == SUBCHANNEL and not self.shared
+
     def buffer_shapes(self, rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """The shapes of the data buffer and the scale buffer."""
         (height, width), data_shape = self.block, (round_up(rows, ROW_MULTIPLE), round_up(columns, BLOCK))

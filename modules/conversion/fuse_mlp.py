@@ -202,8 +202,6 @@ class MLPConverter(Converter):
         if len(names) == 2 and not can_pack_gates(Weight(first.weight, None, first.bias)):
             return Skipped(f"{names[0]} has a bias, or halves that are not multiples of 128 wide", names)
         adapted = any(layer is not getattr(module, name) for name, layer in layers.items())
-        if len(names) == 2 and adapted:
-            return Skipped("it is packed, and has an adapter", names)
         recipe = self.context.bound_recipe(first)
         limit = "" if recipe is None or fuses_activation(recipe) else "; this recipe keeps its activation unfused"
         if adapted:

@@ -81,22 +81,27 @@ def check_model(caller: str, model: object) -> None:
         raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module.")
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Autocast's dtype on the device of `x`, or None outside it."""
+    enabled = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if enabled else None
+
+
 def common_dtype(caller: str, x: Tensor, weight: Tensor, bias: Tensor | None, frozen: bool = False) -> torch.dtype:
     """Check the dtypes and devices by `F.linear`'s rules, and give the output's dtype. A `frozen` weight suits any."""
     check_high_precision(caller, "the input", x)
-    device = x.device
-    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    device, autocast = x.device, autocast_dtype(x)
     for name, tensor in (("weight", weight),) if bias is None else (("weight", weight), ("bias", bias)):
         high_precision = not frozen or name == "bias"
         if high_precision:
             check_high_precision(caller, name, tensor)
         if tensor.device != device:
             raise ValueError(f"{caller}: the input is on {device} and {name} on {tensor.device}. Move one of them.")
-        if high_precision and tensor.dtype != x.dtype and not autocast:
+        if high_precision and tensor.dtype != x.dtype and autocast is None:
             raise TypeError(
                 f"{caller}: the input is {x.dtype} and {name} is {tensor.dtype}. Cast one of them, or use autocast."
             )
-    return torch.get_autocast_dtype(device.type) if autocast else x.dtype
+    return x.dtype if autocast is None else autocast
 
 
 def check_linear_shapes(caller: str, x_shape: tuple[int, ...], weight: Tensor, bias: Tensor | None) -> None:

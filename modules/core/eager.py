@@ -124,6 +124,12 @@ def unwrapping_call(plan: Any) -> EagerCall:
     return EagerCall.of(plan, lambda program: functools.partial(_run_unwrapped, program, plan))
 
 
+def trace_forward(plan: Any, *tensors: Any) -> Any:
+    """The outputs of a call that trains nothing, for a compiler to trace op by op."""
+    results, count = _PROGRAMS[type(plan)][0](plan, *_unwrapped(tensors)), getattr(plan, "outputs", 1)
+    return results[0] if count == 1 else results[:count]
+
+
 @functools.lru_cache(maxsize=REMEMBERED_KEYS, typed=True)
 def _intern(plan: T) -> T:
     """Equal plans become one object, by which their launch plans are found."""

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import refuse_double_backward
+from quantlib.matmul.epilogues import EpilogueArgs
+from quantlib.matmul.stacked import gemm_stacked
 from quantlib.modules.core import adapters
 from quantlib.modules.core.adapters import SavedLayer
 from quantlib.modules.core.dense import DENSE, DenseGemms, Gemms
@@ -31,7 +33,7 @@ from quantlib.modules.core.programs import (
 )
 from quantlib.modules.core.quantize_ahead import quantize_ahead
 from quantlib.modules.core.weights import Weight, WeightSource
-from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
+from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_columnwise, rms_norm_operand, rms_normed
 from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.quantize.stacked import quantize_stacked
 
@@ -61,13 +63,20 @@ def _saved_layers(saved: Sequence[Any]) -> list[SavedLayer]:
 
 
 class _StackedGemms(DenseGemms):
-    """Dense `Gemms` whose weight is these, one below the other."""
+    """Dense `Gemms` whose weight is these, one below the other. Frozen ones are stacked only for a forward alone."""
 
     def __init__(self, weights: Sequence[Weight | SavedLayer]) -> None:
-        self.values = [weight.values for weight in weights]
+        self.weights = weights
 
     def weight_operand(self, source: WeightSource, weight: Weight, use: Any) -> Any:
-        return quantize_stacked(self.values, use.spec, use.transposed)
+        if self.weights[0].scale is not None:
+            return [source(own.values, own.scale, use) for own in self.weights]
+        return quantize_stacked([own.values for own in self.weights], use.spec, use.transposed)
+
+    def fprop(self, x: Any, weight: Any, dtype: torch.dtype, epilogue: EpilogueArgs) -> Tensor:
+        if isinstance(weight, list):
+            return gemm_stacked(x, weight, epilogue.bias, dtype)
+        return super().fprop(x, weight, dtype, epilogue)
 
 
 class NormedLinears(NamedTuple):
@@ -81,29 +90,19 @@ class NormedLinears(NamedTuple):
     def trains(self) -> bool:
         return any(layer.trains for layer in self.layers)
 
-    def _operand(self, x: Tensor, rstd: Tensor, weight: Tensor, spec: Any, transposed: bool) -> Any:
-        return rms_norm_quantized(x, rstd, weight, self.norm.offset, self.layers[0].dtype, spec, transposed)
-
-    def _normed(self, x: Tensor, weight: Tensor) -> list[Tensor]:
-        return rms_normed(x, weight, self.norm.eps, self.norm.offset, self.layers[0].dtype)
-
     def forward(
         self, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight]
     ) -> tuple[list[Tensor], Tensor, Results]:
         """Each layer's output, the norm's `rstd`, and the entries of a `SavedLayer` for each weight."""
-        if any(layer.lora is not None for layer in self.layers):
-            rstd, normed = self._normed(x, norm_weight)
-        else:
-            (rstd,), normed = rms_norm(x, None, None, self.norm.eps, self.norm.offset), None
-        operand = self._operand(x, rstd, norm_weight, self.layers[0].fprop[0], False)
+        first, adapted = self.layers[0], any(layer.lora is not None for layer in self.layers)
+        spec: Any = first.fprop[0]
+        rstd, operand, normed = rms_norm_operand(x, norm_weight, *self.norm[:2], first.dtype, spec, adapted)
         if self.stacked:
             bias = None if weights[0].bias is None else torch.cat([weight.bias for weight in weights])  # type: ignore[misc]
-            outputs = [self.layers[0].output(_StackedGemms(weights), operand, Weight(None, None, bias))[0]]
-            saved = [adapters.saved_layer(self.layers[0], weight) for weight in weights]
+            outputs = [first.base_output(_StackedGemms(weights), operand, Weight(None, None, bias))]
+            saved = [adapters.saved_layer(first, weight) for weight in weights]
         else:
-            pairs = zip(self.layers, weights, strict=True)
-            found = [adapters.layer_output(layer, DENSE, operand, weight, normed) for layer, weight in pairs]
-            outputs, saved = [output for output, _ in found], [own for _, own in found]
+            outputs, saved = adapters.outputs(self.layers, DENSE, operand, weights, normed)
         return outputs, rstd, [part for own in saved for part in own]
 
     def backward(
@@ -116,17 +115,16 @@ class NormedLinears(NamedTuple):
         saved: Sequence[SavedLayer],
     ) -> tuple[Tensor | None, Tensor | None, list[Any]]:
         """The gradients of `x`, of the norm's weight and of each `Weight`, from that of each layer's output."""
-        normed_grad, x_grad, norm_grad = None, None, None
-        gemms, each = _StackedGemms(saved) if self.stacked else DENSE, [*zip(self.layers, grads, saved, strict=False)]
-        for layer, grad, own in each:
-            normed_grad = adapters.input_grad(layer, gemms, grad, own, x, normed_grad)
+        x_grad, norm_grad, dtype = None, None, self.layers[0].dtype
+        normed_grad = adapters.input_grad(self.layers, _StackedGemms(saved) if self.stacked else DENSE, grads, saved, x)
         if normed_grad is not None:
             x_grad, norm_grad = self.norm.backward(normed_grad, x, rstd, norm_weight, residual_grad)
         del normed_grad
-        specs = [layer.wgrad[1] for layer in self.layers if layer.wgrad[1] is not None]
-        x_t = self._operand(x, rstd, norm_weight, specs[0], True) if specs else None
-        normed = self._normed(x, norm_weight)[1] if any(map(adapters.reads_input, self.layers)) else None
-        found = [adapters.parameter_grads(*layer, x_t, normed) for layer in each]
+        specs: Any = [layer.wgrad[1] for layer in self.layers if layer.wgrad[1] is not None]
+        x_t = rms_norm_columnwise(x, rstd, norm_weight, self.norm.offset, dtype, specs[0]) if specs else None
+        reads_input = any(map(adapters.reads_input, self.layers))
+        normed = rms_normed(x, norm_weight, self.norm.eps, self.norm.offset, dtype)[1] if reads_input else None
+        found = adapters.parameter_grads(self.layers, grads, saved, x_t, normed)
         if self.stacked:
             parts = ([None] * len(saved) if part is None else part.split(self.stacked) for part in found[0])
             found = [Weight(*own) for own in zip(*parts, strict=True)]
@@ -219,9 +217,8 @@ class OutputPlan(NamedTuple):
         self, gemms: Gemms, operand: Any, x: Any, weight: Weight, norm_weight: Any, residual: Tensor
     ) -> Results:
         """The sum, the three tensors that `linear_grad` takes, and a `SavedLayer`. Only an adapter reads `x`."""
-        y, saved = adapters.layer_output(
-            self.linear, gemms, operand, weight, x, residual if self.norm is None else None
-        )
+        added = residual if self.norm is None else None
+        (y,), (saved,) = adapters.outputs([self.linear], gemms, operand, [weight], x, added)
         if self.norm is None:
             return y, None, None, None, *saved
         rstd, out = rms_norm(y, norm_weight, residual, self.norm.eps, self.norm.offset)
@@ -249,9 +246,9 @@ def output_backward(plan: OutputPlan, grad: Tensor, x: Any, *saved: Any) -> Resu
     gemms = quantize_ahead(DENSE, y_grad, [layer], [own.weight], backward=True)
     prepared = layer.prepare_grad(gemms, y_grad, own.weight)
     del y_grad
-    x_grad = adapters.input_grad(layer, gemms, prepared, own, grad)
+    x_grad = adapters.input_grad([layer], gemms, [prepared], [own], grad)
     x_t = None if layer.wgrad[1] is None else DENSE.input_operands(x, None, layer.wgrad[1])[1]
-    grads = adapters.parameter_grads(layer, prepared, own, x_t, x)
+    (grads,) = adapters.parameter_grads([layer], [prepared], [own], x_t, x)
     return with_leading_axes(x_grad, grad), grad, norm_grad, *grads
 
 
@@ -288,12 +285,12 @@ def mlp_half_backward(plan: MLPHalfPlan, grad: Tensor, *saved: Any) -> Results:
     del y_grad
     if not mlp.keeps_gates:
         return None, None, last_norm_grad, *NO_WEIGHT * len(layers), *mlp.down.parameter_grads(DENSE, d_down, None)
-    d_hidden = adapters.input_grad(mlp.down, gemms, d_down, down, grad)
+    d_hidden = adapters.input_grad([mlp.down], gemms, [d_down], [down], grad)
     *grads, hidden_t, hidden = activation_backward(
         mlp, DENSE, d_hidden, gates, ups, layers[0].weight, layers[-1].weight
     )
     del d_hidden
-    down_grads = adapters.parameter_grads(mlp.down, d_down, down, hidden_t, hidden)
+    (down_grads,) = adapters.parameter_grads([mlp.down], [d_down], [down], hidden_t, hidden)
     del hidden_t, hidden
     grads = grads[: len(plan.linears.layers)]
     x_grad, norm_grad, own = plan.linears.backward(grads, rows, as_matrix(x), rstd, norm_weight, layers)

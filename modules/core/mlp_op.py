@@ -67,7 +67,8 @@ def _call(op: Any, plan: MLPPlan, tensors: Sequence[Tensor | None], present: Seq
 def run_mlp_forward(plan: MLPPlan, gemms: Gemms, *tensors: Tensor | None) -> Sequence[Any]:
     if not _is_one_op(gemms):
         return gemms.run(mlp_forward, plan, *tensors)
-    saves_input, adapters = plan.reader.wgrad[1] is not None, [layer.lora is not None for layer in plan.layers]
+    saves_input = plan.reader.wgrad[1] is not None
+    adapters = [layer is not None and layer.lora is not None for layer in plan[:3]]
     gates = plan.keeps_gates, plan.keeps_gates and plan.up is not None
     return _call(_forward_op, plan, tensors, [True, *gates, *[saves_input] * 2, *adapters])
 

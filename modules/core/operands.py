@@ -79,10 +79,6 @@ def matmul(a: Operand | None, b: Operand | None, dtype: torch.dtype, epilogue: E
     return result if into is None else into.add_(result)
 
 
-def bias_epilogue(bias: Tensor | None) -> EpilogueArgs:
-    return NO_EPILOGUE if bias is None else EpilogueArgs("Bias", bias=bias)
-
-
 def to_saved(operand: Operand | None) -> Saved:
     assert not isinstance(operand, LazyQuantizedWeight)
     return buffers_of(operand) if isinstance(operand, QuantizedTensor) else (operand, None)

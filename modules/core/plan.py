@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK
-from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_residual, low_rank
+from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, bias_epilogue, low_rank
 from quantlib.modules.core.dense import Gemms
 from quantlib.modules.core.fsdp import GatheredWeight, check_specs
 from quantlib.modules.core.operands import (
     OperandSpec,
     Saved,
-    bias_epilogue,
     cast,
     from_saved,
     matmul,
@@ -57,7 +56,9 @@ class LinearPlan(NamedTuple):
     row_scales: bool
     lora: tuple[bool, bool] | None  # whether each factor of the adapter trains, if there is one
     keeps_input: bool  # whether the input is saved unquantized, and quantized in backward
-    dropout: float = 0.0  # of the adapter's input, in a fused half
+    # In a fused half: the rate at which the adapter's input is dropped, and the factor of its update.
+    dropout: float = 0.0
+    scaling: float = 1.0
 
     @property
     def trains(self) -> bool:
@@ -78,28 +79,36 @@ class LinearPlan(NamedTuple):
         rowwise, columnwise = gemms.input_operands(x, *self.input_specs)
         return rowwise, (x.clone(), None) if self.keeps_input else to_saved(columnwise)
 
-    def output(
-        self, gemms: Gemms, x: Any, weight: Weight, lora_input: Any = None, residual: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The layer's output, and its adapter's hidden values. The GEMM adds that update or a `residual`."""
-        bias, hidden = None if weight.bias is None else cast(weight.bias, self.dtype), None
-        epilogue, dtype = bias_epilogue(bias), self.dtype
-        if residual is not None:
-            epilogue, dtype = add_residual(residual, bias), torch.promote_types(dtype, residual.dtype)
-        if weight.lora_b is not None:
-            hidden = matmul(cast(lora_input, self.dtype), weight.lora_a, self.dtype)
-            epilogue = low_rank(hidden, weight.lora_b, bias)
+    def output(self, gemms: Gemms, x: Any, weight: Weight, lora_input: Any = None) -> tuple[Tensor, Tensor | None]:
+        """The layer's output, and its adapter's hidden values."""
+        if weight.lora_b is None:
+            return self.base_output(gemms, x, weight), None
+        hidden = matmul(cast(lora_input, self.dtype), weight.lora_a, self.dtype)
+        return self.base_output(gemms, x, weight, low_rank(hidden, weight.lora_b)), hidden
+
+    def base_output(self, gemms: Gemms, x: Any, weight: Weight, added: EpilogueArgs = NO_EPILOGUE) -> Tensor:
+        """The output without the weight's adapter, and with a low-rank product or a residual `added` by the GEMM."""
+        bias, dtype = None if weight.bias is None else cast(weight.bias, self.dtype), self.dtype
+        if added.kind == "Residual" and added.aux_in is not None:
+            dtype = torch.promote_types(dtype, added.aux_in.dtype)
+        epilogue = (
+            bias_epilogue(bias) if added.kind is None else EpilogueArgs(added.kind, bias=bias, aux_in=added.aux_in)
+        )
         operand = gemms.weight_operand(SOURCES[self.source], weight, WeightUse(self.fprop[1]))
-        return gemms.fprop(x, operand, dtype, epilogue), hidden
+        return gemms.fprop(x, operand, dtype, epilogue)
 
     def saved_weight(self, weight: Sequence[Any]) -> tuple[Any, ...]:
         """What backward reads of a `Weight`."""
         values, scale, _, lora_a, lora_b = weight
         return (None, None, None, lora_a, lora_b) if self.dgrad[0] is None else (values, scale, None, lora_a, lora_b)
 
-    def prepare_grad(self, gemms: Gemms, grad: Tensor, weight: Weight) -> Gradient:
+    def prepare_grad(self, gemms: Gemms, grad: Tensor, weight: Weight, rowwise: Any = None) -> Gradient:
+        """`rowwise` is dgrad's operand, if the caller has it. A weight with row scales takes none."""
         scaled = self.row_scales and isinstance(self.dgrad[0], Quantizer)
-        result = Gradient(*gemms.grad_operands(grad, None if scaled else self.dgrad[0], self.wgrad[0], self.bias_dtype))
+        spec = None if scaled or rowwise is not None else self.dgrad[0]
+        result = Gradient(*gemms.grad_operands(grad, spec, self.wgrad[0], self.bias_dtype))
+        if rowwise is not None:
+            result.rowwise = rowwise
         if scaled and weight.scale is not None:
             result.rowwise = gemms.grad_operands(gemms.apply_row_scales(grad, weight.scale), self.dgrad[0], None, None)[
                 0
@@ -113,15 +122,29 @@ class LinearPlan(NamedTuple):
         self, gemms: Gemms, grad: Gradient, weight: Weight, depends_on: Tensor, into: Tensor | None = None
     ) -> Tensor | None:
         """The input's gradient, added to `into` if that is given. It includes the share of an adapter in `weight`."""
+        if grad.rowwise is None or weight.lora_a is None:
+            return self.base_input_grad(gemms, grad, weight, depends_on, into)
+        return self.base_input_grad(gemms, grad, weight, depends_on, into, low_rank(grad.lora, weight.lora_a.t()))
+
+    def base_input_grad(
+        self,
+        gemms: Gemms,
+        grad: Gradient,
+        weight: Weight,
+        depends_on: Tensor,
+        into: Tensor | None,
+        added: EpilogueArgs = NO_EPILOGUE,
+    ) -> Tensor | None:
+        """The same without that share, and with a low-rank product `added` by the GEMM."""
         if grad.rowwise is None:
             return into
         rowwise, grad.rowwise = grad.rowwise, None
         use = WeightUse(self.dgrad[1], True, depends_on)
         operand = gemms.weight_operand(SOURCES[self.source], weight, use)
-        if weight.lora_a is None:
+        if added.kind is None:
             epilogue = NO_EPILOGUE if into is None else EpilogueArgs("Accumulate", aux_out=into)
             return gemms.dgrad(rowwise, operand, self.dtype, self.x_dtype, epilogue)
-        result = gemms.dgrad(rowwise, operand, self.dtype, self.x_dtype, low_rank(grad.lora, weight.lora_a.t()))
+        result = gemms.dgrad(rowwise, operand, self.dtype, self.x_dtype, added)
         return result if into is None else into.add_(result)
 
     def saved_input(self, gemms: Gemms, saved: Any, rows: int) -> Any:
@@ -141,7 +164,7 @@ class LinearPlan(NamedTuple):
     ) -> Weight:
         grad_t, grad.columnwise = grad.columnwise, None
         values, lora_a, lora_b = None if grad_t is None else self.weight_grad(gemms, grad_t, x_t), None, None
-        if self.lora is not None and self.lora[0]:
+        if lora_input is not None and self.lora is not None and self.lora[0]:
             lora_a = matmul(grad.lora.t(), cast(lora_input, self.dtype).t(), self.dtype)
         if self.lora is not None and self.lora[1]:
             lora_b = matmul(grad.whole.t(), lora_hidden.t(), self.dtype)

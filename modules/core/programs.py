@@ -131,7 +131,7 @@ class MLPPlan(NamedTuple):
 
 def can_pack_gates(weight: Weight) -> bool:
     """Whether the activation's kernels take a layer that gives the gates and the ups side by side."""
-    plain = weight.bias is None and weight.lora_a is None and not weight.has_row_scales
+    plain = weight.bias is None and not weight.has_row_scales
     return plain and weight.values.shape[-2] % (2 * BLOCK) == 0
 
 
@@ -154,8 +154,8 @@ def activation_forward(plan: MLPPlan, gemms: Gemms, gates: Tensor, ups: Any) -> 
     spec: Any = plan.down.fprop[0]
     if plan.down.lora is None:
         return gated(gates, ups, plan.activation, spec), None
-    (hidden,) = gated_high_precision(gates, ups, None, plan.activation)
-    return gemms.input_operands(hidden, spec, None)[0], hidden
+    (hidden,), (operand,) = gated_high_precision(gates, ups, None, plan.activation, spec)
+    return gemms.input_operands(hidden, spec, None)[0] if operand is None else operand, hidden
 
 
 def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any, gemms: Gemms = DENSE) -> Results:
@@ -197,9 +197,12 @@ def activation_backward(
         specs = _grad_spec(plan.gate), _grad_spec(plan.up)
         of_gate, of_up, hidden_t = gated_backward(grad, gates, ups, plan.activation, *specs, spec)
         return _as_gradient(plan.gate, *of_gate), _as_gradient(plan.up, *of_up), hidden_t, None
-    hidden, *grads = gated_high_precision(gates, ups, grad, plan.activation)
-    d_gate = plan.gate.prepare_grad(gemms, grads.pop(0), gate) if grads else Gradient(None, None, None)
-    d_up = plan.up.prepare_grad(gemms, grads.pop(0), up) if grads else Gradient(None, None, None)
+    rowwise: Any = None if grad is None or any(layer.row_scales for layer in layers) else plan.gate.dgrad[0]
+    (hidden, *grads), operands = gated_high_precision(gates, ups, grad, plan.activation, rowwise)
+    d_gate, d_up = [
+        layer.prepare_grad(gemms, grads.pop(0), weight, operands.pop(0)) if grads else Gradient(None, None, None)
+        for layer, weight in ((plan.gate, gate), (plan.up, up))
+    ]
     return d_gate, d_up, gemms.input_operands(hidden, None, spec)[1], hidden
 
 

@@ -2,22 +2,20 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantlib._compat.peft import has_pefts_forward, lora_linear_class
-from quantlib.matmul.backends.triton.small_m import MAX_SMALL_M
+from quantlib.modules.core.checks import autocast_dtype
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.layers import Frozen, FrozenLinear
-from quantlib.modules.linear import dense_linear
+from quantlib.modules.linear import dense_linear, with_scaled_adapter
 from quantlib.modules.patching.hooks import has_patched_forward, is_unhooked
 from quantlib.modules.patching.swap import derived_class
 from quantlib.quantize.stored import has_row_scales
 from quantlib.recipes.recipe import Recipe
-from quantlib.tensor import matrix_shape
 
 _NOT_FROZEN = "base_layer is not frozen, so call quantlib.freeze first"
 
@@ -74,27 +72,17 @@ def note(layer: Any) -> str:
     return "fused with its adapter" + (", under autocast only" if needs_autocast else "")
 
 
-def _dropout_rate(layer: Any) -> float:
-    dropout = layer.lora_dropout[_active(layer)[0]]
-    return dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-
-
-def has_few_rows(x: Tensor) -> bool:
-    """Whether `x` goes to the GEMM's kernel for few rows, as in decoding. That kernel takes no adapter."""
-    return matrix_shape(x.shape)[0] <= MAX_SMALL_M
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """Autocast's dtype, or None outside it."""
-    autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if autocast else None
+def _adapter_settings(layer: Any) -> tuple[float, float]:
+    """The active adapter's dropout rate and scaling."""
+    dropout, scaling = layer.lora_dropout[name := _active(layer)[0]], layer.scaling[name]
+    return dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0, scaling
 
 
 def call_unsupported_reason(layer: Any, x: Tensor) -> str | None:
-    """Why the active adapter cannot be fused for rows like `x`'s, whatever their number and the recipe."""
+    """Why the active adapter cannot be fused for rows like `x`'s, whatever the recipe."""
     if reason := _passing_unsupported_reason(layer):
         return reason
-    (name,), base, dtype = _active(layer), layer.base_layer, _autocast_dtype(x)
+    (name,), base, dtype = _active(layer), layer.base_layer, autocast_dtype(x)
     uncast = layer.lora_A[name].weight.dtype == layer.lora_B[name].weight.dtype == x.dtype
     if (dtype or x.dtype).itemsize != 2 or not (dtype is not None or uncast):
         return "its adapter does not compute in 16 bits, as it would under autocast"
@@ -102,19 +90,18 @@ def call_unsupported_reason(layer: Any, x: Tensor) -> str | None:
 
 
 def _lora_weight(layer: Any, x: Tensor) -> tuple[Recipe, Weight] | None:
-    """The recipe and the weight with its adapter; or None where PEFT's own forward must run."""
+    """The recipe and the weight with its adapter's own factors; or None where PEFT's own forward must run."""
     if layer.disable_adapters or layer.merged or call_unsupported_reason(layer, x) is not None:
         return None
-    (name,), base, dtype = _active(layer), layer.base_layer, _autocast_dtype(x) or x.dtype
+    (name,), base = _active(layer), layer.base_layer
     recipe, (fp8_data, scale) = base.current_recipe(), base.fp8_buffers("weight")
-    if recipe.forward is None or recipe.dgrad is None or has_few_rows(x):
+    if recipe.forward is None or recipe.dgrad is None:
         return None
-    lora_a, lora_b = layer.lora_A[name].weight, layer.lora_B[name].weight
-    return recipe, Weight(fp8_data, scale, base.bias, lora_a.to(dtype), (lora_b * layer.scaling[name]).to(dtype))
+    return recipe, Weight(fp8_data, scale, base.bias, layer.lora_A[name].weight, layer.lora_B[name].weight)
 
 
 def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | None:
-    """`Linear.fusable_weight` for a LoRA layer. The caller applies its `dropout_rate`, or calls the layer."""
+    """`Linear.fusable_weight` for a LoRA layer. The caller applies its `adapter_settings`, or calls the layer."""
     own = type(layer) is lora_linear_class() or type(layer).__base__ is layer.original_class
     if not own or not is_unhooked(layer) or layer.merged or not has_pefts_forward():
         return None
@@ -123,16 +110,17 @@ def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | Non
     return _lora_weight(layer, x)
 
 
-class _LaterAdapter(NamedTuple):
+class _LaterAdapter:
     """A layer of PEFT's own class, with the methods of a fused one."""
 
-    layer: Any
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
 
     def fusable_weight(self, x: Tensor) -> tuple[Recipe | None, Weight] | None:
         return _fusable_weight(self.layer, x)
 
-    def dropout_rate(self) -> float:
-        return _dropout_rate(self.layer)
+    def adapter_settings(self) -> tuple[float, float]:
+        return _adapter_settings(self.layer)
 
 
 def with_later_adapters(layers: Iterable[Any]) -> list[Any]:
@@ -148,11 +136,13 @@ def fused_class(original: Any) -> Any:
         found = None if args or kwargs or not isinstance(self, FusedLoRA) else _lora_weight(self, x)
         if found is None:
             return original.forward(self, x, *args, **kwargs)
-        rate = _dropout_rate(self)
-        return dense_linear(found[0], x, found[1], None, F.dropout(x, rate) if rate else None)
+        rate, scaling = _adapter_settings(self)
+        return dense_linear(
+            found[0], x, with_scaled_adapter(found[1], scaling, x), None, F.dropout(x, rate) if rate else None
+        )
 
     fused = derived_class(original, FusedLoRA, forward, fused_class)
-    fused.fusable_weight, fused.dropout_rate = _fusable_weight, _dropout_rate
+    fused.fusable_weight, fused.adapter_settings = _fusable_weight, _adapter_settings
     return fused
 
 

@@ -16,6 +16,12 @@ def round_up(size: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def pick(tile: tl.tensor, ends: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """The value for the one of three stacked matrices that holds `tile`. The first two have these `ends`."""
+    return tl.where(tile >= ends[1], third, tl.where(tile >= ends[0], second, first))
+
+
+@triton.jit
 def _from_bits(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
 

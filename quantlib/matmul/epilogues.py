@@ -74,6 +74,10 @@ NO_EPILOGUE = EpilogueArgs()
 RANK_MULTIPLE = 16
 
 
+def bias_epilogue(bias: Tensor | None) -> EpilogueArgs:
+    return NO_EPILOGUE if bias is None else EpilogueArgs("Bias", bias=bias)
+
+
 def low_rank(left: Tensor, right: Tensor, bias: Tensor | None = None) -> EpilogueArgs:
     """Adds `left @ right.T` and `bias`, for 16-bit factors (M, rank) and (N, rank). It is not public."""
     factors = torch.cat([left, right])
@@ -82,7 +86,7 @@ def low_rank(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Epilogu
     return EpilogueArgs("LowRank", bias=bias, aux_in=factors)
 
 
-def add_residual(residual: Tensor, bias: Tensor | None) -> EpilogueArgs:
+def add_residual(residual: Tensor, bias: Tensor | None = None) -> EpilogueArgs:
     """Adds `bias` and a matrix of the result's shape, which stays as it is. It is not public."""
     return EpilogueArgs("Residual", bias=bias, aux_in=residual)
 

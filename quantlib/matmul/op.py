@@ -10,7 +10,7 @@ from quantlib.custom_ops import define_op, needs_dispatcher
 from quantlib.formats import ScalingFormat, format_named
 from quantlib.launch import count_gemm
 from quantlib.matmul.dispatch import BACKENDS, choose
-from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
+from quantlib.matmul.epilogues import EpilogueArgs, bias_epilogue
 from quantlib.matmul.problem import NO_BOUNDS, DynamicBounds, describe
 from quantlib.quantize.weight_cache import LazyQuantizedWeight, weight_buffers
 from quantlib.target import target_of
@@ -63,7 +63,7 @@ def _run_flat(operands: tuple[Any, ...], epilogue: EpilogueArgs) -> Tensor:
 
 
 def _gemm(bias: Tensor | None, *operands: Any) -> Tensor:
-    return _run_flat(operands, NO_EPILOGUE if bias is None else EpilogueArgs("Bias", bias=bias))
+    return _run_flat(operands, bias_epilogue(bias))
 
 
 def _gemm_fake(bias: Tensor | None, *operands: Any) -> Tensor:

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div, kernel_flags
-from quantlib.jit.fp8 import load_tile, store_orientations
+from quantlib.jit.fp8 import load_tile, pick, store_orientations
+from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
 from quantlib.launch import Launch, launch
 from quantlib.quantize.source import Formats, Source
 from quantlib.target import Target
@@ -64,15 +65,21 @@ def quantize_kernel(
     _quantize_tile(source, outputs, tl.program_id(0), sizes, GROUP, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16)
 
 
+@triton.jit(do_not_specialize=_SIZES)
+def strip_kernel(
+    source: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    rows: tl.tensor, column_groups: tl.tensor, row_stride_groups: tl.tensor, column_stride: tl.tensor,
+    GROUP: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr,
+) -> None:  # fmt: skip
+    columns, row_stride = column_groups.to(tl.int64) * GROUP, row_stride_groups.to(tl.int64) * GROUP
+    row, step, column, inside = locate_strip(rows, columns)
+    x = tl.load(source + row[:, None] * row_stride + column * column_stride, inside, 0.0)
+    store_blocks(x, data, scales, row, step, rows, columns, POW2, VIA_FP16)
+
+
 @triton.jit
 def _tile_count(rows: tl.tensor, column_groups: tl.tensor) -> tl.tensor:
     return tl.cdiv(rows, 128) * tl.cdiv(column_groups, 8)
-
-
-@triton.jit
-def _pick(tile: tl.tensor, ends: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    """The value for the matrix that holds `tile`."""
-    return tl.where(tile >= ends[1], third, tl.where(tile >= ends[0], second, first))
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "rows_0", "groups_0", "rows_1", "groups_1", "rows_2", "groups_2"])
@@ -99,12 +106,12 @@ def with_weights_kernel(
         first, second = _tile_count(rows_0, groups_0), _tile_count(rows_1, groups_1)
         # With Triton 3.6, branches in place of these selects spill on Blackwell and do not compile for AMD.
         ends = first, first + second
-        weight_0 = _pick(tile, ends, weight_0, weight_1, weight_2)
-        data_0 = _pick(tile, ends, data_0, data_1, data_2)
-        scales_0 = _pick(tile, ends, scales_0, scales_1, scales_2)
-        rows_0 = _pick(tile, ends, rows_0, rows_1, rows_2)
-        groups_0 = _pick(tile, ends, groups_0, groups_1, groups_2)
-        tile = _pick(tile, ends, tile, tile - ends[0], tile - ends[1])
+        weight_0 = pick(tile, ends, weight_0, weight_1, weight_2)
+        data_0 = pick(tile, ends, data_0, data_1, data_2)
+        scales_0 = pick(tile, ends, scales_0, scales_1, scales_2)
+        rows_0 = pick(tile, ends, rows_0, rows_1, rows_2)
+        groups_0 = pick(tile, ends, groups_0, groups_1, groups_2)
+        tile = pick(tile, ends, tile, tile - ends[0], tile - ends[1])
         _quantize_tile(
             weight_0, (None, None, data_0, scales_0) if TRANSPOSED else (data_0, scales_0, None, None), tile,
             (rows_0, groups_0, groups_0, 1), 16, WAYS, "all", True, "all", True, VIA_FP16,
@@ -209,6 +216,15 @@ def launcher(
 ) -> Callable[[Tensor, list[Tensor]], None]:
     """A function that fills the buffers of such a matrix and then of its transpose, for each that has a format."""
     source = Source.of(shape, strides, formats)
+    if (
+        source.rows < BLOCK
+        and source.formats[1] is None
+        and (scaling := source.formats[0])
+        and scaling.is_blockwise_by_row
+    ):
+        scalars = *source.sizes, scaling.pow2, target.casts_via_fp16
+        strips = Launch(strip_kernel, strip_count(source.rows, source.columns), scalars, STRIP_CONFIG)
+        return lambda x, buffers: strips(x, *source.outputs(buffers)[:2])
     start = _launch(quantize_kernel, source, target)
     return lambda x, buffers: start(x, *source.outputs(buffers))
 

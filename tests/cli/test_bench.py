@@ -153,6 +153,7 @@ def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch
         "models",
         "model_variants",
         "frozen",
+        "static_cache",
         "llama",
         "lora",
         "experts",
@@ -201,6 +202,12 @@ def test_the_frozen_model_trains_adapters_and_generates(on_cpu):
         "its peak with the weights",
         "generate()",
     ]
+
+
+def test_both_models_generate_with_a_static_cache(monkeypatch, on_cpu):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(published, "_COMPILED_TOKENS", 2)
+    assert [row.candidate for row in on_cpu("static_cache")] == ["bf16", "quantlib"]
 
 
 @pytest.mark.parametrize("suite", ["grouped_linear", "experts"])

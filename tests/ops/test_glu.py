@@ -173,6 +173,25 @@ def test_the_high_precision_kernel_is_within_a_rounding_of_the_reference(kernel_
     gate, up, grad = (3 * torch.randn(shape, dtype=dtype) for _ in range(3))
     expected = [reference.product(gate, up, activation), *reference.gradients(grad, gate, up, activation)]
     gate, up, grad = (tensor.to(kernel_device) for tensor in (gate, up, grad))
-    actual = [result.cpu() for result in gated_high_precision(gate, up, grad, activation)]
+    actual = [result.cpu() for result in gated_high_precision(gate, up, grad, activation)[0]]
     torch.testing.assert_close(actual, expected, rtol=torch.finfo(dtype).eps, atol=1e-4)
-    assert torch.equal(gated_high_precision(gate, up, None, activation)[0].cpu(), actual[0])
+    assert torch.equal(gated_high_precision(gate, up, None, activation)[0][0].cpu(), actual[0])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "packed", "pow2"), [((19, 200), False, False), ((3, 256), True, True), ((1, 1), False, True)]
+)
+def test_the_high_precision_kernel_also_quantizes_its_results(loss_device, shape, packed, pow2, backward):
+    gate, up, grad = (3 * torch.randn(shape, device=loss_device).bfloat16() for _ in range(3))
+    grad, quantizer = grad if backward else None, ql.SubchannelQuantizer(pow2=pow2)
+    product, *gradients = gated_high_precision(gate, up, grad, "silu")[0]
+    inputs = (torch.cat([gate, up], 1), None) if packed else (gate, up)
+    results, operands = gated_high_precision(*inputs, grad, "silu", quantizer)
+    torch.testing.assert_close(
+        results, [product, *([torch.cat(gradients, 1)] if packed and backward else gradients)], atol=0, rtol=0
+    )
+    for operand, values in zip(operands, results[1:] or results, strict=True):
+        assert_same_bytes(operand, reference_quantize(values, quantizer))
+    assert gated_high_precision(*inputs, grad, "silu", ql.BlockQuantizer())[1] == [None] * len(operands)

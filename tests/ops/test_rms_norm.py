@@ -5,7 +5,14 @@ import torch
 
 import quantlib as ql
 from quantlib.ops.rms_norm import reference
-from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
+from quantlib.ops.rms_norm.op import (
+    WIDEST,
+    rms_norm,
+    rms_norm_backward,
+    rms_norm_columnwise,
+    rms_norm_operand,
+    rms_normed,
+)
 from tests.support.data import ROWS, TILES, assert_same_bytes, assert_within, label, reference_quantize, varied
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -70,22 +77,27 @@ def test_each_program_sums_many_rows_to_the_same_bits():
         ((1, 201), FP32, BF16, TILES),
         ((200, 136), FP16, FP16, ql.SubchannelQuantizer(pow2=False)),
         ((131, 256), FP32, FP32, ROWS),
+        ((3, 40), FP32, BF16, ROWS),
+        ((2, 4100), BF16, BF16, ROWS),
     ],
     ids=label,
 )
-@pytest.mark.parametrize("transposed", [False, True])
-def test_it_writes_the_bytes_of_the_quantized_norm(kernel_device, shape, source, dtype, quantizer, transposed):
+@pytest.mark.parametrize("unquantized", [False, True])
+def test_it_writes_the_bytes_of_the_quantized_norm(kernel_device, shape, source, dtype, quantizer, unquantized):
     x, weight = varied(*shape, source, kernel_device, 2), torch.randn(shape[1], device=kernel_device).to(source)
-    (rstd,) = rms_norm(x, None, None, 1e-6, 1.0)
+    rstd, operand, own = rms_norm_operand(x, weight, 1e-6, 1.0, dtype, quantizer, unquantized)
     normed = reference.normalized(x, rstd, weight, 1.0).to(dtype)
-    expected = reference_quantize(normed.t() if transposed else normed, quantizer)
-    assert_same_bytes(rms_norm_quantized(x, rstd, weight, 1.0, dtype, quantizer, transposed), expected)
+    torch.testing.assert_close(rstd, reference.inverse_rms(x, 1e-6), rtol=1e-6, atol=0)
+    assert_same_bytes(operand, reference_quantize(normed, quantizer))
+    assert torch.equal(own, normed) if unquantized else own is None
+    assert_same_bytes(
+        rms_norm_columnwise(x, rstd, weight, 1.0, dtype, quantizer), reference_quantize(normed.t(), quantizer)
+    )
 
 
 def test_a_nan_stays_in_its_row_and_a_zero_row_stays_zero(loss_device):
     x, weight = varied(5, 200, BF16, loss_device), torch.ones(200, device=loss_device)
     x[1, 7], x[3] = torch.nan, 0
-    (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
-    values = rms_norm_quantized(x, rstd, weight, 0.0, BF16, ROWS, False).dequantize()
+    values = rms_norm_operand(x, weight, 1e-6, 0.0, BF16, ROWS, False)[1].dequantize()
     assert values.isnan().all(1).tolist() == values.isnan().any(1).tolist() == [False, True, False, False, False]
     assert not values[3].any()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import quantlib as ql
 from quantlib.ops.rms_norm import reference as norm_reference
-from quantlib.ops.rms_norm.op import rms_norm, rms_norm_quantized
+from quantlib.ops.rms_norm.op import rms_norm, rms_norm_columnwise
 from quantlib.quantize.grouped.metadata import plan_groups
 from quantlib.quantize.grouped.op import gather
 from quantlib.quantize.quantizer import quantize_orientations
@@ -115,9 +115,7 @@ def test_the_norm_the_gather_and_the_requantizer(kernel_device):
     x, weight = with_outliers(260, 272, torch.bfloat16, kernel_device), torch.ones(272, device=kernel_device)
     (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
     normed = norm_reference.normalized(x, rstd, weight, 0.0).bfloat16()
-    assert_same_bytes(
-        rms_norm_quantized(x, rstd, weight, 0.0, x.dtype, SHARED, True), reference_quantize(normed.T, SHARED)
-    )
+    assert_same_bytes(rms_norm_columnwise(x, rstd, weight, 0.0, x.dtype, SHARED), reference_quantize(normed.T, SHARED))
 
     metadata = plan_groups(offsets_of((256, 4), kernel_device), 260)
     aligned = torch.nn.functional.pad(x, (0, 0, 0, metadata.aligned_rows - 260))

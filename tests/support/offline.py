@@ -120,7 +120,7 @@ def omissions(arch, rows):
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
         | {"rms_norm", "rms_norm_quantize", "rms_norm_backward", "column_sums", "rotary", "rotary_backward"}
         | {"stacked", "pack", "unpack"}
-        | {"hash", "refresh", "high_precision", "with_weights"}
+        | {"hash", "refresh", "strip", "gated_strip", "stack_factors", "with_weights"}
         | {"plan", "gather", "combine", "combine_backward", "m_grouped", "k_grouped", "transpose", "dequantize_rows"}
         if arch in FP8_ARCHS
         else set()

@@ -13,9 +13,18 @@ from quantlib.matmul.grouped.high_precision import m_grouped_mm
 from quantlib.matmul.grouped.op import GroupedOperand, k_grouped_gemm, m_grouped_gemm
 from quantlib.matmul.op import run_gemm
 from quantlib.matmul.problem import StridedRanges, describe
+from quantlib.matmul.stacked import gemm_stacked
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
+from quantlib.ops.lora.op import stack_factors
 from quantlib.ops.moe_combine.op import combine, combine_backward
-from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
+from quantlib.ops.rms_norm.op import (
+    WIDEST,
+    rms_norm,
+    rms_norm_backward,
+    rms_norm_columnwise,
+    rms_norm_operand,
+    rms_normed,
+)
 from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.ops.triangle.contraction import FP8
 from quantlib.ops.triangle.layout import TrianglePlan
@@ -132,7 +141,15 @@ def few_row_launches():
 
         return lambda: ql.gemm(operand(m, 1), operand(256, 128), epilogue=epilogue, backend="triton")
 
+    def decoding():
+        x = torch.zeros(128, 512, dtype=torch.bfloat16)
+        a, b = ql.SubchannelQuantizer(pow2=False).quantize(x[:8]), quantize(x, format_named(TILES._scheme))
+        gemm_stacked(a, [b, b, b], None, x.dtype)
+        run_gemm(a, b, low_rank(x[:8, :16], x[:, :16]), x.dtype, "triton")
+        stack_factors([x[:16].float()] * 3, x.dtype)
+
     cases = {f"gemm of {m} rows": gemm(m, 512, ql.Bias(torch.zeros(256))) for m in (16, 32, 64, 128)}
+    cases["decoding, with adapters"] = decoding
     return cases | {"gemm of 128 rows, split, Gelu": gemm(128, 4096, ql.Gelu())}
 
 
@@ -192,7 +209,7 @@ def gated_launches(arch):
 
     cases = {"gated SiLU": step("silu", SHARED, False), "gated GELU, tiles and biases": step("gelu", TILES, True)}
     cases["gated, side by side"] = side_by_side
-    cases["gated in high precision"] = lambda: [gated_high_precision(x, x, grad, "gelu") for grad in (None, x)]
+    cases["gated in high precision"] = lambda: [gated_high_precision(x, x, grad, "gelu", ROWS) for grad in (None, x)]
     if arch != "sm_90":
         return cases
     without_gluon = pretend(EVERY_GPU[arch]._replace(disabled=frozenset(["hopper"])))
@@ -207,8 +224,9 @@ def block_launches(arch):
         (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
         rms_normed(x, x[0], 1e-6, 0.0, torch.bfloat16)
         rms_norm_backward(x.bfloat16(), x, rstd, x[0], x, 0.0, True)
+        rms_norm_operand(x, x[0], 1e-6, 0.0, torch.bfloat16, ROWS, dtype == torch.float32)
+        rms_norm_columnwise(x, rstd, x[0], 0.0, torch.bfloat16, SHARED)
         for transposed in (False, True):
-            rms_norm_quantized(x, rstd, x[0], 0.0, torch.bfloat16, SHARED if transposed else ROWS, transposed)
             quantize_stacked([x, x], TILES, transposed)
         unpack(pack(x), width, dtype)
 

@@ -16,9 +16,10 @@ from torch import Tensor
 from quantlib.formats import ROW_MULTIPLE, SUBCHANNEL, TILE, round_up
 from quantlib.launch import call_opaque
 from quantlib.launch_plan import several_streams
+from quantlib.matmul.epilogues import bias_epilogue
 from quantlib.matmul.row_remap import remapped_gemms
 from quantlib.modules.core.collectives import Collectives, Work, as_bytes
-from quantlib.modules.core.operands import Operand, OperandSpec, bias_epilogue, make_operands, matmul
+from quantlib.modules.core.operands import Operand, OperandSpec, make_operands, matmul
 from quantlib.modules.parallel.overlap.chunks import Chunks
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.quantize.requantize import requantize_columnwise

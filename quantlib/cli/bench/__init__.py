@@ -34,6 +34,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "mlp": layers.mlp_suite,
     "model_variants": published.variants_suite,
     "frozen": published.frozen_suite,
+    "static_cache": published.static_cache_suite,
     "llama": models.llama_suite,
     "lora": models.lora_suite,
     "once": layers.once_suite,
@@ -52,7 +53,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "ranks": parallel.ranks_suite,
 }
 _NEEDS = {"lora": "peft", "frozen": "peft"} | dict.fromkeys(
-    ("models", "model_variants", "llama", "experts"), "transformers"
+    ("models", "model_variants", "static_cache", "llama", "experts"), "transformers"
 )
 
 

@@ -56,7 +56,7 @@ ROWS = {
 # With random weights, FP8 leaves a gradient of Llama 8B 86% from bf16's, fused or not. An unrelated one is 141% off.
 _TOLERANCE = 1.0
 _OURS = {"quantlib": "auto", 'quantlib, fuse="all"': "all"}
-_GENERATED_BATCH, _PROMPT, _NEW_TOKENS = 8, 16, 16
+_GENERATED_BATCH, _PROMPT, _NEW_TOKENS, _COMPILED_TOKENS = 8, 16, 16, 128
 _BF16 = "bf16, compiled", "Liger", "bf16"
 
 
@@ -222,9 +222,20 @@ def frozen_suite() -> Suite:
     yield partial(_with_the_weights, {name: _mebibytes(variant.model) for name, variant in variants.items()})
     del variants, steps
 
+    yield _generation_case("generate()", model, frozen)
+
+
+def _generation_case(name: str, model: Any, frozen: Any, new_tokens: int = _NEW_TOKENS, **options: Any) -> Case:
     prompt = _tokens(model, _GENERATED_BATCH, _PROMPT)
-    options = {"do_sample": False, "use_cache": True} | dict.fromkeys(("min_new_tokens", "max_new_tokens"), _NEW_TOKENS)
+    options |= {"do_sample": False, "use_cache": True, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
     calls = {
-        name: partial(own.eval().generate, prompt, **options) for name, own in (("bf16", model), ("quantlib", frozen))
+        key: partial(own.eval().generate, prompt, **options) for key, own in (("bf16", model), ("quantlib", frozen))
     }
-    yield Case(f"generate(), batch {_GENERATED_BATCH}, each token", calls, metrics=[Timing(per=_NEW_TOKENS)])
+    return Case(f"{name}, batch {_GENERATED_BATCH}, each token", calls, metrics=[Timing(per=new_tokens)])
+
+
+def static_cache_suite() -> Suite:
+    """That model with a static cache, for which `generate` compiles the step and replays a CUDA graph."""
+    torch.compiler.reset()
+    ql.freeze(frozen := shared_copy(model := _model("Llama 8B")))
+    yield _generation_case("compiled generate()", model, frozen, _COMPILED_TOKENS, cache_implementation="static")

@@ -12,17 +12,14 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import direct_op, empty_buffers
-from quantlib.formats import BLOCK, Layout, ceil_div
-from quantlib.launch import REMEMBERED_LAUNCHES, allocate, contiguous, launch
+from quantlib.formats import BLOCK, SUBCHANNEL, Layout, ceil_div, format_named
+from quantlib.launch import REMEMBERED_LAUNCHES, allocate, contiguous
 from quantlib.ops.glu import reference
 from quantlib.ops.glu.reference import Wanted
 from quantlib.quantize.op import layout_of
 from quantlib.quantize.quantizer import Quantized, Quantizer, QuantizeSpec
 from quantlib.target import Target, target_of
 from quantlib.tensor import QuantizedTensor
-from quantlib.tuning import Config
-
-_SPAN, _FLAT = 1024, Config(warps=4)
 
 
 def _parts(up: Tensor | None) -> int:
@@ -65,6 +62,14 @@ def _forward(gate: Tensor, up: Tensor | None, activation: str, format_name: str)
     target = target_of(gate.device)
     if target.vendor == "cpu":
         return reference.forward(gate, up, activation, format_name)
+    if len(gate) < BLOCK and format_named(format_name).is_blockwise_by_row:
+        from quantlib.ops.glu.triton_kernel import launch_strips  # Triton may be absent.
+
+        buffers = allocate(layout_of(_half(gate.shape, _parts(up)), format_name, None), gate.device)
+        launch_strips(
+            (*_inputs(gate, up), *[None] * 4, *buffers, None, None), _parts(up), activation, format_name, target
+        )
+        return buffers
     layout, fill = _plan(gate.shape, _parts(up), gate.dtype, activation, format_name, target)
     buffers = allocate(layout, gate.device)
     fill(*_inputs(gate, up), *buffers)
@@ -125,21 +130,44 @@ def gated_backward(
     return Quantized(d_gate[0], d_gate[1], sums[0]), Quantized(d_up[0], d_up[1], sums[1]), hidden_t
 
 
-def _high_precision(gate: Tensor, up: Tensor, grad: Tensor | None, activation: str) -> list[Tensor]:
-    if target_of(gate.device).vendor == "cpu":
-        gradients = () if grad is None else reference.gradients(grad, gate, up, activation)
-        return [reference.product(gate, up, activation), *gradients]
-    from quantlib.ops.glu.triton_kernel import high_precision_kernel  # Triton may be absent.
+def _high_precision_layout(gate: Tensor, up: Tensor | None, grad: Tensor | None, name: str | None) -> Layout:
+    half, gradients = _half(gate.shape, _parts(up)), [] if grad is None else [gate.shape] * (2 // _parts(up))
+    quantized = [buffer for shape in gradients or [half] for buffer in layout_of(shape, name, None)]
+    return [*[((shape[0], shape[1]), gate.dtype) for shape in (half, *gradients)], *quantized]
 
-    results = allocate([((gate.shape[0], gate.shape[1]), gate.dtype)] * (1 if grad is None else 3), gate.device)
-    tensors = *_inputs(gate, up), *contiguous(grad), *[*results, None, None][:3]
-    launch(high_precision_kernel, ceil_div(gate.numel(), _SPAN), _FLAT, tensors, (gate.numel(), activation, _SPAN))
+
+def _high_precision(gate: Tensor, up: Any, grad: Any, activation: str, name: str | None = None) -> list[Tensor]:
+    if (target := target_of(gate.device)).vendor == "cpu":
+        return reference.high_precision(gate, up, grad, activation, name)
+    from quantlib.ops.glu.triton_kernel import launch_strips  # Triton may be absent.
+
+    results, parts = allocate(_high_precision_layout(gate, up, grad, name), gate.device), _parts(up)
+    count = 1 if grad is None else 1 + 2 // parts
+    gradients = (None, None) if grad is None else reference.halves(*[*results[1:count], None][:2])
+    buffers = (*results[count:][:2], *results[-2:]) if name else (None,) * 4
+    launch_strips(
+        (*_inputs(gate, up), *contiguous(grad), results[0], *gradients, *buffers), parts, activation, name, target
+    )
     return results
 
 
-# For consumers that take no FP8: the product; and given its gradient, those of `gate` and `up`.
-gated_high_precision = direct_op(
-    "gated_high_precision(Tensor gate, Tensor up, Tensor? grad, str activation) -> Tensor[]",
+_high_precision_op = direct_op(
+    "gated_high_precision(Tensor gate, Tensor? up, Tensor? grad, str activation, str? scheme=None) -> Tensor[]",
     _high_precision,
-    lambda gate, up, grad, activation: [gate.new_empty(gate.shape) for _ in range(1 if grad is None else 3)],
+    lambda gate, up, grad, activation, name=None: empty_buffers(gate, _high_precision_layout(gate, up, grad, name)),
 )
+
+
+def gated_high_precision(
+    gate: Tensor, up: Tensor | None, grad: Tensor | None, activation: str, quantizer: Quantizer | None = None
+) -> tuple[list[Tensor], list[QuantizedTensor | None]]:
+    """For consumers that take no FP8: the product, and given its gradient, those of `gate` and `up`.
+
+    And those gradients, or else the product, by `quantizer`; or None where that would take a pass of its own.
+    """
+    if quantizer is not None and (quantizer.block != SUBCHANNEL or quantizer._shared):
+        quantizer = None
+    found = list(_high_precision_op(gate, up, grad, activation, quantizer and quantizer._scheme))
+    results = [found.pop(0) for _ in range(1 if grad is None else 1 + 2 // _parts(up))]
+    quantized = results[1:] or results
+    return results, [quantizer and quantizer._wrap(found.pop(0), found.pop(0), tuple(x.shape)) for x in quantized]

@@ -64,6 +64,16 @@ def forward(gate: Tensor, up: Tensor | None, activation: str, format_name: str) 
 
 
 @torch.no_grad()
+def high_precision(
+    gate: Tensor, up: Tensor | None, grad: Tensor | None, activation: str, name: str | None
+) -> list[Tensor]:
+    result = product(*halves(gate, up), activation)
+    grads = [] if grad is None else [*gradients(grad, *halves(gate, up), activation)]
+    grads = [torch.cat(grads, 1)] if grads and up is None else grads
+    return [result, *grads, *(buffer for x in grads or [result] for buffer in reference_buffers(x, name, None))]
+
+
+@torch.no_grad()
 def backward(grad: Tensor | None, gate: Tensor, up: Tensor | None, activation: str, wanted: Wanted) -> list[Tensor]:
     last = reference_buffers(product(*halves(gate, up), activation), None, wanted.product_t)
     if grad is None:

@@ -1,18 +1,21 @@
-"""The gated activation's Triton kernels, and the choice of kernel. A program that writes FP8 takes a 128x128 tile."""
+"""The gated activation's Triton kernels, and the choice of kernel. A program takes a 128x128 tile, or a strip."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantlib.formats import BLOCK, ceil_div, kernel_flags
+from quantlib.formats import BLOCK, ceil_div, format_named, kernel_flags
 from quantlib.jit.activations import gaussian_cdf, gelu_slope, sigmoid
 from quantlib.jit.fp8 import interleaved, store_quantized
-from quantlib.launch import Launch
+from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
+from quantlib.launch import Launch, launch
 from quantlib.ops.glu.reference import Wanted
 from quantlib.quantize.op import formats_named
+from quantlib.quantize.source import group_of
 from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tuning import Config, config_for
 
@@ -169,29 +172,45 @@ def gated_backward_kernel(
         )  # fmt: skip
 
 
-@triton.jit
-def high_precision_kernel(
-    gate: tl.tensor,
-    up: tl.tensor,
-    grad: tl.tensor,
-    product: tl.tensor,
-    d_gate: tl.tensor,
-    d_up: tl.tensor,
-    count: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> None:
-    """The product in the inputs' dtype, and given `grad` both gradients too."""
-    index = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
-    inside = index < count
-    before = tl.load(gate + index, mask=inside, other=0.0).to(tl.float32)
-    factor = tl.load(up + index, mask=inside, other=0.0).to(tl.float32)
+@triton.jit(do_not_specialize=["rows", "column_groups"])
+def gated_strip_kernel(
+    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, product: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor,
+    data: tl.tensor, scales: tl.tensor, up_data: tl.tensor, up_scales: tl.tensor,
+    rows: tl.tensor, column_groups: tl.tensor,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The product in the inputs' dtype, and given `grad` both gradients too. Any FP8 is of those, or else of it.
+
+    With 2 `PARTS`, the gate and the value that it multiplies lie side by side, and so do their gradients.
+    """
+    DTYPE: tl.constexpr = gate.dtype.element_ty
+    columns = column_groups.to(tl.int64) * GROUP
+    row, step, column, inside = locate_strip(rows, columns)
+    index, far = row[:, None] * columns + column, row[:, None] * (columns * PARTS) + column
+    before, factor = tl.load(gate + far, inside, 0.0).to(tl.float32), tl.load(up + far, inside, 0.0).to(tl.float32)
     after = activated(before, ACTIVATION)
-    tl.store(product + index, (factor * after).to(gate.dtype.element_ty), mask=inside)
+    result = (factor * after).to(DTYPE)
     if grad is not None:
-        upstream = tl.load(grad + index, mask=inside, other=0.0).to(tl.float32)
-        tl.store(d_gate + index, (factor * upstream * slope(before, ACTIVATION)).to(gate.dtype.element_ty), mask=inside)
-        tl.store(d_up + index, (upstream * after).to(gate.dtype.element_ty), mask=inside)
+        upstream = tl.load(grad + index, inside, 0.0).to(tl.float32)
+    if product is not None:
+        tl.store(product + index, result, inside)
+    if grad is not None:
+        of_gate, of_up = (factor * upstream * slope(before, ACTIVATION)).to(DTYPE), (upstream * after).to(DTYPE)
+        tl.store(d_gate + far, of_gate, inside)
+        tl.store(d_up + far, of_up, inside)
+        if data is not None:
+            store_blocks(of_gate, data, scales, row, step, rows, columns * PARTS, POW2, VIA_FP16)
+            step += columns // 128 * (PARTS - 1)
+            store_blocks(of_up, up_data, up_scales, row, step, rows, columns * PARTS, POW2, VIA_FP16)
+    elif data is not None:
+        store_blocks(result, data, scales, row, step, rows, columns, POW2, VIA_FP16)
+
+
+def launch_strips(tensors: tuple[Any, ...], parts: int, activation: str, name: str | None, target: Target) -> None:
+    (rows, columns), pow2 = tensors[0].shape, name is None or format_named(name).pow2
+    group = group_of(columns, columns)
+    scalars = rows, columns // group, group, activation, pow2, target.casts_via_fp16, parts
+    launch(gated_strip_kernel, strip_count(rows, columns), STRIP_CONFIG, tensors, scalars)
 
 
 _HOPPER = Config(warps=8, registers=128)  # Two blocks fit an SM.

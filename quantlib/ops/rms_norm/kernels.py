@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from quantlib.jit.fp8 import interleaved, load_tile, store_orientations
+from quantlib.jit.strips import store_blocks
 
 
 @triton.jit
@@ -30,6 +31,11 @@ def _load_weight(weight: tl.tensor, offset: tl.tensor, WIDTH: tl.constexpr, SPAN
     return tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + offset
 
 
+@triton.jit
+def _rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return x.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16 if DTYPE == "float16" else tl.float32)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
     x: tl.tensor,
@@ -37,20 +43,32 @@ def rms_norm_kernel(
     residual: tl.tensor,
     rstd: tl.tensor,
     out: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
+    DTYPE: tl.constexpr,
+    POW2: tl.constexpr,
+    VIA_FP16: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Each row's `rstd`; and given `out`, the norm added to any residual."""
+    """Each row's `rstd`; given `out`, the norm added to any residual; and given `data`, the norm in 1x128 blocks."""
     row, index, inside = _rows(tl.program_id(0), rows, WIDTH, ROWS, SPAN)
     values = tl.load(x + index, inside, 0.0).to(tl.float32)
     factor = inverse_rms(values, eps, WIDTH)
     tl.store(rstd + row, factor, row < rows)
-    if out is not None:
+    if out is not None or data is not None:
         normed = values * factor * _load_weight(weight, offset, WIDTH, SPAN)
+    if data is not None:
+        STEPS: tl.constexpr = SPAN // 128
+        blocks = _rounded(tl.where(inside, normed, 0.0), DTYPE).reshape(ROWS * STEPS, 128)
+        block = tl.arange(0, ROWS * STEPS)
+        of_block = tl.program_id(0).to(tl.int64) * ROWS + block // STEPS
+        store_blocks(blocks, data, scales, of_block, block % STEPS, rows, WIDTH, POW2, VIA_FP16)
+    if out is not None:
         tl.store(out + index, normed if residual is None else tl.load(residual + index, inside) + normed, inside)
 
 
@@ -78,7 +96,7 @@ def rms_norm_quantize_kernel(
     row, column = row_block * 128 + interleaved(WAYS), column_block * 128 + tl.arange(0, 128)
     normed = x.to(tl.float32) * tl.load(rstd + row, row < rows, 0.0)[:, None]
     normed *= (tl.load(weight + column, column < columns, 0.0).to(tl.float32) + offset)[None, :]
-    normed = normed.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16 if DTYPE == "float16" else tl.float32)
+    normed = _rounded(normed, DTYPE)
     if (row_block * 128 + 128 > rows) | (column_block * 128 + 128 > columns):  # No NaN may reach the padding.
         normed = tl.where((row < rows)[:, None] & (column < columns)[None, :], normed, 0.0)
     place = row_block, column_block, rows, columns

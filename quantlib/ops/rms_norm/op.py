@@ -1,4 +1,4 @@
-"""`torch.ops.quantlib.rms_norm` and its two kin: the reference for CPU tensors, the Triton kernels for all others.
+"""`torch.ops.quantlib.rms_norm` and its kin: the reference for CPU tensors, the Triton kernels for all others.
 
 They take matrices that are not empty and at most `WIDEST` wide, on a device that has FP8.
 """
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import direct_op, empty_buffers
-from quantlib.formats import Layout, ceil_div, dtype_name, format_named, next_power_of_2
+from quantlib.formats import BLOCK, Layout, ceil_div, dtype_name, format_named, next_power_of_2
 from quantlib.launch import allocate, contiguous, launch
 from quantlib.ops.rms_norm import reference
 from quantlib.quantize.op import layout_of
@@ -27,7 +27,7 @@ _SUM_ROWS, _SUM_COLUMNS = 256, 16
 
 def _tiling(width: int) -> tuple[Config, tuple[int, int, int]]:
     """The config, and the kernels' `WIDTH`, `ROWS` and `SPAN`."""
-    span = next_power_of_2(width)
+    span = max(next_power_of_2(width), BLOCK)
     rows = max(_TILE_VALUES // span, 1)
     return Config(warps=rows * span // _WARP_VALUES), (width, rows, span)
 
@@ -46,16 +46,46 @@ def _forward_layout(x: Tensor, dtype: torch.dtype | None) -> Layout:
     return [((x.shape[0], 1), torch.float32), *([] if dtype is None else [((x.shape[0], x.shape[1]), dtype)])]
 
 
+def _launch_forward(
+    tensors: tuple[Any, ...],
+    results: list[Any],
+    eps: float,
+    offset: float,
+    rounding: tuple[Any, ...] = ("", True, False),
+) -> None:
+    """`results` are the kernel's four, or None for each that is not wanted."""
+    from quantlib.ops.rms_norm.kernels import rms_norm_kernel
+
+    (rows, width), data = tensors[0].shape, results[2]
+    config, sizes = _tiling(width)
+    programs = ceil_div(rows if data is None else len(data), sizes[1])
+    launch(rms_norm_kernel, programs, config, (*contiguous(*tensors), *results), (rows, eps, offset, *rounding, *sizes))
+
+
 def _forward(
     x: Tensor, weight: Any, residual: Any, eps: float, offset: float, dtype: torch.dtype | None
 ) -> list[Tensor]:
     if target_of(x.device).vendor == "cpu":
         return reference.forward(x, weight, residual, eps, offset, dtype)
-    from quantlib.ops.rms_norm.kernels import rms_norm_kernel
+    results = allocate(_forward_layout(x, dtype), x.device)
+    _launch_forward((x, weight, residual), [*results, None, None, None][:4], eps, offset)
+    return results
 
-    (config, sizes), results = _tiling(x.shape[1]), allocate(_forward_layout(x, dtype), x.device)
-    tensors = *contiguous(x, weight, residual), *[*results, None][:2]
-    launch(rms_norm_kernel, ceil_div(x.shape[0], sizes[1]), config, tensors, (x.shape[0], eps, offset, *sizes))
+
+def _operand_layout(x: Tensor, dtype: torch.dtype, name: str, unquantized: bool) -> Layout:
+    return [*_forward_layout(x, dtype if unquantized else None), *layout_of(x.shape, name, None)]
+
+
+def _operand(
+    x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype, name: str, unquantized: bool
+) -> list[Tensor]:
+    if (target := target_of(x.device)).vendor == "cpu" or not format_named(name).is_blockwise_by_row:
+        results = _forward(x, weight, None, eps, offset, dtype if unquantized else None)
+        return results + _quantize(x, results[0], weight, offset, dtype, name, None)
+    results = allocate(_operand_layout(x, dtype, name, unquantized), x.device)
+    rounding = dtype_name(dtype), format_named(name).pow2, target.casts_via_fp16
+    outputs = [results[0], results[1] if unquantized else None, *results[-2:]]
+    _launch_forward((x, weight, None), outputs, eps, offset, rounding)
     return results
 
 
@@ -99,6 +129,12 @@ _forward_op = direct_op(
     _forward,
     lambda x, *rest: empty_buffers(x, _forward_layout(x, rest[-1])),
 )
+_operand_op = direct_op(
+    "rms_norm_operand(Tensor x, Tensor weight, float eps, float offset, ScalarType dtype, str scheme, "
+    "bool unquantized) -> Tensor[]",
+    _operand,
+    lambda x, *rest: empty_buffers(x, _operand_layout(x, *rest[-3:])),
+)
 _quantize_op = direct_op(
     "rms_norm_quantize(Tensor x, Tensor rstd, Tensor weight, float offset, ScalarType dtype, str? plain, "
     "str? transposed) -> Tensor[]",
@@ -125,10 +161,17 @@ def rms_normed(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torc
     return _forward_op(x, weight, None, eps, offset, dtype)
 
 
-def rms_norm_quantized(
-    x: Tensor, rstd: Tensor, weight: Tensor, offset: float, dtype: torch.dtype, quantizer: Quantizer, transposed: bool
+def rms_norm_operand(
+    x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype, quantizer: Quantizer, unquantized: bool
+) -> tuple[Tensor, QuantizedTensor, Tensor | None]:
+    """The column `rstd`; the norm, rounded to `dtype` and quantized; and if asked for, the same `unquantized`."""
+    rstd, *normed, data, scale = _operand_op(x, weight, eps, offset, dtype, quantizer._scheme, unquantized)
+    return rstd, quantizer._wrap(data, scale, tuple(x.shape)), normed[0] if normed else None
+
+
+def rms_norm_columnwise(
+    x: Tensor, rstd: Tensor, weight: Tensor, offset: float, dtype: torch.dtype, quantizer: Quantizer
 ) -> QuantizedTensor:
-    """The norm or its transpose, rounded to `dtype` and then quantized with blockwise scales."""
-    names = (None, quantizer._scheme) if transposed else (quantizer._scheme, None)
-    data, scale = _quantize_op(x, rstd, weight, offset, dtype, *names)
-    return quantizer._wrap(data, scale, (x.shape[1], x.shape[0]) if transposed else tuple(x.shape))
+    """The transposed norm, rounded to `dtype` and then quantized with blockwise scales."""
+    data, scale = _quantize_op(x, rstd, weight, offset, dtype, None, quantizer._scheme)
+    return quantizer._wrap(data, scale, (x.shape[1], x.shape[0]))

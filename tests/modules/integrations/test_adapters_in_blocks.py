@@ -16,7 +16,12 @@ from tests.support.hugging_face import build
 peft = pytest.importorskip("peft")
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-FAMILIES = {"llama": {"attention_bias": True}, "qwen3": {"head_dim": 64}, "gemma3_text": {"head_dim": 64}}
+FAMILIES = {
+    "llama": {"attention_bias": True},
+    "qwen3": {"head_dim": 64},
+    "gemma3_text": {"head_dim": 64},
+    "phi3": {"pad_token_id": 0},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +74,45 @@ def assert_runs_fused(model):
     assert (ops.counts["rotary"], ops.counts["gated"] + ops.counts["gated_high_precision"] > 0) == (2, True)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", list(FAMILIES)[:3])
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"], ["up_proj"], ["o_proj", "down_proj"]], ids=str)
 def test_any_projections_may_have_adapters(plain_device, kind, targets):
     trio = models(kind, plain_device, target_modules=targets)
     compare(*trio)
     assert_runs_fused(trio[0])
+
+
+def test_packed_projections_may_have_adapters(plain_device):
+    trio = models("phi3", plain_device)
+    compare(*trio)
+    assert_runs_fused(trio[0])
+
+
+def test_adapters_on_one_input_share_their_products_and_keep_their_own_settings(plain_device):
+    trio = models(
+        device=plain_device, rank_pattern={"k_proj": 7, "up_proj": 20}, alpha_pattern={"q_proj": 3, "up_proj": 0.2}
+    )
+    for model in trio[:2]:
+        attention = model.get_base_model().model.layers[0].self_attn
+        attention.q_proj.lora_dropout["default"] = torch.nn.Dropout(0.5)
+        attention.k_proj.lora_A.requires_grad_(False)
+    compare(*trio)
+    with Ops() as ops, torch.no_grad(), torch.autocast(plain_device.type, torch.bfloat16):
+        trio[0].eval()(torch.randint(99, (2, 70), device=plain_device))
+    assert ops.counts["stack_factors"] == 2 * (4 + 7)
+
+
+def test_adapters_decode_inside_the_block(plain_device):
+    fused, unfused, exact = models(device=plain_device)
+    tokens = torch.randint(99, (3, 1), device=plain_device)
+    with torch.no_grad(), torch.autocast(plain_device.type, torch.bfloat16):
+        with Ops() as ops:
+            ours = fused(tokens).logits
+        theirs, wanted = unfused(tokens).logits, exact(tokens).logits
+        with fused.disable_adapter():
+            without = fused(tokens).logits
+    assert ops.counts["rotary"] == 2
+    assert relative_error(ours, wanted) < 1.5 * relative_error(theirs, wanted) < 0.5 * relative_error(without, wanted)
 
 
 @pytest.mark.parametrize("order", ["adapters first", "convert last"])
@@ -165,10 +203,9 @@ def test_a_block_saves_no_input_that_only_an_adapter_reads():
     assert saved(fused) < 0.7 * saved(unfused)
 
 
-def test_float32_adapters_run_as_pefts_own_and_the_block_says_so_unless_it_is_decoding():
+def test_float32_adapters_run_as_pefts_own_and_the_block_says_so():
     fused, unfused, _ = models()
     tokens = torch.randint(99, (2, 70))
-    assert torch.equal(fused(tokens[:, :64]).logits, unfused(tokens[:, :64]).logits)
     with pytest.warns(UserWarning, match="does not compute in 16 bits, as it would under autocast"):
         assert torch.equal(fused(tokens).logits, unfused(tokens).logits)
 
@@ -182,10 +219,10 @@ def test_a_patch_of_pefts_forward_is_not_passed_over(monkeypatch, order):
         assert torch.equal(train(fused)[0], train(unfused)[0])
 
 
-def test_the_report_says_that_a_packed_mlp_takes_no_adapter():
-    model = build("phi3", pad_token_id=0, **SIZES).bfloat16()
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
-    assert '"mlp" not fused: it is packed, and has an adapter' in str(ql.freeze(model))
+def test_a_packed_mlp_takes_adapters_outside_a_block_too():
+    _, unfused, exact = models("phi3")
+    ql.convert(fused := copy.deepcopy(unfused), fuse=("lora", "mlp"))
+    compare(fused, unfused, exact)
     with Ops() as ops:
-        train(model)
-    assert ops.counts["rotary"] == 2
+        train(fused)
+    assert (ops.counts["rotary"], ops.counts["gated_high_precision"]) == (0, 4)

@@ -170,10 +170,11 @@ _patterns: dict[tuple[Any, ...], BlockPattern | str] = {}
 def pattern_of(layer: Any, norms: Sequence[Any] = ()) -> BlockPattern | str:
     """What the check finds, or the reason why the layer is not known to be such a block."""
     attention, kind = layer._modules["self_attn"], original_class_of(layer)
-    home, kinds = sys.modules[kind.__module__], dict.fromkeys(map(type, filter(None, norms or norms_of(layer))))
-    forwards = [*kinds, *map(_code_of, kinds)]
-    rotations = map(vars(home).get, _ROTATIONS)
-    key = kind.forward, original_class_of(attention).forward, *forwards, *rotations, *attention._modules
+    home, kinds = sys.modules[kind.__module__], [type(norm) for norm in norms or norms_of(layer) if norm is not None]
+    code = *map(_code_of, kinds), *[getattr(home, name, None) for name in _ROTATIONS]
+    key = kind.forward, original_class_of(attention).forward, *kinds, *code, *attention._modules
+    if torch.compiler.is_compiling():  # It cannot trace the check, which conversion or any eager call has run.
+        return _patterns.get(key, "it has not been checked")
     if (found := _patterns.get(key)) is None:
         try:
             with (

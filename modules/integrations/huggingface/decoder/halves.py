@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from quantlib._compat.transformers import attention_implementation
@@ -13,7 +14,6 @@ from quantlib.modules.core.halves import Heads, Norm
 from quantlib.modules.gated_mlp import fuses_activation
 from quantlib.modules.integrations.peft_lora import (
     call_unsupported_reason,
-    has_few_rows,
     is_lora_layer,
     with_later_adapters,
 )
@@ -132,7 +132,7 @@ def _active_fp8_recipe(layer: Any) -> Recipe | None:
 
 def note_bypass(layer: Any, reason: str) -> None:
     """Say once that the layer is not running as the report said, if it runs in FP8 at all."""
-    if _active_fp8_recipe(layer) is not None:
+    if not torch.compiler.is_compiling() and _active_fp8_recipe(layer) is not None:
         _warn_once(
             f"A fused {type(layer).__name__} is running module by module, which is slower, since {reason}. To keep it "
             "so without this warning, pass fuse=() where you convert, freeze or load the model."
@@ -140,7 +140,6 @@ def note_bypass(layer: Any, reason: str) -> None:
 
 
 def note_unfused_call(layer: Any, x: Tensor) -> None:
-    """The same where a half has not taken `x`. Adapters with few rows are no news: they always run as PEFT's own."""
-    recipe = _active_fp8_recipe(layer)
-    if recipe is not None and not (has_few_rows(x) and any(map(is_lora_layer, layer.modules()))):
+    """The same where a half has not taken `x`."""
+    if not torch.compiler.is_compiling() and (recipe := _active_fp8_recipe(layer)) is not None:
         note_bypass(layer, _projections_bypass_reason(layer, x) if fuses_activation(recipe) else UNSUITED_RECIPE)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.transformers import is_capturing_hook
-from quantlib.modules.block import fused_projection
+from quantlib.modules.block import fused_projection, runs_halves
 from quantlib.modules.integrations.huggingface.classes import FusedBlock
 from quantlib.modules.integrations.huggingface.decoder.check import pattern_of
 from quantlib.modules.integrations.huggingface.decoder.halves import (
@@ -42,11 +42,13 @@ def parts_bypass_reason(layer: Any, norms: Sequence[Any] = ()) -> str | None:
         part = layer._modules.get(name)
         if part is not None and (type(part) is not nn.Dropout or (part.p and part.training) or not is_unhooked(part)):
             return f"its {name} is in use"
-    for norm in filter(None, norms or norms_of(layer)):
-        if not is_unhooked(norm):
+    for norm in norms or norms_of(layer):
+        if norm is not None and not is_unhooked(norm):
             return f"a norm {bypass_reason(norm) or 'is watched by a global hook'}"
     attention = layer._modules["self_attn"]
     if not is_unhooked(attention):  # transformers leaves its own hooks in place, once it has recorded any outputs.
+        if torch.compiler.is_compiling():
+            return "self_attn has hooks"
         hooks = {key: hook for key, hook in attention._forward_hooks.items() if not is_capturing_hook(hook)}
         if reason := bypass_reason(shallow_copy(attention, _forward_hooks=hooks)):
             return f"self_attn {reason}"
@@ -72,8 +74,8 @@ def _try_fused(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tenso
 def fused_class(original: Any) -> Any:
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Accelerate may keep this function after `revert`. A compiler fuses the norms and the rotation itself.
-        fused = not torch.compiler.is_compiling() and isinstance(self, FusedBlock)
+        # Accelerate may keep this function after `revert`.
+        fused = isinstance(self, FusedBlock) and runs_halves(args[0] if args else kwargs.get("hidden_states"))
         y = _try_fused(self, args, kwargs) if fused else None
         return original.forward(self, *args, **kwargs) if y is None else y
 

@@ -16,7 +16,10 @@ from quantlib.cli.harness.workloads.base import (
     raw_buffers,
     varied_matrix,
 )
-from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
+from quantlib.matmul.stacked import gemm_stacked
+from quantlib.ops.glu.op import gated, gated_high_precision
+from quantlib.ops.lora.op import stack_factors
+from quantlib.ops.rms_norm.op import rms_norm, rms_norm_backward, rms_norm_columnwise, rms_norm_operand, rms_normed
 from quantlib.ops.rotary.op import rotary, rotary_backward
 from quantlib.quantize.packed import pack, unpack
 from quantlib.quantize.stacked import quantize_stacked
@@ -37,8 +40,22 @@ def _norm(target: Target, x: Tensor, grad: Tensor, other: Tensor) -> list[Tensor
 
 def _quantized_norm(target: Target, x: Tensor, _: Tensor, other: Tensor) -> list[Tensor]:
     (rstd,) = rms_norm(x, None, None, 1e-6, 0.0)
-    uses = (BY_1X128, False), (SHARED, True)
-    return [rms_norm_quantized(x, rstd, other[0], 0.0, x.dtype, *use).dequantize(x.dtype) for use in uses]
+    return [rms_norm_columnwise(x, rstd, other[0], 0.0, x.dtype, SHARED).dequantize(x.dtype)]
+
+
+def _strips(target: Target, x: Tensor, up: Tensor, grad: Tensor) -> list[Tensor]:
+    operands = [
+        BY_1X128.quantize(x),
+        gated(x, up, "silu", BY_1X128),
+        *gated_high_precision(x, up, grad, "silu", BY_1X128)[1],
+    ]
+    operands.append(rms_norm_operand(x, up[0], 1e-6, 0.0, x.dtype, BY_1X128, True)[1])
+    return [operand.dequantize(x.dtype) for operand in operands if operand is not None]
+
+
+def _decoding(target: Target, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    product = gemm_stacked(BY_1X128.quantize(x[:5]), [BY_128X128.quantize(w) for w in weights], None, x.dtype)
+    return [product, stack_factors([x[:, :4], weights[0][:4].t()], x.dtype, [1.0, 0.5], 16)]
 
 
 def _rotary(target: Target, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -69,6 +86,8 @@ WORKLOADS = [
         tunes={"rms_norm_quantize": [*LIGHT_TILE, *HEAVY_TILE[2:]]},
         tolerance=FP8_TOLERANCE,
     ),
+    _workload(name="rows, quantized", call=_strips, checked=(37, 400), tolerance=FP8_TOLERANCE),
+    _workload(name="stacked frozen weights and adapters", call=_decoding, checked=(128, 400), tolerance=FP8_TOLERANCE),
     _workload(name="rotary embedding", call=_rotary, checked=(37, 3 * _HEAD), persistent=True),
     _workload(name="stacked weights", call=_stacked, checked=(128, 400), checks=("quantize",), tolerance=0),
     _workload(

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from quantlib.jit.activations import gaussian_cdf, gelu_slope
+from quantlib.jit.fp8 import pick
 
 # Rows of tiles that sweep the columns together, so that both operands stay in L2.
 GROUP = tl.constexpr(16)
@@ -41,6 +42,17 @@ def scaled_dot(
     left, right = tl.load(a[0] + step * 128, inside[0]), tl.load(b[0] + step * 128, inside[1])
     partial = tl.dot(left, tl.trans(right))
     return partial * (a_scale[:, None] * b_scale[None, :])
+
+
+@triton.jit
+def _add_low_rank(
+    total: tl.tensor, factors: tl.tensor, left: tl.tensor, right: tl.tensor, RANK: tl.constexpr
+) -> tl.tensor:
+    """`total`, plus the product of these two sets of the factors' rows."""
+    for first in range(0, RANK, 16):
+        part = factors + first + tl.arange(0, 16)[None, :]
+        total += tl.dot(tl.load(part + left[:, None] * RANK), tl.trans(tl.load(part + right[:, None] * RANK)))
+    return total
 
 
 @triton.jit
@@ -131,13 +143,7 @@ def gemm_kernel(
     for step in range(steps):
         total += scaled_dot(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
     if EPILOGUE == "LowRank":
-        for first in range(0, RANK, 16):
-            factors = aux_in + first + tl.arange(0, 16)[None, :]
-            of_rows, of_columns = (
-                tl.load(factors + left[4][:, None] * RANK),
-                tl.load(factors + (m + b_row)[:, None] * RANK),
-            )
-            total += tl.dot(of_rows, tl.trans(of_columns))
+        total = _add_low_rank(total, aux_in, left[4], m + b_row, RANK)
     finish(total, (out, bias, aux_in, aux_out), tile_m, row, column, m, n, EPILOGUE, TANH)
 
     if EPILOGUE == "BiasGrad":  # noqa: SIM102
@@ -149,12 +155,16 @@ def gemm_kernel(
             tl.store(aux_out + row, sums, mask=row < m)
 
 
-@triton.jit(do_not_specialize=["m", "span", "a_stride", "b_stride"])
+@triton.jit(do_not_specialize=["m", "span", "a_stride", "b_stride", "second_start", "third_start"])
 def small_m_kernel(
     a: tl.tensor,
     a_scales: tl.tensor,
     b: tl.tensor,
     b_scales: tl.tensor,
+    second: tl.tensor,
+    second_scales: tl.tensor,
+    third: tl.tensor,
+    third_scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     aux_in: tl.tensor,
@@ -169,23 +179,38 @@ def small_m_kernel(
     B_TILED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     TANH: tl.constexpr,
+    second_start: tl.tensor,
+    third_start: tl.tensor,
+    RANK: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """The GEMM for `m` up to `TILE_M`. Each `span` K blocks have their own programs, and (m, n) matrix in `out`.
 
-    It multiplies `b @ a.T`, since tensor cores want 64 rows on the left and take 8 on the right.
+    It multiplies `b @ a.T`, since tensor cores want 64 rows on the left and take 8 on the right. Given a `second`,
+    that holds `b`'s rows from `second_start` on, and `third` likewise.
     """
     tiles = tl.cdiv(n, TILE_N)
     part, first_column = tl.program_id(0) // tiles, (tl.program_id(0) % tiles).to(tl.int64) * TILE_N
     row, column = tl.arange(0, TILE_M).to(tl.int64), first_column + tl.arange(0, TILE_N)
-    left = operand_rows(b, b_scales, b_stride, first_column, tl.minimum(column, n - 1), padded_k)
+    start = 0
+    if second is not None:
+        ends = second_start, third_start
+        b, b_scales = (
+            pick(first_column, ends, b, second, third),
+            pick(first_column, ends, b_scales, second_scales, third_scales),
+        )
+        start = pick(first_column, ends, 0, second_start, third_start)
+    left = operand_rows(b, b_scales, b_stride, first_column - start, tl.minimum(column, n - 1) - start, padded_k)
     right = operand_rows(a, a_scales, a_stride, 0, tl.minimum(row, m - 1), padded_k)
     total = tl.zeros((TILE_N, TILE_M), tl.float32)
     # Given its stages here, Triton also loads the scales ahead.
     for step in tl.range(part * span, tl.minimum(part * span + span, padded_k // 128), num_stages=STAGES):
         total += scaled_dot(left, right, (None, row[:, None] < m), step, B_TILED, A_TILED)
+    if RANK > 0:  # noqa: SIM102
+        if part == 0:
+            total = _add_low_rank(total, aux_in, m + tl.minimum(column, n - 1), right[4], RANK)
     out += part.to(tl.int64) * m * n
     finish(tl.trans(total), (out, bias, aux_in, aux_out), 0, row, column, m, n, EPILOGUE, TANH)
 

@@ -52,7 +52,7 @@ def run(
     target: Target,
 ) -> Tensor:
     if small_m.takes(problem):
-        return small_m.run(problem, a, b, epilogue, target)
+        return small_m.run(problem, a, [b], epilogue, target)
     launch = _launch(problem, (epilogue.variant, bounds.variant), epilogue.approximate == "tanh", target)
     outputs = Outputs(problem, epilogue, launch.config.tile_m, a.device)
     launch(a._data, kernel_scales(a), b._data, kernel_scales(b), *outputs.tensors, *bounds)

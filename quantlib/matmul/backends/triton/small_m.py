@@ -1,7 +1,8 @@
 """The "triton" backend's path for up to 128 rows, as in decoding, where reading `b` takes all the time."""
 
 import functools
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,9 +24,9 @@ _SUM = Config(warps=4, tile_m=4, tile_n=128)
 
 
 def takes(problem: Problem) -> bool:
-    """Whether it takes the problem. BiasGrad belongs to wgrad, whose M is large, and LowRank pays only with that."""
+    """Whether it takes the problem. BiasGrad belongs to wgrad, whose M is large."""
     small = problem.m <= MAX_SMALL_M and problem.batch == 1
-    return small and 0 not in problem[:3] and problem.epilogue not in ("BiasGrad", "LowRank")
+    return small and 0 not in problem[:3] and problem.epilogue != "BiasGrad"
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
@@ -35,7 +36,9 @@ def beats_cublaslt(problem: Problem, target: Target) -> bool:
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _launches(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> tuple[Launch, int, Launch | None]:
+def _launches(
+    problem: Problem, starts: tuple[int, ...], variant: Hashable, tanh: bool, target: Target
+) -> tuple[Launch, int, Launch | None]:
     """The GEMM's launch, its number of parts, and the launch that sums them if there are several."""
     from quantlib.matmul.backends.triton.kernel import small_m_kernel, sum_parts_kernel  # Triton may be absent.
 
@@ -46,7 +49,7 @@ def _launches(problem: Problem, variant: Hashable, tanh: bool, target: Target) -
     span = ceil_div(k_blocks, splits)
     parts, epilogue = ceil_div(k_blocks, span), (problem.epilogue or "", tanh)
     sizes = m, n, k_blocks * BLOCK, span, *problem.scale_strides, *problem.tiled
-    shape = config.tile_m, config.tile_n, config.stages
+    shape = *[*starts, n, n][:2], problem.rank, config.tile_m, config.tile_n, config.stages
     if parts == 1:
         return Launch(small_m_kernel, tiles, (*sizes, *epilogue, *shape), config), 1, None
     gemm = Launch(small_m_kernel, parts * tiles, (*sizes, "", False, *shape), config)
@@ -55,14 +58,19 @@ def _launches(problem: Problem, variant: Hashable, tanh: bool, target: Target) -
     return gemm, parts, Launch(sum_parts_kernel, programs, scalars, _SUM)
 
 
-def run(problem: Problem, a: QuantizedTensor, b: QuantizedTensor, epilogue: EpilogueArgs, target: Target) -> Tensor:
-    gemm, count, sum_parts = _launches(problem, epilogue.variant, epilogue.approximate == "tanh", target)
-    operands = a._data, kernel_scales(a), b._data, kernel_scales(b)
+def run(
+    problem: Problem, a: QuantizedTensor, parts_of_b: Sequence[QuantizedTensor], epilogue: EpilogueArgs, target: Target
+) -> Tensor:
+    """Up to three matrices may make up `b`, one below the other, if their rows are whole 128x128 tiles."""
+    starts = tuple(itertools.accumulate(b.shape[0] for b in parts_of_b[:-1]))
+    gemm, count, sum_parts = _launches(problem, starts, epilogue.variant, epilogue.approximate == "tanh", target)
+    operands: list[Tensor | None] = [buffer for q in (a, *parts_of_b) for buffer in (q._data, kernel_scales(q))]
+    operands = (operands + (operands[-2:] if starts else [None] * 4))[:8]
     outputs = Outputs(problem, epilogue, MAX_SMALL_M if sum_parts is None else _SUM.tile_m, a.device)
     if sum_parts is None:
         gemm(*operands, *outputs.tensors)
     else:
         (parts,) = allocate([((count * problem.m, problem.n), torch.float32)], a.device)
-        gemm(*operands, parts, None, None, None)
+        gemm(*operands, parts, None, outputs.tensors[2] if problem.rank else None, None)
         sum_parts(parts, *outputs.tensors)
     return outputs.finish()

@@ -1,0 +1,1 @@
+"""Lays out the small matrices of LoRA adapters for their GEMMs."""

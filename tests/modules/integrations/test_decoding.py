@@ -1,0 +1,126 @@
+"""Generation through fused blocks, eager and compiled."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+import quantlib as ql
+from quantlib.launch import intercept_launches
+from tests.support.data import relative_error
+from tests.support.fusion import Ops
+from tests.support.hugging_face import build
+from tests.support.targets import GPUS, pretend
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+}
+
+
+def frozen(kind="llama", device="cpu", **options):
+    torch.manual_seed(0)
+    model = build(kind, device, **SIZES, **options).bfloat16().eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    ql.freeze(model)
+    return model
+
+
+@torch.no_grad()
+def decode(model, static=False, step=None):
+    """The logits of three tokens that follow a prompt, each from a cache."""
+    tokens = torch.randint(99, (3, 8), generator=torch.Generator().manual_seed(0)).to(model.device)
+    cache = transformers.StaticCache(model.config, 8) if static else transformers.DynamicCache(config=model.config)
+    model(tokens[:, :5], past_key_values=cache, use_cache=True)
+    step = model if step is None else step
+    steps = [token.clone(memory_format=torch.contiguous_format) for token in tokens[:, 5:].split(1, 1)]
+    return torch.cat(
+        [step(token, past_key_values=cache, use_cache=True).logits.clone() for token in steps], 1
+    )
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma3_text"])
+def test_stacked_frozen_weights_decode_as_separate_ones(plain_device, kind, static):
+    model = frozen(kind, plain_device)
+    with Ops() as ops:
+        logits = decode(model, static)
+    assert ops.counts["gemm_stacked"] == 4 * 2 * 2
+    ql.revert(unfused := copy.deepcopy(model))
+    exact = decode(unfused, static)
+    ql.freeze(unfused, fuse=())
+    assert relative_error(logits, exact) < 1.3 * relative_error(decode(unfused, static), exact) < 0.3
+
+
+def test_a_layer_decodes_in_nine_launches_besides_attention():
+    pytest.importorskip("triton")
+    model, requests = frozen(), []
+    with pretend(GPUS["sm_90"]), intercept_launches(requests.append), torch.no_grad():
+        model(torch.zeros(8, 1, dtype=torch.long))
+    layer = "rms_norm small_m rotary strip small_m rms_norm small_m gated_strip small_m"
+    assert [request.launch.kernel.__name__.removesuffix("_kernel") for request in requests] == 2 * layer.split()
+
+
+def compiled(model, graphs):
+    def backend(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return aot_autograd(fw_compiler=lambda forward, _: forward)(graph, inputs)
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=True)
+
+
+def rotations(graph):
+    return graph.count("quantlib.rotary.default")
+
+
+@pytest.mark.parametrize(
+    "weights", ["frozen", *[pytest.param(kind, marks=pytest.mark.long) for kind in ("trainable", "adapters")]]
+)
+def test_compiled_decoding_is_one_graph_of_the_fused_halves(plain_device, weights):
+    model, graphs = frozen("qwen3", plain_device), []
+    if weights == "trainable":
+        ql.revert(model)
+        ql.convert(model, ql.BlockScaling())
+    elif weights == "adapters":
+        peft = pytest.importorskip("peft")
+        options = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, options).get_base_model().bfloat16().eval()
+    assert torch.equal(decode(model, True, compiled(model, graphs)), decode(model, True))
+    assert [*map(rotations, graphs)] == [2]
+
+
+@pytest.mark.long
+def test_compiled_decoding_follows_a_hook_and_a_patched_rotation(monkeypatch):
+    model, graphs = frozen(), []
+    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda module, args, output: 3 * output)
+    step = compiled(model, graphs)
+    with pytest.warns(UserWarning, match="module by module"):
+        assert torch.equal(decode(model, True, step), decode(model, True))
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: 2 * x)
+    with pytest.warns(UserWarning, match="rotate_half"):
+        assert torch.equal(decode(model, True, step), decode(model, True))
+    assert [*map(rotations, graphs)] == [1, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_generation_with_a_static_cache_replays_a_cuda_graph():
+    model, prompt = frozen(device="cuda"), torch.randint(99, (3, 5), device="cuda")
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": "static", "do_sample": False, "use_cache": True, "pad_token_id": 0}
+    torch.compiler.reset()
+    eager = model.generate(prompt, disable_compile=True, **options)
+    for _ in range(3):
+        before = ql.launch.launches.total()
+        output = model.generate(prompt, **options)
+    assert ql.launch.launches.total() - before == 2 * 4  # the prompt's GEMMs alone
+    assert relative_error(output.logits[1], eager.logits[1]) < 0.05
