@@ -57,7 +57,7 @@ def checked_settings(
     return HeadSettings(options, reduction, shift, workspace_bytes)
 
 
-def _sharded() -> Any:
+def sharded() -> Any:
     from quantlib.modules.core import dtensor  # PyTorch may lack torch.distributed.
 
     return dtensor
@@ -66,9 +66,7 @@ def _sharded() -> Any:
 def _run_op(inputs: tuple[Any, ...], needs: list[bool], plan: tuple[Any, ...]) -> list[Tensor]:
     hidden, weight, bias, labels, class_weight, upstream = inputs
     arguments = hidden, weight, needs, bias, labels, class_weight, upstream, *plan[1:]
-    return (
-        losses_and_gradients(*arguments) if plan[0] is None else _sharded().losses_and_gradients(*plan[0], *arguments)
-    )
+    return losses_and_gradients(*arguments) if plan[0] is None else sharded().losses_and_gradients(*plan[0], *arguments)
 
 
 def _scale_grad(grad: Tensor, upstream: Tensor) -> Tensor:
@@ -129,6 +127,16 @@ def uses_fp8(recipe: Recipe | None) -> bool:
     return recipe is not None and recipe.head and recipe.dgrad is not None and recipe.wgrad is not None
 
 
+def fp8_height(recipe: Recipe | None) -> int:
+    """The height of the hidden states' blocks, or 0 for no FP8.
+
+    Only those blocks follow the recipe. Anything coarser would erase rare tokens' gradients.
+    """
+    if recipe is None or recipe.wgrad is None or not uses_fp8(recipe):
+        return 0
+    return BLOCK if recipe.wgrad[1].block == TILE else 1
+
+
 def head_with_recipe(
     recipe: Recipe | None,
     hidden: Tensor,
@@ -147,7 +155,7 @@ def head_with_recipe(
     caller, (options, reduction, shift, workspace_bytes) = "linear_cross_entropy", settings
     sharing = None
     if is_dtensor(weight) or is_dtensor(hidden):
-        tensors, sharing = _sharded().local_head(hidden, weight, bias, target, class_weight, owner)
+        tensors, sharing = sharded().local_head(hidden, weight, bias, target, class_weight, owner)
         hidden, weight, bias, target, class_weight = tensors
     dtype = checked_dtype(caller, hidden, weight, bias)
     labels = checked_labels(caller, target, "hidden", hidden)
@@ -156,12 +164,7 @@ def head_with_recipe(
         if labels.ndim == 0:
             raise ValueError(f"{caller}: shift=True needs a sequence axis, but hidden is {tuple(hidden.shape)}.")
         labels = F.pad(labels, (0, 1), value=options.ignore_index)[..., 1:]
-    # Only the blocks of the hidden states follow the recipe. Anything coarser would erase rare tokens' gradients.
-    fp8_height = 0
-    if recipe is not None and recipe.wgrad is not None and uses_fp8(recipe):
-        fp8_height = BLOCK if recipe.wgrad[1].block == TILE else 1
-
-    plan, reduced = (sharing, dtype, fp8_height, workspace_bytes, *options), reduction != "none"
+    plan, reduced = (sharing, dtype, fp8_height(recipe), workspace_bytes, *options), reduction != "none"
     inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), class_weight, factor
     loss = _LinearCrossEntropyFn.apply(*inputs, plan, reduced, torch.is_grad_enabled())
     if reduced:

@@ -21,6 +21,7 @@ from quantlib.modules.grouped_linear import GroupedLinear
 from quantlib.modules.linear import Linear, linear
 from quantlib.modules.linear_cross_entropy import LinearCrossEntropy, linear_cross_entropy
 from quantlib.modules.numerics.api import numerics_report
+from quantlib.modules.token_log_probs import token_log_probs
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_multiplicative_update
 from quantlib.quantize.grouped.op import quantize_groups
 from quantlib.quantize.quantizer import (
@@ -105,5 +106,6 @@ __all__ = [
     "revert",
     "save_file",
     "save_fp8",
+    "token_log_probs",
     "triangle_multiplicative_update",
 ]

@@ -15,6 +15,7 @@ from quantlib.formats import ceil_div
 from quantlib.modules.core.collectives import Collectives
 from quantlib.ops.cross_entropy.labels import VocabShard
 from quantlib.ops.linear_cross_entropy import op
+from quantlib.ops.token_log_probs import op as log_probs_op
 
 
 def shard_ranges(size: int, ranks: int) -> list[range]:
@@ -126,18 +127,24 @@ def check_class_shards(caller: str, classes: int, ranks: int) -> None:
         raise ValueError(f"{caller}: {classes} classes leave some of {ranks} ranks without any. Use fewer ranks.")
 
 
-def _run_sharded_head(group_name: str, classes: int, *arguments: Any) -> list[Tensor]:
+def vocab_shard(group_name: str, classes: int) -> VocabShard:
     group = Collectives(group_name)
     parts = shard_ranges(classes, group.size)
-    shard = VocabShard(parts[group.rank].start, classes, len(parts[0]), group.all_gather, group.all_reduce)
-    return op.run(*arguments, shard=shard)
+    return VocabShard(parts[group.rank].start, classes, len(parts[0]), group.all_gather, group.all_reduce)
 
 
-losses_and_gradients = define_op(
-    f"sharded_linear_cross_entropy(str group, SymInt classes, {op.ARGUMENTS}) -> Tensor[]",
-    _run_sharded_head,
-    lambda group, classes, *arguments: op.empty_results(*arguments),
-)
+def _define_sharded(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """A head's op, whose first arguments are the group that shares the classes, and their number."""
+    return define_op(
+        f"sharded_{name}(str group, SymInt classes, {schema}) -> Tensor[]",
+        lambda group, classes, *arguments: run(*arguments, shard=vocab_shard(group, classes)),
+        lambda group, classes, *arguments: fake(*arguments),
+    )
+
+
+losses_and_gradients = _define_sharded("linear_cross_entropy", op.ARGUMENTS, op.run, op.empty_results)
+token_statistics = _define_sharded(*log_probs_op.FORWARD)
+token_gradients = _define_sharded(*log_probs_op.BACKWARD)
 
 
 def to_replicated(value: Any) -> Any:
@@ -145,10 +152,15 @@ def to_replicated(value: Any) -> Any:
 
 
 def local_head(
-    hidden: Any, weight: Any, bias: Any, target: Any, class_weight: Any, owner: nn.Module | None
+    hidden: Any,
+    weight: Any,
+    bias: Any,
+    target: Any,
+    class_weight: Any,
+    owner: nn.Module | None,
+    caller: str = "linear_cross_entropy",
 ) -> tuple[tuple[Any, ...], tuple[str, int]]:
     """The head's tensors as this rank needs them; and the group that shares the classes, with their number."""
-    caller = "linear_cross_entropy"
     if not isinstance(weight, DTensor) or weight.placements != (Shard(0),):
         found = f"has placements {weight.placements}" if isinstance(weight, DTensor) else "is no DTensor"
         raise UnsupportedError(

@@ -38,7 +38,12 @@ def chunk_rows(tokens: int, weight: Tensor, workspace_bytes: int, stages: Stages
     return BLOCK * ceil_div(blocks, ceil_div(blocks, workspace_bytes // block_bytes))
 
 
-def _chunks(
+def kept_first(labels: Tensor) -> Tensor:
+    """The tokens' order, with the ignored ones last."""
+    return (labels < 0).to(torch.uint8).argsort(stable=True)
+
+
+def chunks_of(
     hidden: Tensor, info: LabelInfo, order: Tensor, rows: int, stages: Stages, target: Target, shard: VocabShard | None
 ) -> Iterator[Chunk]:
     tokens = len(order)
@@ -79,14 +84,14 @@ def run_chunk_loop(
     rows = chunk_rows(len(hidden), weight, workspace_bytes, stages, shard)
     total_dtype = weight_dtype if len(hidden) <= _MOST_ROUNDINGS * rows else torch.float32
 
-    order = (info.target < 0).to(torch.uint8).argsort(stable=True)
+    order = kept_first(info.target)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     hidden_grad = None
     if hidden_dtype is not None:  # The ranks' parts of it are large terms that cancel.
         hidden_grad = hidden.new_empty(hidden.shape, dtype=hidden_dtype if shard is None else torch.float32)
     weight_grad = bias_grad = None
     chunks_left = ceil_div(len(hidden), rows)
-    for chunk in _chunks(hidden, info, order, rows, stages, target, shard):
+    for chunk in chunks_of(hidden, info, order, rows, stages, target, shard):
         scores = stages.score(chunk, weight, bias, needs, quantizer is not None, target)
         losses.index_copy_(0, chunk.tokens, scores.losses[: len(chunk.tokens)])
         if needs.hidden:

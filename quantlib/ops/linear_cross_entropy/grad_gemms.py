@@ -66,28 +66,22 @@ class FP8Gemms:
 
     def hidden_grad(self, chunk: Chunk, gradient: SplitGradient, out: Tensor) -> None:
         if self._weight_t is None:
-            rows = self._stages.gather(self._weight, chunk.labels(len(self._weight), -1), None, self._target)
-            mean = _mean_of_kept(rows, chunk.info.target)
-            mean = mean if chunk.shard is None else chunk.shard.all_reduce(mean)
-            self._weight_center = mean.to(self._weight.dtype)
+            self._weight_center = weight_center(chunk, self._weight, self._stages, self._target)
             self._weight_t = self._stages.quantize_centered(self._weight, self._weight_center, self._target)
         result = dispatch_and_run(
             gradient.rest, self._weight_t, NO_EPILOGUE, torch.float32, None, DynamicBounds(chunk.live)
         )
-        residual = _mean_residual(self._weight, self._weight_center, self._weight_t, gradient.column_sums)
+        residual = mean_residual(self._weight, self._weight_center, self._weight_t.scale, gradient.column_sums)
         exact = ExactRows(gradient.row_sums, self._weight_center + residual, gradient.own, self._weight)
         self._stages.scatter(out, chunk, result, exact, self._target)
 
     def keep(self, chunk: Chunk, gradient: SplitGradient) -> None:
-        hidden, labels = chunk.hidden, chunk.info.target
         if not self._own:
-            self._hidden_center, self._sums = _mean_of_kept(hidden, labels), gradient.column_sums
+            self._hidden_center, self._sums = mean_of_kept(chunk.hidden, chunk.info.target), gradient.column_sums
         else:
             self._sums = self._sums + gradient.column_sums
         self._own.append(gradient.own)
-        kept = torch.arange(len(labels), device=labels.device).masked_fill_(labels < 0, -1)
-        centered = self._stages.gather(hidden, kept, self._hidden_center, self._target)
-        (hidden_t,) = quantize_orientations(centered, None, self._quantizer)
+        hidden_t = quantize_hidden(chunk, self._hidden_center, self._quantizer, self._stages, self._target)
         self._kept.append((gradient.rest_t, hidden_t, chunk.live))
 
     def weight_grad(self, total: Tensor | None, dtype: torch.dtype, chunks_left: int) -> Tensor | None:
@@ -109,16 +103,31 @@ class FP8Gemms:
         self._stages.add_exact_terms(total, self._sums, self._hidden_center, own, hidden, labels, self._target)
 
 
-def _mean_residual(weight: Tensor, center: Tensor, weight_t: QuantizedTensor, column_sums: Tensor) -> Tensor:
-    """`r`. It quantizes the likeliest rows again, since they are columns of `weight_t`, and slow to gather there."""
+def weight_center(chunk: Chunk, weight: Tensor, stages: Stages, target: Target) -> Tensor:
+    """`m`, the same on every rank."""
+    mean = mean_of_kept(stages.gather(weight, chunk.labels(len(weight), -1), None, target), chunk.info.target)
+    return (mean if chunk.shard is None else chunk.shard.all_reduce(mean)).to(weight.dtype)
+
+
+def quantize_hidden(
+    chunk: Chunk, center: Tensor, quantizer: Quantizer, stages: Stages, target: Target
+) -> QuantizedTensor:
+    """`Q(X - x).T`, with zeros for the tokens that are ignored."""
+    labels = chunk.info.target
+    kept = torch.arange(len(labels), device=labels.device).masked_fill_(labels < 0, -1)
+    return quantize_orientations(stages.gather(chunk.hidden, kept, center, target), None, quantizer)[0]
+
+
+def mean_residual(weight: Tensor, center: Tensor, scales_t: Tensor, column_sums: Tensor) -> Tensor:
+    """`r`, from the scales of `Q(W - m).T`. It quantizes the likeliest rows again, as columns are slow to gather."""
     masses = column_sums.abs()  # Upstream gradients may have either sign.
     top, classes = masses.topk(min(_LIKELIEST_CLASSES, len(masses)), sorted=False)
-    scale = weight_t.scale.t()[classes // BLOCK].repeat_interleave(BLOCK, dim=1)[:, : weight.shape[1]]
+    scale = scales_t.t()[classes // BLOCK].repeat_interleave(BLOCK, dim=1)[:, : weight.shape[1]]
     scaled = (weight.index_select(0, classes) - center).float().div_(scale)
     lost = scaled.sub_(scaled.to(E4M3).float()).mul_(scale * (top / masses.sum().clamp(min=1e-37))[:, None])
     return lost.sum(0)
 
 
-def _mean_of_kept(rows: Tensor, labels: Tensor) -> Tensor:
+def mean_of_kept(rows: Tensor, labels: Tensor) -> Tensor:
     """The mean of the rows that have a label. The others are zero."""
     return rows.sum(0, dtype=torch.float32) / (labels >= 0).sum().clamp(min=1)

@@ -17,17 +17,17 @@ from quantlib.quantize.quantizer import BlockQuantizer, SharedScaleQuantizer
 from quantlib.target import Target, target_of, triton_unsupported_reason
 
 # The quantizer of the hidden states, by the height of its blocks.
-_QUANTIZERS = {0: None, 1: SharedScaleQuantizer(), BLOCK: BlockQuantizer()}
+QUANTIZERS = {0: None, 1: SharedScaleQuantizer(), BLOCK: BlockQuantizer()}
 
 
-def stages_for(target: Target, fp8: bool = False) -> Stages:
+def stages_for(target: Target, fp8: bool = False, caller: str = "linear_cross_entropy") -> Stages:
     if target.vendor == "cpu":
         return reference
     if reason := triton_unsupported_reason(target, fp8):
         way_out = (
             "Use F.cross_entropy" if triton_unsupported_reason(target, fp8=False) else "Use BlockScaling(head=False)"
         )
-        raise UnsupportedError(f"linear_cross_entropy {reason}. {way_out}, or move the tensors to the CPU.")
+        raise UnsupportedError(f"{caller} {reason}. {way_out}, or move the tensors to the CPU.")
     from quantlib.ops.linear_cross_entropy.triton import launch  # Triton may be absent.
 
     return launch
@@ -46,7 +46,7 @@ def empty_results(hidden: Tensor, weight: Tensor, needs: list[bool], *_: Any) ->
     return [hidden.new_empty(hidden.shape[0], dtype=torch.float32), *grads]
 
 
-def _operand(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+def as_operand(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """The matrix with contiguous rows that start at multiples of 16 bytes, as TMA needs. Zeros pad the width."""
     width = matrix.shape[1]
     matrix = matrix.to(dtype)
@@ -73,13 +73,13 @@ def run(
 ) -> list[Tensor]:
     """Each token's loss, then the gradients that `needs` names: of `hidden`, `weight` and `bias`."""
     classes, width, target = len(weight) if shard is None else shard.classes, weight.shape[1], target_of(hidden.device)
-    quantizer = _QUANTIZERS[fp8_height] if any(needs[:2]) else None
+    quantizer = QUANTIZERS[fp8_height] if any(needs[:2]) else None
     stages = stages_for(target, quantizer is not None)
     if len(hidden) == 0:
         return [result.zero_() for result in empty_results(hidden, weight, needs)]
     losses, *grads = run_chunk_loop(
-        _operand(hidden, dtype),
-        _operand(weight, dtype),
+        as_operand(hidden, dtype),
+        as_operand(weight, dtype),
         None if bias is None else bias.float().contiguous(),
         count_labels(labels, classes, class_weight, upstream, Options(*options), target),
         _grad_dtypes(hidden, weight, needs),
@@ -89,10 +89,10 @@ def run(
         target,
         shard,
     )
-    return [losses, *(_unpad(grad, width) for grad in grads if grad is not None)]
+    return [losses, *(unpad(grad, width) for grad in grads if grad is not None)]
 
 
-def _unpad(grad: Tensor, width: int) -> Tensor:
+def unpad(grad: Tensor, width: int) -> Tensor:
     if grad.ndim == 1 or grad.shape[1] == width:
         return grad
     return grad.new_empty(len(grad), width).copy_(grad[:, :width])

@@ -1,0 +1,178 @@
+"""`token_log_probs`."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantlib._compat.distributed import is_dtensor
+from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
+from quantlib.errors import check_switch
+from quantlib.modules.core.checks import check_classes, checked_dtype, checked_labels, checked_positive
+from quantlib.modules.core.functions import release_on_out_of_memory
+from quantlib.modules.core.outputs import reshape_output
+from quantlib.modules.linear_cross_entropy import checked_settings, fp8_height, sharded
+from quantlib.ops.token_log_probs import op
+from quantlib.ops.token_log_probs.class_loop import Kept
+from quantlib.recipes.context import active_recipe
+from quantlib.recipes.recipe import Recipe
+from quantlib.tensor import matrix_shape
+
+WORKSPACE_BYTES = 3 * 2**27
+_OPTIONAL = ("entropy", "predictions", "mean_logits", "log_sum_sq_probs")
+
+
+class TokenLogProbs(NamedTuple):
+    """The results of `token_log_probs`, each of `target`'s shape."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    predictions: Tensor
+
+
+class TokenStatistics(NamedTuple):
+    """The results of `token_statistics`, with None for those not wanted. Only the first two have a gradient."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    predictions: Tensor | None
+    mean_logits: Tensor | None
+    log_sum_sq_probs: Tensor | None
+
+
+def _shard(sharing: tuple[str, int] | None) -> Any:
+    return None if sharing is None else sharded().vocab_shard(*sharing)
+
+
+@release_on_out_of_memory
+class _TokenStatisticsFn(torch.autograd.Function):
+    """Where nothing sees the ops, forward keeps some logits in a tensor that backward turns into the weight's gradient.
+
+    An op may not do that, so under a compiler, and in a second backward, backward computes all the logits again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        scale: Tensor,
+        wanted: list[bool],
+        sharing: tuple[str, int] | None,
+        settings: tuple[Any, ...],
+    ) -> tuple[Tensor, ...]:
+        tensors, count = (hidden, weight, bias, labels, scale), 1 + sum(wanted)
+        arguments = wanted, *tensors, *settings
+        if not needs_dispatcher(*tensors):
+            state, *results = op.run_forward(*arguments, shard=_shard(sharing), keep=True)
+        elif sharing is None:
+            state, *results = op.token_statistics(*arguments)
+        else:
+            state, *results = sharded().token_statistics(*sharing, *arguments)
+        ctx.save_for_backward(state, *tensors, *results[count:])
+        ctx.has_entropy, ctx.sharing, ctx.settings, ctx.has_kept = wanted[0], sharing, settings, len(results) > count
+        ctx.mark_non_differentiable(*results[1 + wanted[0] : count])
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("token_log_probs", "through its kernels. Use F.log_softmax")
+        state, *saved = ctx.saved_tensors
+        both = torch.stack([upstream[0], upstream[1] if ctx.has_entropy else torch.zeros_like(upstream[0])])
+        arguments = state, both, *saved[:5], *ctx.settings
+        if not needs_dispatcher(both, *saved):
+            # Through `data`, the writes leave the saved tensors' versions as they are, for a second backward.
+            kept, ctx.has_kept = Kept(saved[5].data, saved[6].data) if ctx.has_kept else None, False
+            grads = op.run_backward(*arguments, shard=_shard(ctx.sharing), kept=kept)
+        elif ctx.sharing is None:
+            grads = op.token_gradients(*arguments)
+        else:
+            grads = sharded().token_gradients(*ctx.sharing, *arguments)
+        ready = iter(grads)
+        return *[next(ready) if needed else None for needed in ctx.settings[0]], None, None, None, None, None
+
+
+def token_statistics(
+    recipe: Recipe | None,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    wanted: Collection[str] = (),
+    workspace_bytes: int = WORKSPACE_BYTES,
+    owner: nn.Module | None = None,
+) -> TokenStatistics:
+    """The labels' log-probabilities under the scores `softcap(logit_scale * logits) / temperature`, and more.
+
+    `wanted` names other fields of the result: `mean_logits` is the scores' mean, and `log_sum_sq_probs` is
+    `log(sum(p^2))`. `owner` is the layer that holds the weight.
+    """
+    caller, sharing = "token_log_probs", None
+    cap = checked_settings(
+        caller, ignore_index, "none", softcap=softcap, workspace_bytes=workspace_bytes
+    ).options.softcap
+    factor = checked_positive(caller, "logit_scale", logit_scale) / checked_positive(caller, "temperature", temperature)
+    if unknown := [name for name in wanted if name not in _OPTIONAL]:
+        raise ValueError(f"{caller}: wanted holds {unknown[0]!r}. Pass a collection of any of {_OPTIONAL}.")
+    if is_dtensor(weight) or is_dtensor(hidden):
+        (hidden, weight, bias, target, _), sharing = sharded().local_head(
+            hidden, weight, bias, target, None, owner, caller
+        )
+    dtype = checked_dtype(caller, hidden, weight, bias)
+    labels = checked_labels(caller, target, "hidden", hidden)
+    check_classes(caller, weight.shape[0] if sharing is None else sharing[1], None, None)
+
+    needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    settings = needs, dtype, fp8_height(recipe), workspace_bytes, ignore_index, cap / logit_scale if cap else 0.0
+    scale = torch.ones((), dtype=torch.float32, device=hidden.device) * factor  # `full` would specialize a graph.
+    inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), scale
+    flags = [name in wanted for name in _OPTIONAL]
+    results = iter(_TokenStatisticsFn.apply(*inputs, flags, sharing, settings))
+    shaped: list[Any] = [reshape_output(next(results), labels.shape) if flag else None for flag in (True, *flags)]
+    return TokenStatistics(*shaped)
+
+
+def token_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    entropy: bool = False,
+    workspace_bytes: int = WORKSPACE_BYTES,
+) -> TokenLogProbs:
+    """Each label's log-probability, with each token's entropy and argmax, without ever holding all the logits.
+
+    The softmax is of `F.linear(hidden, weight, bias)`, after the softcap, divided by `temperature`. `hidden` is
+    (..., in), `weight` (classes, in) and `target` (...). Inside `fp8_recipe`, the gradients' two GEMMs run in FP8.
+
+    Args:
+        ignore_index: A token with this label gets zeros, and this as its prediction.
+        entropy: Whether to compute the entropy. Like the log-probabilities, it is float32 and differentiable.
+        workspace_bytes: The most memory for one chunk of classes. The results and copies of the operands come on top.
+    """
+    check_switch("token_log_probs", "entropy", entropy)
+    results: Any = token_statistics(
+        active_recipe(None, token_log_probs),
+        hidden,
+        weight,
+        target,
+        bias=bias,
+        softcap=softcap,
+        temperature=temperature,
+        ignore_index=ignore_index,
+        wanted=("entropy", "predictions") if entropy else ("predictions",),
+        workspace_bytes=workspace_bytes,
+    )
+    return TokenLogProbs(results.log_probs, results.entropy, results.predictions)
