@@ -7,19 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.distributed import is_dtensor
-from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
+from quantlib.custom_ops import refuse_double_backward
 from quantlib.errors import check_switch
 from quantlib.modules.core.checks import check_classes, checked_dtype, checked_labels, checked_positive
 from quantlib.modules.core.functions import release_on_out_of_memory
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.modules.linear_cross_entropy import checked_settings, fp8_height, sharded
 from quantlib.ops.token_log_probs import op
-from quantlib.ops.token_log_probs.class_loop import Kept
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import matrix_shape
 
-WORKSPACE_BYTES = 3 * 2**27
+WORKSPACE_BYTES = 3 * 2**30
 _OPTIONAL = ("entropy", "predictions", "mean_logits", "log_sum_sq_probs")
 
 
@@ -41,16 +40,9 @@ class TokenStatistics(NamedTuple):
     log_sum_sq_probs: Tensor | None
 
 
-def _shard(sharing: tuple[str, int] | None) -> Any:
-    return None if sharing is None else sharded().vocab_shard(*sharing)
-
-
 @release_on_out_of_memory
 class _TokenStatisticsFn(torch.autograd.Function):
-    """Where nothing sees the ops, forward keeps some logits in a tensor that backward turns into the weight's gradient.
-
-    An op may not do that, so under a compiler, and in a second backward, backward computes all the logits again.
-    """
+    """`settings` are the ops' last arguments, of which the first says which gradients are needed."""
 
     @staticmethod
     def forward(
@@ -64,34 +56,21 @@ class _TokenStatisticsFn(torch.autograd.Function):
         sharing: tuple[str, int] | None,
         settings: tuple[Any, ...],
     ) -> tuple[Tensor, ...]:
-        tensors, count = (hidden, weight, bias, labels, scale), 1 + sum(wanted)
-        arguments = wanted, *tensors, *settings
-        if not needs_dispatcher(*tensors):
-            state, *results = op.run_forward(*arguments, shard=_shard(sharing), keep=True)
-        elif sharing is None:
-            state, *results = op.token_statistics(*arguments)
-        else:
-            state, *results = sharded().token_statistics(*sharing, *arguments)
-        ctx.save_for_backward(state, *tensors, *results[count:])
-        ctx.has_entropy, ctx.sharing, ctx.settings, ctx.has_kept = wanted[0], sharing, settings, len(results) > count
-        ctx.mark_non_differentiable(*results[1 + wanted[0] : count])
-        return tuple(results[:count])
+        tensors = hidden, weight, bias, labels, scale
+        run = op.token_statistics if sharing is None else sharded().token_statistics
+        state, kept, *results = run(*(sharing or ()), wanted, *tensors, *settings)
+        ctx.save_for_backward(state, kept, *tensors)
+        ctx.has_entropy, ctx.sharing, ctx.settings = wanted[0], sharing, settings
+        ctx.mark_non_differentiable(*results[2 if wanted[0] else 1 :])
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward("token_log_probs", "through its kernels. Use F.log_softmax")
-        state, *saved = ctx.saved_tensors
+        state, kept, *tensors = ctx.saved_tensors
         both = torch.stack([upstream[0], upstream[1] if ctx.has_entropy else torch.zeros_like(upstream[0])])
-        arguments = state, both, *saved[:5], *ctx.settings
-        if not needs_dispatcher(both, *saved):
-            # Through `data`, the writes leave the saved tensors' versions as they are, for a second backward.
-            kept, ctx.has_kept = Kept(saved[5].data, saved[6].data) if ctx.has_kept else None, False
-            grads = op.run_backward(*arguments, shard=_shard(ctx.sharing), kept=kept)
-        elif ctx.sharing is None:
-            grads = op.token_gradients(*arguments)
-        else:
-            grads = sharded().token_gradients(*ctx.sharing, *arguments)
-        ready = iter(grads)
+        run = op.token_gradients if ctx.sharing is None else sharded().token_gradients
+        ready = iter(run(*(ctx.sharing or ()), state, kept, both, *tensors, *ctx.settings))
         return *[next(ready) if needed else None for needed in ctx.settings[0]], None, None, None, None, None
 
 
@@ -152,7 +131,7 @@ def token_log_probs(
     entropy: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
 ) -> TokenLogProbs:
-    """Each label's log-probability, with each token's entropy and argmax, without ever holding all the logits.
+    """Each label's log-probability, with each token's entropy and argmax, in a bounded amount of memory.
 
     The softmax is of `F.linear(hidden, weight, bias)`, after the softcap, divided by `temperature`. `hidden` is
     (..., in), `weight` (classes, in) and `target` (...). Inside `fp8_recipe`, the gradients' two GEMMs run in FP8.
@@ -160,7 +139,8 @@ def token_log_probs(
     Args:
         ignore_index: A token with this label gets zeros, and this as its prediction.
         entropy: Whether to compute the entropy. Like the log-probabilities, it is float32 and differentiable.
-        workspace_bytes: The most memory for one chunk of classes. The results and copies of the operands come on top.
+        workspace_bytes: The most memory for logits. If a gradient is wanted, up to four fifths of it is held until
+            backward, which computes again those that did not fit. The results and copies of the operands come on top.
     """
     check_switch("token_log_probs", "entropy", entropy)
     results: Any = token_statistics(

@@ -51,6 +51,7 @@ CHOICES: dict[str, Mapping[str, tuple[Any, ...]]] = {
     "head_product": _HEAD_GEMM | {"tma": (False, True)},
     "head_gemm_32": _HEAD_GEMM,
     "head_losses": {"warps": _powers(1, 16), "tile_m": _powers(1, 32), "tile_n": _powers(64, 1024)},
+    "head_summary": {"warps": _powers(1, 16), "tile_m": _powers(8, 128), "tile_n": _powers(8, 128)},
     "head_gradient": _QUANTIZING,
     "head_gradient_fp8": _QUANTIZING,
     "head_center": _QUANTIZING,

@@ -39,7 +39,13 @@ SMALL = {
         **{"TOKENS": 256, "SHAPES": [(256, 256)], "SWEEP_TOKENS": [256], "SWEEP_WIDTHS": [256]},
         **{"MLP_SHAPE": (128, 256), "MICRO_BATCHES": 2, "MICRO_TOKENS": 144, "DECODED": 2},
     },
-    losses: {"TOKENS": 256, "MANY_TOKENS": 512, "HEAD_SHAPES": [(128, 512)], "VOCABULARIES": [512]},
+    losses: {
+        "TOKENS": 256,
+        "MANY_TOKENS": 512,
+        "HEAD_SHAPES": [(128, 512)],
+        "VOCABULARIES": [512],
+        "LOG_PROBS_SHAPE": (128, 512),
+    },
     models: {
         **{"WIDTH": 256, "DEPTH": 1, "CONTEXT": 128, "LLAMA_CONTEXT": 16},
         "LLAMA_SIZES": TINY_LLAMA | {"num_hidden_layers": 2, "vocab_size": 512},

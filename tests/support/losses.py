@@ -93,3 +93,30 @@ def head_inputs(tokens, width, classes, device, dtype=torch.bfloat16):
     """Hidden states, weight and bias that give logits with a spread of about 2."""
     inputs = torch.randn(tokens, width), torch.randn(classes, width) * 2 / width**0.5, torch.randn(classes)
     return [x.to(device, dtype) for x in inputs]
+
+
+def stock_statistics(hidden, weight, bias, target, logit_scale=1.0, softcap=None, temperature=1.0, ignore_index=-100):
+    """Every field of `token_statistics`."""
+    scores, kept = logit_scale * F.linear(hidden, weight, bias), target != ignore_index
+    scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) / temperature
+    log_p = scores.log_softmax(-1)
+    own = log_p.gather(-1, target.where(kept, 0)[..., None])[..., 0]
+    floats = own, -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1), scores.mean(-1), (2 * log_p).logsumexp(-1)
+    floats = [value.where(kept, 0) for value in floats]
+    return *floats[:2], scores.argmax(-1).where(kept, ignore_index), *floats[2:]
+
+
+def fused_log_probs(hidden, weight, bias, target, **options):
+    return ql.token_log_probs(hidden, weight, target, bias=bias, entropy=True, **options)
+
+
+def values_and_gradients(function, inputs, target, dtype=None, shares=(1.0, 0.5), **options):
+    """A head's results, and each input's gradient with these shares of the log-probabilities and the entropy."""
+    leaves = [None if x is None else x.detach().to(dtype or x.dtype).clone().requires_grad_() for x in inputs]
+    values = function(*leaves, target, **options)
+    place = torch.arange(target.numel(), device=target.device).view(target.shape)
+    upstream = place % 4 - 1, 2 - place % 5
+    sum(
+        (value * g).sum() * share for value, g, share in zip(values, upstream, shares, strict=False) if share
+    ).backward()
+    return [x if x is None else x.detach() for x in values], [leaf.grad for leaf in leaves if leaf is not None]

@@ -115,7 +115,7 @@ def faults(arch, rows):
 def omissions(arch, rows):
     """What a whole run should have compiled, and did not."""
     kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward", "zero_tail"}
-    kernels |= {"own_statistics", "shared_losses"}
+    kernels |= {"own_statistics", "shared_losses", "block_sums", "summary", "score_gradient"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
         | {"rms_norm", "rms_norm_quantize", "rms_norm_backward", "column_sums", "rotary", "rotary_backward"}

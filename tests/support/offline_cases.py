@@ -13,6 +13,7 @@ from quantlib.matmul.grouped.high_precision import m_grouped_mm
 from quantlib.matmul.grouped.op import GroupedOperand, k_grouped_gemm, m_grouped_gemm
 from quantlib.matmul.op import run_gemm
 from quantlib.matmul.problem import StridedRanges, describe
+from quantlib.modules.token_log_probs import token_statistics
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
 from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.ops.rms_norm.op import WIDEST, rms_norm, rms_norm_backward, rms_norm_quantized, rms_normed
@@ -249,6 +250,14 @@ def loss_launches(fp8):
         workspace = 2**20 if dtype == torch.bfloat16 and not in_fp8 else 2**30  # A second chunk accumulates.
         return lambda: step(fused_head, (hidden, weight, None), labels, dtype=dtype, workspace_bytes=workspace)
 
+    def log_probs(dtype, recipe=None, wanted=("entropy",), bias=None, **options):
+        def step():  # Forward can keep only some of the logits.
+            x, w = (torch.zeros(rows, 128, dtype=dtype, requires_grad=True) for rows in (256, 4096))
+            results = token_statistics(recipe, x, w, labels, bias=bias, wanted=wanted, workspace_bytes=2**21, **options)
+            results.log_probs.sum().backward()
+
+        return step
+
     def a_share():
         workload = next(workload for workload in WORKLOADS if "share" in workload.name)
         workload.call(target_of(hidden.device), *workload.inputs(256, 256, 512))
@@ -259,8 +268,17 @@ def loss_launches(fp8):
         "loss in float32": loss(torch.float32, inplace=True),
         "head": head(torch.bfloat16),
         "head in float32": head(torch.float32),
+        "log-probs": log_probs(torch.bfloat16),
+        "log-probs in float32": log_probs(torch.float32, wanted=()),
     }
-    return cases | ({"head in FP8": head(torch.bfloat16, in_fp8=True)} if fp8 else {})
+    if fp8:
+        cases["head in FP8"] = head(torch.bfloat16, in_fp8=True)
+        cases["log-probs in FP8"] = log_probs(torch.bfloat16, ql.BlockScaling())
+        bias = torch.zeros(4096, dtype=torch.bfloat16, requires_grad=True)
+        cases["log-probs in FP8, every option"] = log_probs(
+            torch.bfloat16, ql.BlockScaling(), ("mean_logits",), bias, softcap=5.0
+        )
+    return cases
 
 
 def triangle_launches(arch):

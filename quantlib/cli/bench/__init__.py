@@ -41,6 +41,7 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "grouped_linear": moe.linear_suite,
     "experts": moe.block_suite,
     "head": losses.head_suite,
+    "log_probs": losses.log_probs_suite,
     "cross_entropy": losses.cross_entropy_suite,
     "triangle": triangle.triangle_suite,
     "triangle_shapes": triangle.shapes_suite,

@@ -42,6 +42,15 @@ def _liger_layers(model: Any) -> Any:
     return mock.patch.object(sys.modules[type(model).__module__], "apply_rotary_pos_emb", liger_rope)
 
 
+def _trl_log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, ...]:
+    from trl.kernels import ChunkedLogProbFunction
+
+    classes_in_a_chunk = 32768  # as in its trainers
+    return ChunkedLogProbFunction.apply(
+        hidden, weight, None, labels, temperature, classes_in_a_chunk, None, 1.0, ("entropy",)
+    )[:2]
+
+
 _TORCHAO_BLOCKWISE = _lazy("torchao.prototype.blockwise_fp8_training.linear:Float8BlockwiseLinear.from_float")
 _TORCHAO_PER_TENSOR = {"torchao per-tensor, compiled": partial(_torchao_compiled, "tensorwise")}
 
@@ -58,6 +67,7 @@ _BASELINES: dict[str, dict[str, dict[str, Any]]] = {
         "cross_entropy": {"Liger": _lazy("liger_kernel.transformers.functional:liger_cross_entropy")},
         "head": {"Liger fused": _lazy("liger_kernel.transformers.functional:liger_fused_linear_cross_entropy")},
     },
+    "trl": {"log_probs": {"TRL": _trl_log_probs}},
     "cuequivariance_torch": {
         "triangle": {"cuEquivariance": _lazy("cuequivariance_torch:triangle_multiplicative_update")}
     },

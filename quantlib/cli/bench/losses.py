@@ -1,7 +1,8 @@
-"""Suites for the loss head and for cross-entropy alone: forward and backward, on bf16 tensors."""
+"""Suites for the loss head, log-probabilities and cross-entropy alone: forward and backward, on bf16 tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from quantlib.cli.harness.timing import Thunk
 TOKENS, MANY_TOKENS = 8192, 65536
 HEAD_SHAPES = ((4096, 128256), (2048, 151936))
 SMALL_WORKSPACE = 350 * 2**20
+LOG_PROBS_SHAPE, TEMPERATURE = (4096, 151936), 0.7
 VOCABULARIES = (32000, 50257, 128256, 151936, 262144)
 
 _TILED = ql.fp8_recipe(ql.BlockScaling(tile_wgrad=True))
@@ -64,6 +66,45 @@ def head_suite() -> Suite:
     heads = {"quantlib bf16": ql.linear_cross_entropy, "quantlib tile_wgrad": _TILED(ql.linear_cross_entropy)}
     steps = {name: _loss_step(head, leaves, labels) for name, head in heads.items()}
     yield Case(f"{MANY_TOKENS} tokens, first shape", steps, 0.03, [PeakMemory()])
+
+
+def _plain_log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, ...]:
+    log_p = ((hidden @ weight.T).float() / temperature).log_softmax(-1)
+    return log_p.gather(-1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
+
+
+def _fused_log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, **options: Any) -> Any:
+    return ql.token_log_probs(hidden, weight, labels, temperature=temperature, entropy=True, **options)[:2]
+
+
+def _log_probs_step(head: Callable[..., Any], arguments: Sequence[Any], upstream: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Both values, and the gradients that come from as many of them as have an `upstream`."""
+    values = head(*arguments, TEMPERATURE)
+    leaves = [x for x in arguments if x.requires_grad]
+    return *(value.detach() for value in values), *torch.autograd.grad(values[: len(upstream)], leaves, upstream)
+
+
+def log_probs_suite() -> Suite:
+    """Each token's log-probability and entropy, with gradients as from a policy's advantages and an entropy bonus."""
+    (hidden, weight), labels = _head_inputs(TOKENS, *LOG_PROBS_SHAPE)
+    upstream = random(TOKENS).float(), torch.full((TOKENS,), 0.1, device=labels.device)
+    ours = {
+        "torch.compile": torch.compile(_plain_log_probs, dynamic=False),
+        "quantlib bf16": _fused_log_probs,
+        "quantlib FP8": ql.fp8_recipe()(_fused_log_probs),
+        "the same, 1 GiB workspace": ql.fp8_recipe()(partial(_fused_log_probs, workspace_bytes=2**30)),
+    }
+    cases = {
+        "gradients of both values": ((hidden, weight, labels), upstream),
+        "of log-probabilities alone": ((hidden, weight, labels), upstream[:1]),
+        "the same, frozen weight": ((hidden, weight.detach(), labels), upstream[:1]),
+    }
+    for case, step in cases.items():
+        candidates = {
+            name: Candidate(partial(_log_probs_step, head, *step), optional=name not in ours)
+            for name, head in (ours | baselines_for("log_probs")).items()
+        }
+        yield Case(case, candidates, 0.05, MEMORY_AND_SPEED)
 
 
 def _step_on_a_sample(loss_of: Callable[..., Tensor], logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:

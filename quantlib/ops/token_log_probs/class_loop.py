@@ -3,13 +3,12 @@
 Forward finds each token's normalizer, so backward can take the classes in any chunks: it writes each row of the
 weight's gradient once, and quantizes the weight a chunk at a time.
 
-Backward needs the logits again. Forward leaves as many as fit in the memory of the weight's gradient, which has no
-other use until then, and backward computes only the rest. They lie one chunk of rows ahead of the rows that backward
-writes, so each is read before it is overwritten.
+Backward needs the logits again. Forward keeps those of the first classes, as many as fit four fifths of the workspace,
+and backward computes the rest. It never writes to the kept ones, so compilers and a second backward can use them too.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,21 +21,31 @@ from quantlib.ops.token_log_probs.stages import ClassStages, Head, RowTerms, Sto
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.target import Target
 
+_SHARES = 5  # of the workspace. One is for the chunk in hand.
 
-class Kept(NamedTuple):
-    """The first classes' logits, between forward and backward."""
 
-    weight_grad: Tensor  # whose memory holds their `gaps`
-    tops: Tensor
+def stored_dtype(dtype: torch.dtype, fp8: bool) -> torch.dtype:
+    return torch.float32 if dtype == torch.float32 and not fp8 else torch.float16
+
+
+def _block_bytes(rows: int, dtype: torch.dtype) -> int:
+    """The size of the `StoredLogits` of 128 classes."""
+    return rows * (BLOCK * dtype.itemsize + 4)
+
+
+def kept_bytes(tokens: int, classes: int, dtype: torch.dtype, workspace_bytes: int) -> int:
+    """The room for the kept logits. It compares no sizes, since they may be symbolic."""
+    every = ceil_div(classes, BLOCK) * _block_bytes(round_up(tokens, BLOCK), dtype)
+    return torch.sym_min(every, workspace_bytes // _SHARES * (_SHARES - 1))
 
 
 def chunk_classes(class_bytes: int, workspace_bytes: int, target: Target) -> int:
-    """The length of a chunk that fits the workspace."""
-    most = workspace_bytes // class_bytes
+    """The length of a chunk that fits its share of the workspace."""
+    most = workspace_bytes // _SHARES // class_bytes
     if most < BLOCK:
         raise ValueError(
-            f"token_log_probs: workspace_bytes is {workspace_bytes:,}, but the smallest chunk, {BLOCK} classes, takes "
-            f"{BLOCK * class_bytes:,} on this device. Allow at least that, or pass fewer tokens."
+            f"token_log_probs: workspace_bytes is {workspace_bytes:,}, but these tokens need "
+            f"{_SHARES * BLOCK * class_bytes:,} on this device. Allow at least that, or pass fewer tokens."
         )
     # The first fills the last wave of a GEMM's 128x256 tiles, if its other side is a multiple of 1,024.
     multiples = math.lcm(2 * BLOCK, 64 * max(target.sms, 1)), 2 * BLOCK, BLOCK
@@ -62,37 +71,34 @@ class ClassLoop:
         self.chunk, self.head, self._quantizer, self._target = chunk, head, quantizer, target
         self._head_stages, self._stages = stages
         self._rows, self._classes = len(chunk.hidden), len(head.weight)
-        self._dtype = torch.float32 if head.weight.dtype == torch.float32 and quantizer is None else torch.float16
-        self._step, self._forward_step = (
-            chunk_classes(
-                int(self._rows * self._stages.bytes_per_logit(size)) + head.weight.shape[1], workspace_bytes, target
-            )
-            for size in (self._dtype.itemsize, 0)
+        self._dtype = stored_dtype(head.weight.dtype, quantizer is not None)
+        # The chunks' lengths where backward computes the logits, where they are kept, and where forward drops them.
+        self._recomputed_step, self._kept_step, self._forward_step = (
+            chunk_classes(self._class_bytes(matrices), workspace_bytes, target) for matrices in (2, 1, 0)
         )
 
-    def room_to_keep(self, grad_dtype: torch.dtype) -> Kept | None:
-        """None unless the logits would fill the gradient's memory, so that keeping them never takes more."""
-        weight = self.head.weight
-        row_bytes, class_bytes = weight.shape[1] * grad_dtype.itemsize, self._rows * self._dtype.itemsize
-        blocks = (self._classes - self._step) * row_bytes // class_bytes // BLOCK
-        if class_bytes < row_bytes or blocks <= 0:
-            return None
-        tops = weight.new_empty((blocks, self._rows), dtype=torch.float32)
-        return Kept(torch.empty_like(weight, dtype=grad_dtype), tops)
+    def _class_bytes(self, matrices: int) -> int:
+        per_logit = self._stages.bytes_per_logit(matrices * self._dtype.itemsize)
+        return int(self._rows * per_logit) + self.head.weight.shape[1]  # The last is for the weight in FP8.
 
-    def _chunks(self, kept: Kept | None, step: int) -> list[tuple[slice, StoredLogits | None]]:
+    def _stored_in(self, room: Tensor) -> StoredLogits:
+        """The logits of as many blocks as fill these bytes."""
+        size = len(room) // _block_bytes(self._rows, self._dtype) * self._rows * 4
+        tops, gaps = room[:size].view(torch.float32), room[size:].view(self._dtype)
+        return StoredLogits(gaps.view(self._rows, -1), tops.view(-1, self._rows))
+
+    def _chunks(self, kept: Tensor, step: int) -> list[tuple[slice, StoredLogits | None]]:
         """The kept chunks with their logits, and then the other classes in chunks of `step`."""
-        count, chunks = 0, []
-        if kept is not None:
-            count, gaps = len(kept.tops) * BLOCK, kept.weight_grad[self._step :].view(-1).view(self._dtype)
-            for part in _slices(0, count, self._step):
-                room = gaps[part.start * self._rows : part.stop * self._rows]
-                tops = kept.tops[part.start // BLOCK : part.stop // BLOCK]
-                chunks.append((part, StoredLogits(room, tops, self._quantizer is not None)))
-        return [*chunks, *((part, None) for part in _slices(count, self._classes, step))]
+        size = _block_bytes(self._rows, self._dtype)
+        count = min(len(kept) // size * BLOCK, self._classes)
+        chunks: list[tuple[slice, StoredLogits | None]] = [
+            (part, self._stored_in(kept[part.start // BLOCK * size : ceil_div(part.stop, BLOCK) * size]))
+            for part in _slices(0, count, self._kept_step)
+        ]
+        return chunks + [(part, None) for part in _slices(count, self._classes, step)]
 
-    def summarize(self, wanted: Wanted, kept: Kept | None) -> tuple[Tensor, Tensor]:
-        """The stacked `Summary` of every rank's classes but the label, and the label's logit."""
+    def summarize(self, wanted: Wanted, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """The stacked `Summary` of every rank's classes but the label, and the label's logit. It fills `kept`."""
         chunk, head = self.chunk, self.head
         own = chunk.hidden.new_zeros(self._rows, dtype=torch.float32)
         parts = [
@@ -105,13 +111,12 @@ class ClassLoop:
         return merge(chunk.shard.all_gather(summary), head.scale), chunk.shard.all_reduce(own)
 
     def _recompute(self, head: Head) -> StoredLogits:
-        gaps = head.weight.new_empty(self._rows * round_up(len(head.weight), BLOCK), dtype=self._dtype)
-        tops = gaps.new_empty((ceil_div(len(head.weight), BLOCK), self._rows), dtype=torch.float32)
-        stored = StoredLogits(gaps, tops, self._quantizer is not None)
+        size = ceil_div(len(head.weight), BLOCK) * _block_bytes(self._rows, self._dtype)
+        stored = self._stored_in(head.weight.new_empty(size, dtype=torch.uint8))
         self._stages.store(self.chunk, head, stored, self._target)
         return stored
 
-    def gradients(self, terms: RowTerms, dtypes: list[torch.dtype | None], kept: Kept | None) -> list[Tensor]:
+    def gradients(self, terms: RowTerms, dtypes: list[torch.dtype | None], kept: Tensor) -> list[Tensor]:
         """The gradients of the hidden states, the weight and the bias, for those that are given a dtype."""
         chunk, weight, needs = self.chunk, self.head.weight, Needs(*(dtype is not None for dtype in dtypes))
         common = chunk, weight, needs, self._head_stages, self._target
@@ -119,12 +124,18 @@ class ClassLoop:
             HighPrecisionGemms(*common) if self._quantizer is None else FP8Gemms(*common, terms, self._quantizer)
         )
         if needs.weight:
-            weight_grad = torch.empty_like(weight, dtype=dtypes[1]) if kept is None else kept.weight_grad
+            weight_grad = torch.empty_like(weight, dtype=dtypes[1])
         grads, bias_grads = [], []
-        for classes, stored in self._chunks(kept, self._step):
+        for classes, stored in self._chunks(kept, self._recomputed_step):
             head = self.head.part(classes)
             gradient, bias_grad = self._stages.gradient(
-                chunk, head, stored or self._recompute(head), terms, needs.bias, self._target
+                chunk,
+                head,
+                stored or self._recompute(head),
+                terms,
+                needs.bias,
+                self._quantizer is not None,
+                self._target,
             )
             if needs.hidden:
                 gemms.add_to_hidden(gradient, classes)

@@ -12,7 +12,7 @@ from quantlib.ops.cross_entropy.labels import Options, VocabShard, count_labels
 from quantlib.ops.linear_cross_entropy.chunk_loop import chunks_of, kept_first
 from quantlib.ops.linear_cross_entropy.op import QUANTIZERS, as_operand, stages_for, unpad
 from quantlib.ops.token_log_probs import formulas, reference
-from quantlib.ops.token_log_probs.class_loop import ClassLoop, Kept
+from quantlib.ops.token_log_probs.class_loop import ClassLoop, kept_bytes, stored_dtype
 from quantlib.ops.token_log_probs.stages import ClassStages, Head, Wanted
 from quantlib.target import Target, target_of
 
@@ -63,48 +63,48 @@ def _loop(call: Arguments, shard: VocabShard | None) -> ClassLoop:
     return ClassLoop(chunk, head, quantizer, call.workspace_bytes, (stages, class_stages_for(target)), target)
 
 
-def _empty_statistics(wanted: list[bool], hidden: Tensor, *_: Any) -> list[Tensor]:
-    dtypes = [torch.int64 if name == "predictions" else torch.float32 for name in Wanted._fields]
-    tokens, dtypes = hidden.shape[0], [dtype for dtype, asked in zip(dtypes, wanted, strict=True) if asked]
-    state = hidden.new_empty((len(formulas.RowState._fields), tokens), dtype=torch.float64)
-    return [state, *(hidden.new_empty(tokens, dtype=dtype) for dtype in (torch.float32, *dtypes))]
+def _room_to_keep(call: Arguments) -> Tensor:
+    dtype = stored_dtype(call.dtype, _uses_fp8(call))
+    size = kept_bytes(call.hidden.shape[0], call.weight.shape[0], dtype, call.workspace_bytes) if any(call.needs) else 0
+    return call.hidden.new_empty(size, dtype=torch.uint8)
 
 
-def run_forward(
-    wanted: list[bool], *arguments: Any, shard: VocabShard | None = None, keep: bool = False
-) -> list[Tensor]:
-    """The state for backward, the log-probabilities and the wanted results. With `keep`, a `Kept` may follow."""
+def _empty_statistics(wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    call, names = Arguments(*arguments), [name for name, asked in zip(Wanted._fields, wanted, strict=True) if asked]
+    dtypes = torch.float32, *(torch.int64 if name == "predictions" else torch.float32 for name in names)
+    state = call.hidden.new_empty((len(formulas.RowState._fields), call.hidden.shape[0]), dtype=torch.float64)
+    return [state, _room_to_keep(call), *(state.new_empty(state.shape[1], dtype=dtype) for dtype in dtypes)]
+
+
+def _statistics(wanted: list[bool], *arguments: Any, shard: VocabShard | None = None) -> list[Tensor]:
+    """The state and the kept logits for backward, then the log-probabilities and the wanted results."""
     call, asked = Arguments(*arguments), Wanted(*wanted)
     if len(call.hidden) == 0:
-        return _empty_statistics(wanted, call.hidden)
-    loop = _loop(call, shard)
-    kept = loop.room_to_keep(call.weight.dtype) if keep and call.needs[1] else None
+        return _empty_statistics(wanted, *arguments)
+    loop, kept = _loop(call, shard), _room_to_keep(call)
     labels, order = loop.chunk.info.target, loop.chunk.tokens
     classes = len(call.weight) if shard is None else shard.classes
     state, values = formulas.results(*loop.summarize(asked, kept), labels, call.scale, classes, asked)
-    results, ignored = [state[:, : len(order)].contiguous()], labels < 0
+    results, ignored = [state[:, : len(order)].contiguous(), kept], labels < 0
     for value in values:
-        value = (
-            value.float().masked_fill_(ignored, 0)
-            if value.is_floating_point()
-            else value.masked_fill_(ignored, call.ignore_index)
-        )
-        results.append(value.new_empty(len(order)).index_copy_(0, order, value[: len(order)]))
-    return [*results, *(kept or ())]
+        value, filler = (value.float(), 0) if value.is_floating_point() else (value, call.ignore_index)
+        value = value.masked_fill_(ignored, filler)[: len(order)]
+        results.append(torch.empty_like(value).index_copy_(0, order, value))
+    return results
 
 
-def _empty_gradients(state: Tensor, upstream: Tensor, *arguments: Any) -> list[Tensor]:
+def _empty_gradients(state: Tensor, kept: Tensor, upstream: Tensor, *arguments: Any) -> list[Tensor]:
     call = Arguments(*arguments)
     return [x.new_empty(x.shape) for x, needed in zip(call[:3], call.needs, strict=True) if x is not None and needed]
 
 
-def run_backward(
-    state: Tensor, upstream: Tensor, *arguments: Any, shard: VocabShard | None = None, kept: Kept | None = None
+def _gradients(
+    state: Tensor, kept: Tensor, upstream: Tensor, *arguments: Any, shard: VocabShard | None = None
 ) -> list[Tensor]:
-    """The needed gradients, from the stacked ones of the log-probabilities and the entropy. It uses up `kept`."""
+    """The needed gradients, from the stacked ones of the log-probabilities and the entropy."""
     call = Arguments(*arguments)
     if len(call.hidden) == 0:
-        return [grad.zero_() for grad in _empty_gradients(state, upstream, *arguments)]
+        return [grad.zero_() for grad in _empty_gradients(state, kept, upstream, *arguments)]
     loop = _loop(call, shard)
     chunk, padding = loop.chunk, (0, -len(call.hidden) % BLOCK)
     fp16 = call.dtype == torch.float16 and not _uses_fp8(call)
@@ -115,8 +115,8 @@ def run_backward(
 
 
 # The name, the arguments, the function and the fake of each op.
-FORWARD = "token_statistics", f"bool[] wanted, {_ARGUMENTS}", run_forward, _empty_statistics
-BACKWARD = "token_gradients", f"Tensor state, Tensor upstream, {_ARGUMENTS}", run_backward, _empty_gradients
+FORWARD = "token_statistics", f"bool[] wanted, {_ARGUMENTS}", _statistics, _empty_statistics
+BACKWARD = "token_gradients", f"Tensor state, Tensor kept, Tensor upstream, {_ARGUMENTS}", _gradients, _empty_gradients
 token_statistics, token_gradients = (
     define_op(f"{name}({schema}) -> Tensor[]", run, fake) for name, schema, run, fake in (FORWARD, BACKWARD)
 )

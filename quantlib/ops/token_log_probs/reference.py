@@ -13,7 +13,7 @@ from quantlib.quantize.quantizer import SubchannelQuantizer
 from quantlib.target import Target
 
 
-def bytes_per_logit(itemsize: int) -> float:
+def bytes_per_logit(matrices: int) -> float:
     return 48
 
 
@@ -31,7 +31,7 @@ def _logits(chunk: Chunk, head: Head) -> Tensor:
 def _store(others: Tensor, head: Head, stored: StoredLogits) -> None:
     blocks = F.pad(others, (0, -others.shape[1] % BLOCK), value=-math.inf).unflatten(1, (-1, BLOCK))
     tops = blocks.amax(2, keepdim=True).clamp(min=LOWEST)
-    stored.gaps.copy_((blocks - tops).mul_(head.scale).div_(math.log(2)).flatten())
+    stored.gaps.copy_((blocks - tops).mul_(head.scale).div_(math.log(2)).flatten(1))
     stored.tops.copy_(tops[..., 0].t())
 
 
@@ -54,9 +54,9 @@ def store(chunk: Chunk, head: Head, stored: StoredLogits, target: Target) -> Non
 
 
 def gradient(
-    chunk: Chunk, head: Head, stored: StoredLogits, terms: RowTerms, bias_grad: bool, target: Target
+    chunk: Chunk, head: Head, stored: StoredLogits, terms: RowTerms, bias_grad: bool, fp8: bool, target: Target
 ) -> tuple[HighPrecisionGradient | RestGradient, Tensor | None]:
-    gaps = stored.gaps.view(len(chunk.hidden), -1, BLOCK).double() * math.log(2)
+    gaps = stored.gaps.unflatten(1, (-1, BLOCK)).double() * math.log(2)
     logits = gaps.div_(head.scale).add_(stored.tops.t()[..., None]).flatten(1)[:, : len(head.weight)]
     log_p = (logits - terms.level[:, None]).mul_(head.scale).clamp_(-1e4, 0)
     grad = log_p.exp().mul_(log_p.mul_(terms.slope[:, None]).add_(terms.mass[:, None]))
@@ -65,7 +65,7 @@ def gradient(
     is_label = _is_class(chunk.info.target, head)
     grad = torch.where(is_label, terms.own[:, None], grad.float())
     bias_sums = grad.sum(0) if bias_grad else None
-    if not stored.split:
+    if not fp8:
         matrix = grad if terms.unit is None else grad / terms.unit
         return HighPrecisionGradient(matrix.to(head.weight.dtype), terms.unit), bias_sums
     grad.masked_fill_(is_label | _is_class(terms.rival, head), 0)

@@ -56,9 +56,8 @@ class Summary(NamedTuple):
 class StoredLogits(NamedTuple):
     """Room for a chunk's logits, with both sides padded to 128. The label's is left out."""
 
-    gaps: Tensor  # flat: each score less the top one of its 128 classes, in units of ln 2
+    gaps: Tensor  # (rows, classes): each score less the top one of its 128 classes, in units of ln 2
     tops: Tensor  # (blocks, rows) float32: those top logits
-    split: bool  # whether an FP8 gradient is to take their place
 
 
 class RowTerms(NamedTuple):
@@ -83,8 +82,8 @@ class RestGradient(NamedTuple):
 
 
 class ClassStages(Protocol):
-    def bytes_per_logit(self, itemsize: int) -> float:
-        """The memory that these steps take, with stored logits of this size, which may be 0."""
+    def bytes_per_logit(self, matrices: int) -> float:
+        """The memory that these steps take, given that of the stored logits and the gradient that they make."""
 
     def summarize(
         self, chunk: Chunk, head: Head, wanted: Wanted, own: Tensor, stored: StoredLogits | None, target: Target
@@ -95,6 +94,13 @@ class ClassStages(Protocol):
         """Fill `stored`, as `summarize` does."""
 
     def gradient(
-        self, chunk: Chunk, head: Head, stored: StoredLogits, terms: RowTerms, bias_grad: bool, target: Target
+        self,
+        chunk: Chunk,
+        head: Head,
+        stored: StoredLogits,
+        terms: RowTerms,
+        bias_grad: bool,
+        fp8: bool,
+        target: Target,
     ) -> tuple[HighPrecisionGradient | RestGradient, Tensor | None]:
-        """The gradient of the logits, which may take their place, and that of the bias if it is asked for."""
+        """The gradient of the logits, and that of the bias if it is asked for."""

@@ -9,12 +9,14 @@ from quantlib.cli.harness.workloads import (
     linear_cross_entropy,
     parallel,
     quantize,
+    token_log_probs,
     triangle,
 )
 from quantlib.cli.harness.workloads.base import Workload
 
+_LOSSES = cross_entropy, linear_cross_entropy, token_log_probs
 WORKLOADS: list[Workload] = [
     workload
-    for module in (quantize, gemm, grouped, glu, block, cross_entropy, linear_cross_entropy, parallel, triangle)
+    for module in (quantize, gemm, grouped, glu, block, *_LOSSES, parallel, triangle)
     for workload in module.WORKLOADS
 ]

@@ -56,7 +56,7 @@ def _weight(classes: int, width: int, dtype: torch.dtype) -> Tensor:
     return (torch.randn(classes, width) * (2 / width**0.5)).to(dtype)
 
 
-def _score_inputs(
+def score_inputs(
     tokens: int, width: int, classes: int, dtype: torch.dtype = torch.bfloat16, options: Options = NO_OPTIONS
 ) -> list[Any]:
     bias = None if options == NO_OPTIONS else torch.randn(classes)
@@ -126,31 +126,33 @@ def _exact_terms(
 
 
 _any = partial(Workload, family="head", checked=_CHECKED, timed=_TIMED, persistent=True)
-_high_precision = partial(
+high_precision_workload = partial(
     _any,
     unsupported_reason=non_fp8_unsupported_reason,
     way_around='use a Linear and cross_entropy in place of the fused head, and leave "head" out of convert\'s fuse',
 )
-_fp8 = partial(_any, way_around="keep the head out of FP8, with BlockScaling(head=False)")
+fp8_workload = partial(_any, way_around="keep the head out of FP8, with BlockScaling(head=False)")
 
 WORKLOADS = [
-    _high_precision(
+    high_precision_workload(
         name="head's logits and gradient",
-        inputs=_score_inputs,
+        inputs=score_inputs,
         call=_score,
         tunes={"head_logits": _GEMM, "head_losses": _LOSSES, "head_gradient": HEAVY_TILE},
         tolerance=0.05,  # The logits pass through float16 on their way.
     ),
-    _high_precision(
+    high_precision_workload(
         name="head's share of the classes",
-        inputs=partial(_score_inputs, options=EVERY_OPTION),
+        inputs=partial(score_inputs, options=EVERY_OPTION),
         call=_score_vocab_shard,
         timed=(),
         checks=("head_losses",),
         tolerance=0.05,
     ),
-    _high_precision(name="head's GEMMs", inputs=_gemm_inputs, call=_gradient_gemms, tunes={"head_product": _GEMM}),
-    _high_precision(
+    high_precision_workload(
+        name="head's GEMMs", inputs=_gemm_inputs, call=_gradient_gemms, tunes={"head_product": _GEMM}
+    ),
+    high_precision_workload(
         name="head in float32",
         inputs=partial(_gemm_inputs, dtype=torch.float32),
         call=_every_gemm,
@@ -158,37 +160,37 @@ WORKLOADS = [
         tunes={"head_gemm_32": _GEMM_32},
         tolerance=2e-3,
     ),
-    _high_precision(
+    high_precision_workload(
         name="head's rows",
         inputs=_correction_inputs,
         call=_move_rows,
         checked=(32, 4112, 48),
         tunes={"head_rows": _ROWS},
     ),
-    _fp8(
+    fp8_workload(
         name="head's gradient in FP8",
-        inputs=_score_inputs,
+        inputs=score_inputs,
         call=partial(_score, fp8=True),
         tunes={"head_gradient_fp8": LIGHT_TILE},
         checks=("head_logits",),
         tolerance=FP8_TOLERANCE,
     ),
-    _fp8(
+    fp8_workload(
         name="head's gradient in FP8, every option",
-        inputs=partial(_score_inputs, options=EVERY_OPTION),
+        inputs=partial(score_inputs, options=EVERY_OPTION),
         call=partial(_score, fp8=True),
         timed=(),
         checks=("head_gradient",),
         tolerance=FP8_TOLERANCE,
     ),
-    _fp8(
+    fp8_workload(
         name="head's centered weight",
         inputs=_correction_inputs,
         call=_center,
         tunes={"head_center": LIGHT_TILE},
         tolerance=0,
     ),
-    _fp8(
+    fp8_workload(
         name="head's exact terms",
         inputs=_correction_inputs,
         call=_exact_terms,

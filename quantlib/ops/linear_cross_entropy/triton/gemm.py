@@ -9,13 +9,13 @@ from quantlib.ops.linear_cross_entropy.triton.storage import grouped, stored_poi
 
 
 @triton.jit
-def _corner(tile: tl.tensor, m: tl.tensor, n: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tl.tensor:
+def corner(tile: tl.tensor, m: tl.tensor, n: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tl.tensor:
     row, column = grouped(tile, tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N), 2048 // TILE_M)
     return row * TILE_M, column * TILE_N
 
 
 @triton.jit
-def _box(
+def load_box(
     matrix: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -36,7 +36,7 @@ def _box(
 
 
 @triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
@@ -108,16 +108,18 @@ def logits_kernel(
     m = tl.load(live)
     tiles = tl.cdiv(m, TILE_M) * tl.cdiv(classes, TILE_N)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column = _corner(tile, m, classes, TILE_M, TILE_N)
+        row, column = corner(tile, m, classes, TILE_M, TILE_N)
         label = tl.load(target + row + tl.arange(0, TILE_M)).to(tl.int32)
         total = tl.zeros((TILE_M, TILE_N), tl.float32)
         for start in range(0, width, TILE_K):
-            left = _box(hidden, row, start, m, width, TILE_M, TILE_K, TMA)
-            total = tl.dot(left, _box(weight, column, start, classes, width, TILE_N, TILE_K, TMA).T, total, PRECISION)
+            left = load_box(hidden, row, start, m, width, TILE_M, TILE_K, TMA)
+            total = tl.dot(
+                left, load_box(weight, column, start, classes, width, TILE_N, TILE_K, TMA).T, total, PRECISION
+            )
         masked = (tl.max(((label >= column) & (label < column + TILE_N)).to(tl.int32)) > 0) | (
             column + TILE_N > classes
         )
-        parts = _halves(total) if TILE_N == 256 else (total,)
+        parts = halves(total) if TILE_N == 256 else (total,)
         for part in tl.static_range(TILE_N // 128):
             _store_logits(
                 parts[part], row, column + 128 * part, bias, class_weight, label, masked, stored, stored_t,
@@ -153,17 +155,17 @@ def product_kernel(
         if ACCUMULATE:
             m = tl.where(k > 0, m, 0)
     for tile in tl.range(tl.program_id(0), tl.cdiv(m, TILE_M) * tl.cdiv(n, TILE_N), tl.num_programs(0), flatten=True):
-        first_row, first_column = _corner(tile, m, n, TILE_M, TILE_N)
+        first_row, first_column = corner(tile, m, n, TILE_M, TILE_N)
         total = tl.zeros((TILE_M, TILE_N), tl.float32)
         for start in range(0, k, TILE_K):
             if TRANSPOSED:
-                left = _box(a, start, first_row, k, a_stride, TILE_K, TILE_M, TMA).T
+                left = load_box(a, start, first_row, k, a_stride, TILE_K, TILE_M, TMA).T
             else:
-                left = _box(a, first_row, start, m, a_stride, TILE_M, TILE_K, TMA)
-            total = tl.dot(left, _box(b, start, first_column, k, n, TILE_K, TILE_N, TMA), total, PRECISION)
+                left = load_box(a, first_row, start, m, a_stride, TILE_M, TILE_K, TMA)
+            total = tl.dot(left, load_box(b, start, first_column, k, n, TILE_K, TILE_N, TMA), total, PRECISION)
         if unit is not None:
             total *= tl.load(unit)
-        row, parts = first_row + tl.arange(0, TILE_M)[:, None], _halves(total)
+        row, parts = first_row + tl.arange(0, TILE_M)[:, None], halves(total)
         for part in tl.static_range(2):
             column = first_column + part * (TILE_N // 2) + tl.arange(0, TILE_N // 2)[None, :]
             pointers, inside, result = out + row.to(tl.int64) * n + column, (row < m) & (column < n), parts[part]

@@ -68,11 +68,11 @@ def scatter(out: Tensor, chunk: Chunk, result: Tensor, exact: ExactRows | None, 
     launch(scatter_kernel, len(chunk.tokens), config, tensors, (out.shape[1], config.tile_n))
 
 
-def _gemm_config(kernel: str, operand: Tensor, target: Target) -> Config:
+def gemm_config(kernel: str, operand: Tensor, target: Target) -> Config:
     return config_for("head_gemm_32" if operand.dtype == torch.float32 else kernel, target)
 
 
-def _launch_gemm(
+def launch_gemm(
     kernel: Any,
     config: Config,
     shape: tuple[int, int],
@@ -110,14 +110,14 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     block_lse = hidden.new_empty((ceil_div(classes, BLOCK), rows), dtype=torch.float32)
     block_sums = torch.empty_like(block_lse) if options.label_smoothing else None
 
-    config = _gemm_config("head_logits", weight, target)
+    config = gemm_config("head_logits", weight, target)
     operands = [(hidden, [config.tile_m, config.tile_k]), (weight, [config.tile_n, config.tile_k])]
     smoothing_weight = None if block_sums is None else info.class_weight
     if smoothing_weight is not None and shard is not None:
         smoothing_weight = smoothing_weight[shard.first :][:classes].clone()
     tensors = live, bias, smoothing_weight, labels, stored, stored_t, block_lse, block_sums
     scalars: tuple[Hashable, ...] = rows, classes, width, options.softcap, options.softcap > 0
-    _launch_gemm(logits_kernel, config, (rows, classes), operands, tensors, scalars, target)
+    launch_gemm(logits_kernel, config, (rows, classes), operands, tensors, scalars, target)
 
     results = _row_terms(chunk, weight, bias, labels, (block_lse, block_sums), target)
     if stored is None:
@@ -179,14 +179,21 @@ def _high_precision_gradient(
     return HighPrecisionGradient(matrix[:, :classes], unit)
 
 
-def _split_gradient(logits: _ChunkLogits, classes: int, options: Options, target: Target) -> SplitGradient:
-    rows, block_lse, operands = len(logits.stored), logits.block_lse, []
-    assert logits.stored_t is not None
-    for half, shape in ((logits.stored, (rows, classes)), (logits.stored_t, (classes, rows))):
+def fp8_gradient_in(stored: Tensor, stored_t: Tensor, rows: int, classes: int) -> list[QuantizedTensor]:
+    """The gradient and its transpose, still to be written, in the memory of two halves of 16-bit logits."""
+    operands = []
+    for half, shape in ((stored, (rows, classes)), (stored_t, (classes, rows))):
         (height, length), scale_shape = ScalingFormat(SUBCHANNEL).buffer_shapes(*shape)
         data = half.view(E4M3).view(-1, length)[:height]
-        operands.append(QuantizedTensor(data, block_lse.new_empty(scale_shape), shape, SUBCHANNEL))
-    (rest, rest_t), column_sums = operands, block_lse.new_zeros((rows // BLOCK, classes))
+        operands.append(QuantizedTensor(data, half.new_empty(scale_shape, dtype=torch.float32), shape, SUBCHANNEL))
+    return operands
+
+
+def _split_gradient(logits: _ChunkLogits, classes: int, options: Options, target: Target) -> SplitGradient:
+    rows, block_lse = len(logits.stored), logits.block_lse
+    assert logits.stored_t is not None
+    rest, rest_t = fp8_gradient_in(logits.stored, logits.stored_t, rows, classes)
+    column_sums = block_lse.new_zeros((rows // BLOCK, classes))
     simple = not (options.label_smoothing or options.softcap) and logits.bias_sums is None  # The rest take registers.
     config = config_for("head_gradient_fp8" if simple else "head_gradient", target)
     outputs = None, rest._data, rest._scale, rest_t._data, rest_t._scale, column_sums
@@ -198,11 +205,11 @@ def gemm(
     a: Tensor, b: Tensor, unit: Tensor | None, out: Tensor, accumulate: bool, bounds: DynamicBounds, target: Target
 ) -> None:
     (m, k), n, transposed = a.shape, b.shape[1], a.stride(1) != 1
-    config = _gemm_config("head_product", b, target)
+    config = gemm_config("head_product", b, target)
     left = (a.t(), [config.tile_k, config.tile_m]) if transposed else (a, [config.tile_m, config.tile_k])
     operands = [left, (b, [config.tile_k, config.tile_n])]
     scalars = m, n, k, left[0].stride(0), transposed, accumulate
-    _launch_gemm(product_kernel, config, (m, n), operands, (out, unit, *bounds), scalars, target)
+    launch_gemm(product_kernel, config, (m, n), operands, (out, unit, *bounds), scalars, target)
 
 
 def quantize_centered(weight: Tensor, center: Tensor, target: Target) -> QuantizedTensor:

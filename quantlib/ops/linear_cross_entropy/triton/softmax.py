@@ -169,6 +169,17 @@ def shared_losses_kernel(
     _store_terms(merged, info, results, row, label, here, rows, classes, options, SMOOTHED, CAPPED)
 
 
+@triton.jit
+def clear_transposed(
+    data_t: tl.tensor, scales_t: tl.tensor, row_block: tl.tensor, column: tl.tensor, rows: tl.tensor, classes: tl.tensor
+) -> None:
+    """Zero a tile of the transposed gradient that is not live. cuBLASLt cannot be told to skip its terms."""
+    lines = column.to(tl.int64)[:, None] * (rows // 128) + row_block
+    tl.store(data_t.to(tl.pointer_type(tl.int32)) + lines * 32 + tl.arange(0, 32)[None, :], 0)
+    padded = round_up(classes, ROW_MULTIPLE)
+    tl.store(scales_t + row_block * padded + column, 1.0, mask=column < padded)
+
+
 @triton.jit(do_not_specialize=["rows", "classes"])
 def gradient_kernel(
     stored: tl.tensor,
@@ -205,11 +216,8 @@ def gradient_kernel(
     row, column = row_block * 128 + within, column_block.to(tl.int32) * 128 + tl.arange(0, 128)
     real = column < classes
     if row_block * 128 >= tl.load(live):
-        if SPLIT:  # cuBLASLt cannot be told to skip these terms.
-            lines = column.to(tl.int64)[:, None] * (rows // 128) + row_block
-            tl.store(data_t.to(tl.pointer_type(tl.int32)) + lines * 32 + tl.arange(0, 32)[None, :], 0)
-            padded = round_up(classes, ROW_MULTIPLE)
-            tl.store(scales_t + row_block * padded + column, 1.0, mask=column < padded)
+        if SPLIT:
+            clear_transposed(data_t, scales_t, row_block, column, rows, classes)
         return
 
     pointers = stored_pointers(stored, stored_t, row_block, column_block, within, rows, classes)

@@ -1,0 +1,1 @@
+"""The Triton kernels of `token_log_probs`."""
