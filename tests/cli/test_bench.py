@@ -225,6 +225,13 @@ def test_the_finetuning_suites_pass_their_checks(on_cpu, suite, last):
         assert (rows[1].candidate, rows[1].ratio) == ("frozen", pytest.approx(0.5, abs=0.001))
 
 
+def test_the_log_probs_suite_passes_its_checks(on_cpu):
+    with torch.compiler.set_stance("force_eager"):
+        rows = on_cpu("log_probs")
+    assert [row.candidate for row in rows[::4]] == ["torch.compile"] * 3
+    assert [row.candidate for row in rows[1:3]] == ["quantlib bf16", "quantlib FP8"]
+
+
 def test_the_host_suite_times_each_stack_beside_bf16_and_never_repeats_a_new_token_count(monkeypatch, on_cpu):
     tokens = []
 

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import quantlib as ql
@@ -252,17 +251,16 @@ def test_autocast_rounds_the_operands_and_keeps_float32_gradients(dtype, recipe)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
-def test_one_compiled_graph_takes_any_token_count_and_temperature(plain_device, backend):
+def test_one_compiled_graph_takes_any_token_count_and_temperature(plain_device, backend, monkeypatch):
     torch._dynamo.reset()
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(fused_log_probs, fullgraph=True, dynamic=True, backend=counter)
-    for tokens, temperature in ((40, 0.7), (300, 1.3), (128, 1.0), (1500, 0.9)):  # The last keeps only some logits.
+    monkeypatch.setattr(class_loop, "chunk_classes", lambda *_: 256)
+    compiled = torch.compile(fused_log_probs, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, temperature in ((40, 0.7), (128, 1.0), (300, 1.3)):  # The last keeps only some logits.
         inputs, target = unbiased(tokens, 24, 257, plain_device), labels_for((tokens,), 257, plain_device)
         step = functools.partial(values_and_gradients, inputs=inputs, target=target, temperature=temperature)
-        with ql.fp8_recipe(), mock.patch.object(class_loop, "chunk_classes", return_value=256):
-            actual, expected = (step(head, workspace_bytes=2**20) for head in (compiled, fused_log_probs))
+        with ql.fp8_recipe(), torch._dynamo.config.patch(error_on_recompile=True):
+            actual, expected = (step(head, workspace_bytes=2**18) for head in (compiled, fused_log_probs))
         torch.testing.assert_close(actual, expected)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.gpu

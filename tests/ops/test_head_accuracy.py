@@ -13,7 +13,15 @@ import quantlib as ql
 from quantlib.ops.linear_cross_entropy import chunk_loop
 from quantlib.target import Target
 from tests.support.data import relative_error
-from tests.support.losses import fused_head, lifelike, loss_and_gradients, stock_head
+from tests.support.losses import (
+    fused_head,
+    fused_log_probs,
+    lifelike,
+    loss_and_gradients,
+    stock_head,
+    stock_statistics,
+    values_and_gradients,
+)
 from tests.support.targets import pretend
 
 MODES = {"bf16": None, "FP8": ql.BlockScaling(), "FP8 tile_wgrad": ql.BlockScaling(tile_wgrad=True)}
@@ -113,6 +121,25 @@ def trained(name, tokens=512):
 def test_trained_models(name):
     gpu = torch.cuda.is_available()
     trained(name).check("cuda" if gpu else "cpu", kernels=gpu, modes=("bf16", "FP8 tile_wgrad"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_log_probs_of_trained_models(name):
+    case, device = trained(name), "cuda" if torch.cuda.is_available() else "cpu"
+    inputs, labels = [None if x is None else x.to(device) for x in case.inputs], case.labels.to(device)
+    for source, shares in {"log_probs": (1, 0), "entropy": (0, 1)}.items():
+        options = {"shares": shares, "temperature": 0.7}
+        exact, exact_grads = values_and_gradients(stock_statistics, inputs, labels, torch.float64, **options)
+        for mode, limit in {"bf16": 0.005, "FP8": 0.03}.items():
+            with ql.fp8_recipe(MODES[mode], enabled=MODES[mode] is not None):
+                values, grads = values_and_gradients(fused_log_probs, inputs, labels, **options)
+            gaps = [float((got - want).abs().max()) for got, want in zip(values[:2], exact[:2], strict=True)]
+            found = [relative_error(got, want) for got, want in zip(grads, exact_grads, strict=True)]
+            show(f"{source} {mode}", dict(zip(("log_probs", "entropy", "dX", "dW"), gaps + found, strict=True)))
+            assert max(gaps) <= 1e-3
+            assert max(found) <= limit
+            assert (values[2] != exact[2]).sum() <= 1  # Rounding may decide a close race either way.
 
 
 @pytest.mark.sweep

@@ -39,12 +39,12 @@ def _sum_up_block(
     z = capped(logits, softcap, CAPPED)
     if FIELDS == 5:
         tl.store(sums + 4 * field + statistic, tl.sum(z, 1), mask=wanted)  # The padding's logits are 0.
-    if masked:  # Most tiles hold no label, and the tensor cores are idle meanwhile.
-        is_label = column[None, :] == label[:, None]
-        if FIELDS > 0:
-            here = (label >= 0) & (label < tl.minimum(classes - first_column, 128))
-            tl.store(own + row, tl.sum(tl.where(is_label, z, 0.0), 1), mask=here)
-        z = tl.where(real[None, :] & ~is_label, z, -float("inf"))
+    # Most tiles hold no label, and the tensor cores are idle meanwhile. As one branch, these two would spill.
+    if FIELDS > 0 and masked:
+        here = (label >= 0) & (label < tl.minimum(classes - first_column, 128))
+        tl.store(own + row, tl.sum(tl.where(column[None, :] == label[:, None], z, 0.0), 1), mask=here)
+    if masked:
+        z = tl.where(real[None, :] & (column[None, :] != label[:, None]), z, -float("inf"))
     top = tl.maximum(tl.max(z, 1), LOWEST)
     tl.store(tops + statistic, top, mask=wanted)
     if FIELDS > 0:
