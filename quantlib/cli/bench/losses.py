@@ -88,7 +88,7 @@ def log_probs_suite() -> Suite:
     """Each token's log-probability and entropy, with gradients as from a policy's advantages and an entropy bonus."""
     (hidden, weight), labels = _head_inputs(TOKENS, *LOG_PROBS_SHAPE)
     upstream = random(TOKENS).float(), torch.full((TOKENS,), 0.1, device=labels.device)
-    ours = {
+    ours: dict[str, Callable[..., Any]] = {
         "torch.compile": torch.compile(_plain_log_probs, dynamic=False),
         "quantlib bf16": _fused_log_probs,
         "quantlib FP8": ql.fp8_recipe()(_fused_log_probs),

@@ -33,7 +33,7 @@ def _block_bytes(rows: int, dtype: torch.dtype) -> int:
     return rows * (BLOCK * dtype.itemsize + 4)
 
 
-def kept_bytes(tokens: int, classes: int, dtype: torch.dtype, workspace_bytes: int) -> int:
+def kept_bytes(tokens: int, classes: int, dtype: torch.dtype, workspace_bytes: int) -> int | torch.SymInt:
     """The room for the kept logits. It compares no sizes, since they may be symbolic."""
     every = ceil_div(classes, BLOCK) * _block_bytes(round_up(tokens, BLOCK), dtype)
     return torch.sym_min(every, workspace_bytes // _SHARES * (_SHARES - 1))

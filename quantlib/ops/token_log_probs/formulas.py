@@ -35,7 +35,7 @@ def merge(summaries: Tensor, scale: Tensor) -> Tensor:
     gap = (parts.top - top) * scale
     share = gap.exp()
     terms = parts.total * share, (parts.moment + parts.total * gap) * share, parts.squares * share**2, parts.logit_sum
-    index = parts.index.where(parts.top == top, parts.index.amax(0)).amin(0)
+    index = parts.argmax.where(parts.top == top, parts.argmax.amax(0)).amin(0)
     return torch.cat([top[None], index[None], torch.stack(terms).sum(1)])
 
 
@@ -52,12 +52,12 @@ def results(
     entropy = log_total - every.moment / every.total if wanted.entropy else zero
     values = [log_p[0], entropy] if wanted.entropy else [log_p[0]]
     if wanted.predictions:
-        values.append(every.index.long().clamp(max=classes - 1))  # A row of NaN has no top.
+        values.append(every.argmax.long().clamp(max=classes - 1))  # A row of NaN has no top.
     if wanted.mean_logits:
         values.append(every.logit_sum * scale / classes)
     if wanted.log_sum_sq_probs:
         values.append(every.squares.log() - 2 * log_total)
-    rival = others.index.where(others.total > 0, -1)
+    rival = others.argmax.where(others.total > 0, -1)
     return torch.stack([every.top + log_total / scale, entropy, *log_p, rival]), values
 
 

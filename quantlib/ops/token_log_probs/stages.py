@@ -46,7 +46,7 @@ class Summary(NamedTuple):
     """
 
     top: Tensor  # the largest logit
-    index: Tensor  # the lowest class that has it
+    argmax: Tensor  # the lowest class that has it
     total: Tensor  # the sum of exp(gap)
     moment: Tensor  # of gap * exp(gap)
     squares: Tensor  # of exp(2 * gap)

@@ -34,9 +34,11 @@ def _sum_up_block(
     row, column, label = first_row + tl.arange(0, logits.shape[0]), tl.arange(0, 128), label - first_column
     real, wanted = column < classes - first_column, first_column < classes
     statistic, field = (first_column // 128).to(tl.int64) * rows + row, tl.cdiv(classes, 128).to(tl.int64) * rows
-    if bias is not None:
+    if bias is not None and wanted:  # The branches keep the next block's work from moving up, which would spill.
         logits += tl.load(bias + first_column + column, mask=real, other=0.0)[None, :]
-    z = capped(logits, softcap, CAPPED)
+    z = logits
+    if CAPPED and wanted:
+        z = capped(logits, softcap, CAPPED)
     if FIELDS == 5:
         tl.store(sums + 4 * field + statistic, tl.sum(z, 1), mask=wanted)  # The padding's logits are 0.
     # Most tiles hold no label, and the tensor cores are idle meanwhile. As one branch, these two would spill.

@@ -74,8 +74,8 @@ def score_gradient_kernel(
     else:
         grad = tl.where(column[None, :] == (tl.load(rival + row).to(tl.int32) - first)[:, None], 0.0, grad)
         rest = grad.to(tl.bfloat16)
-        tl.store(column_sums + row_block * classes + column, tl.sum(grad, 0), mask=real)
         tl.store(row_sums + column_block * rows + row, tl.sum(grad, 1))
+        tl.store(column_sums + row_block * classes + column, tl.sum(grad, 0), mask=real)
         store_quantized(rest, data, scales, row_block, column_block, rows, classes, WAYS, 1, "none", True, VIA_FP16)
         store_quantized(
             rest.T, data_t, scales_t, column_block, row_block, classes, rows, 1, WAYS, "none", True, VIA_FP16
