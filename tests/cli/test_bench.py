@@ -39,7 +39,13 @@ SMALL = {
         **{"TOKENS": 256, "SHAPES": [(256, 256)], "SWEEP_TOKENS": [256], "SWEEP_WIDTHS": [256]},
         **{"MLP_SHAPE": (128, 256), "MICRO_BATCHES": 2, "MICRO_TOKENS": 144, "DECODED": 2},
     },
-    losses: {"TOKENS": 256, "MANY_TOKENS": 512, "HEAD_SHAPES": [(128, 512)], "VOCABULARIES": [512]},
+    losses: {
+        "TOKENS": 256,
+        "MANY_TOKENS": 512,
+        "HEAD_SHAPES": [(128, 512)],
+        "VOCABULARIES": [512],
+        "LOG_PROBS_SHAPE": (128, 512),
+    },
     models: {
         **{"WIDTH": 256, "DEPTH": 1, "CONTEXT": 128, "LLAMA_CONTEXT": 16},
         "LLAMA_SIZES": TINY_LLAMA | {"num_hidden_layers": 2, "vocab_size": 512},
@@ -224,6 +230,13 @@ def test_the_finetuning_suites_pass_their_checks(on_cpu, suite, last):
     assert rows[-1].candidate == last
     if suite == "lora":
         assert (rows[1].candidate, rows[1].ratio) == ("frozen", pytest.approx(0.5, abs=0.001))
+
+
+def test_the_log_probs_suite_passes_its_checks(on_cpu):
+    with torch.compiler.set_stance("force_eager"):
+        rows = on_cpu("log_probs")
+    assert [row.candidate for row in rows[::4]] == ["torch.compile"] * 3
+    assert [row.candidate for row in rows[1:3]] == ["quantlib bf16", "quantlib FP8"]
 
 
 def test_the_host_suite_times_each_stack_beside_bf16_and_never_repeats_a_new_token_count(monkeypatch, on_cpu):

@@ -25,10 +25,14 @@ from tests.support.targets import EVERY_GPU, pretend
 # The most instructions that may spill in a main loop, by release, GPU, case and kernel. Any other kernel may have none.
 # Triton 3.9 assembles for Hopper with ptxas 13.4, and the configs were tuned with ptxas 12.
 KNOWN_SPILLS = {
+    ((3, 6), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 2,
+    ((3, 6), "sm_90", "log-probs in FP8, every option", "block_sums_kernel"): 3,
     ((3, 9), "sm_90", "gemm on hopper, Accumulate", "gemm_kernel"): 2,
     ((3, 9), "sm_90", "gated SiLU, on hopper", "hopper_backward_kernel"): 2,
     ((3, 9), "sm_90", "gated GELU, tiles and biases, on hopper", "hopper_backward_kernel"): 24,
     ((3, 9), "sm_90", "head in FP8", "gradient_kernel"): 14,
+    ((3, 9), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 6,
+    ((3, 9), "sm_90", "log-probs in float32", "block_sums_kernel"): 2,
     ((3, 9), "sm_90", "triangle on hopper, FP8 inference", "project_kernel"): 116,
 }
 
@@ -115,7 +119,7 @@ def faults(arch, rows):
 def omissions(arch, rows):
     """What a whole run should have compiled, and did not."""
     kernels = {"row", "logits", "product", "gradient", "fold", "gated", "normalize_backward", "zero_tail"}
-    kernels |= {"own_statistics", "shared_losses"}
+    kernels |= {"own_statistics", "shared_losses", "block_sums", "summary", "score_gradient"}
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
         | {"rms_norm", "rms_norm_quantize", "rms_norm_backward", "column_sums", "rotary", "rotary_backward"}
