@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from quantlib._compat.distributed import is_dtensor
 from quantlib.custom_ops import refuse_double_backward
 from quantlib.errors import check_switch
-from quantlib.modules.core.checks import check_classes, checked_dtype, checked_labels, checked_positive
+from quantlib.modules.core.checks import check_classes, check_positive, checked_dtype, checked_labels
 from quantlib.modules.core.functions import release_on_out_of_memory
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.modules.linear_cross_entropy import checked_settings, fp8_height, sharded
@@ -98,7 +98,8 @@ def token_statistics(
     cap = checked_settings(
         caller, ignore_index, "none", softcap=softcap, workspace_bytes=workspace_bytes
     ).options.softcap
-    factor = checked_positive(caller, "logit_scale", logit_scale) / checked_positive(caller, "temperature", temperature)
+    check_positive(caller, "logit_scale", logit_scale)
+    check_positive(caller, "temperature", temperature)
     if unknown := [name for name in wanted if name not in _OPTIONAL]:
         raise ValueError(f"{caller}: wanted holds {unknown[0]!r}. Pass a collection of any of {_OPTIONAL}.")
     if is_dtensor(weight) or is_dtensor(hidden):
@@ -111,7 +112,8 @@ def token_statistics(
 
     needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)]
     settings = needs, dtype, fp8_height(recipe), workspace_bytes, ignore_index, cap / logit_scale if cap else 0.0
-    scale = torch.ones((), dtype=torch.float32, device=hidden.device) * factor  # `full` would specialize a graph.
+    # `torch.full`, or dividing the two floats first, would tie a compiled graph to one temperature.
+    scale = torch.ones((), dtype=torch.float32, device=hidden.device) * logit_scale / temperature
     inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), scale
     flags = [name in wanted for name in _OPTIONAL]
     results = iter(_TokenStatisticsFn.apply(*inputs, flags, sharing, settings))

@@ -24,12 +24,11 @@ def _number(caller: str, name: str, value: object, largest: float) -> float:
     return float(value)
 
 
-def checked_positive(caller: str, name: str, value: float) -> float:
+def check_positive(caller: str, name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{caller}: {name} is {value!r}. Pass a float.")
     if not 0 < value < math.inf:
         raise ValueError(f"{caller}: {name} is {value}, but must be positive and finite. Pass 1.0 for no effect.")
-    return value
 
 
 def checked_options(

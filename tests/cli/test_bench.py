@@ -225,6 +225,7 @@ def test_the_finetuning_suites_pass_their_checks(on_cpu, suite, last):
         assert (rows[1].candidate, rows[1].ratio) == ("frozen", pytest.approx(0.5, abs=0.001))
 
 
+@pytest.mark.long
 def test_the_log_probs_suite_passes_its_checks(on_cpu):
     with torch.compiler.set_stance("force_eager"):
         rows = on_cpu("log_probs")
