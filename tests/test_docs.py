@@ -12,7 +12,7 @@ from tests.support.training import expect_gemms
     ("page", "gemms"),
     [
         ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
-        ("losses", 2 + 3 * 7 + 2),  # a head, and a model of one block
+        ("losses", 2 + 2 + 3 * 7 + 2),  # a head, log-probabilities, and a model of one block
         ("fusion", 3 * 4 + 7 + 9 + 9),  # a model of one block, its forward with adapters, an MLP, and two halves
         ("finetuning", 3 * 7 + (7 + 4) + 2 * 15 + 5),  # generating, LoRA, two micro-batches and a token
         ("experts", 3 * (4 + 2) + 3 + 2),  # a model of one block, a layer, and the two forms
