@@ -97,7 +97,8 @@ def is_unhooked(layer: nn.Module) -> bool:
     """Whether a fused layer may pass over a call of this one. The first test settles the usual case in less time."""
     own = vars(layer)
     hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    plain = (
-        not (hooked or "forward" in own or "_hf_hook" in own) and type(own["_parameters"].get("weight")) is nn.Parameter
+    weight = own["_parameters"].get("weight")
+    plain = not (
+        hooked or "forward" in own or "_hf_hook" in own or (type(weight) is not nn.Parameter and is_dtensor(weight))
     )
     return (plain or bypass_reason(layer) is None) and not has_global_hooks()

@@ -42,9 +42,7 @@ def decode(model, static=False, step=None):
     model(tokens[:, :5], past_key_values=cache, use_cache=True)
     step = model if step is None else step
     steps = [token.clone(memory_format=torch.contiguous_format) for token in tokens[:, 5:].split(1, 1)]
-    return torch.cat(
-        [step(token, past_key_values=cache, use_cache=True).logits.clone() for token in steps], 1
-    )
+    return torch.cat([step(token, past_key_values=cache, use_cache=True).logits.clone() for token in steps], 1)
 
 
 @pytest.mark.parametrize("static", [False, True])
