@@ -24,15 +24,16 @@ class ScopedForward:
         self.module, self.replaced = module, replaced
 
 
-def remove_scoped_forward(module: nn.Module) -> None:
-    if isinstance(stored := vars(module).get("forward"), ScopedForward):
-        del module.forward
-        if stored.replaced is not None:
-            module.forward = stored.replaced
-
-
 # Accelerate's hooks store the bound `forward` under the second name, and under the first once they are removed.
 STORED_FORWARDS = ("forward", "_old_forward")
+
+
+def remove_scoped_forward(module: nn.Module) -> None:
+    for name in STORED_FORWARDS:
+        while isinstance(stored := vars(module).get(name), ScopedForward):
+            del vars(module)[name]
+            if stored.replaced is not None:
+                vars(module)[name] = stored.replaced
 
 
 def is_own_forward(layer: nn.Module, stored: object) -> bool:
@@ -44,7 +45,13 @@ def has_patched_forward(layer: nn.Module) -> bool:
     stored = vars(layer)
     if "forward" not in stored or isinstance(stored["forward"], (ParallelForward, ScopedForward)):
         return False
-    return not any(is_own_forward(layer, stored.get(name)) for name in STORED_FORWARDS)
+    own = any(is_own_forward(layer, stored.get(name)) for name in STORED_FORWARDS)
+    return not (own or isinstance(stored.get("_old_forward"), ScopedForward))
+
+
+def forward_under_autocast(model: nn.Module) -> Any:
+    """The `forward` that is set on the model, if any; or the one that Accelerate's `prepare` has wrapped."""
+    return vars(model).get("_original_forward", vars(model).get("forward"))
 
 
 @contextlib.contextmanager
@@ -65,6 +72,11 @@ def has_accelerate_hook(layer: nn.Module) -> bool:
     return "_hf_hook" in vars(layer)
 
 
+def is_placed_by_accelerate(layer: nn.Module) -> bool:
+    """Whether it has the hook of a `device_map`, which only moves tensors."""
+    return type(vars(layer).get("_hf_hook")).__name__ == "AlignDevicesHook"
+
+
 def is_offloaded_by_accelerate(layer: nn.Module) -> bool:
     return getattr(vars(layer).get("_hf_hook"), "offload", False)
 
@@ -78,6 +90,20 @@ def has_hooks(layer: nn.Module) -> bool:
     """Whether a call of the layer does anything but its class's `forward` and Accelerate's placement."""
     count = len(layer._forward_hooks) + len(layer._forward_pre_hooks)
     return count + len(layer._backward_hooks) + len(layer._backward_pre_hooks) > 0 or has_patched_forward(layer)
+
+
+def sees_output(layer: nn.Module, harmless: Callable[[Any], bool]) -> bool:
+    """Whether a hook gets the layer's output or its gradient, other than the forward hooks that are `harmless`."""
+    backward = len(layer._backward_hooks) + len(layer._backward_pre_hooks) > 0
+    return backward or not all(harmless(hook) for hook in layer._forward_hooks.values())
+
+
+def without_hooks(layer: nn.Module) -> nn.Module:
+    """A shallow copy whose call is only its `forward`."""
+    copy = object.__new__(type(layer))
+    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    vars(copy).update(vars(layer), **{name: {} for name in hooks}, _compiled_call_impl=None)
+    return copy
 
 
 def bypass_reason(layer: nn.Module) -> str | None:

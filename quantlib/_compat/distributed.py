@@ -49,3 +49,14 @@ def is_fsdp2_unit(module: nn.Module) -> bool:
 
 def has_fsdp2_run(model: Any) -> bool:
     return any(part._get_fsdp_state()._is_root is not None for part in model.modules() if is_fsdp2_unit(part))
+
+
+def unsharded_class(module: Any) -> type:
+    """The module's class before `fully_shard` derived one from it."""
+    return type(module).__bases__[-1] if is_fsdp2_unit(module) else type(module)
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """Whether it is a forward hook of FSDP2 or ZeRO-3. They take any tensors as the output, and read no values."""
+    owners = "torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils.nvtx"
+    return (getattr(hook, "__module__", None) or "").startswith(owners)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
 
@@ -63,3 +63,29 @@ def has_pefts_forward() -> bool:
     forward = lora_linear_class().forward
     own = isinstance(forward, FunctionType) and forward.__globals__.get("__name__") == "peft.tuners.lora.layer"
     return own and not hasattr(forward, "__wrapped__")
+
+
+def _is_pefts(kind: type, name: str) -> bool:
+    return kind.__name__ == name and kind.__module__.startswith("peft.")
+
+
+def is_trainable_tokens_layer(kind: type) -> bool:
+    return _is_pefts(kind, "TrainableTokensLayer")
+
+
+def wrapped_layers(module: Any, kind: type) -> list[nn.Module]:
+    """The layers of which `modules_to_save` or `trainable_token_indices` calls one, and returns its result as it is."""
+    if _is_pefts(kind, "ModulesToSaveWrapper"):
+        return [module.original_module, *module.modules_to_save.values()]
+    if _is_pefts(kind, "TrainableTokensWrapper"):
+        return [module.token_adapter]
+    return [module.base_layer] if is_trainable_tokens_layer(kind) else []
+
+
+def weight_with_trained_tokens(layer: Any) -> Tensor | None:
+    """The weight that a `TrainableTokensLayer` multiplies by, or None if it calls its base layer."""
+    adapters = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
+    if layer.disable_adapters or layer.merged or not adapters:
+        return None
+    layer._check_overlapping_tokens(adapters)
+    return layer.get_merged_weights(adapters)

@@ -14,6 +14,8 @@ class FusedHead(nn.Module):
     """Marks a language model whose class has been swapped for one that fuses its head and its loss."""
 
     original_class: type[nn.Module]
+    fused_head_name: str
+    labels_position: int  # among the arguments of `forward`
     head_recipe: Recipe | None = None
 
 
