@@ -14,6 +14,7 @@ from quantlib.matmul.grouped.api import grouped_gemm
 from quantlib.modules.block import RMSNormLinear, RMSNormMLP
 from quantlib.modules.conversion.api import convert, revert
 from quantlib.modules.conversion.freeze import freeze
+from quantlib.modules.conversion.trainer import convert_trainer
 from quantlib.modules.core.weight_cache import quantize_once
 from quantlib.modules.cross_entropy import cross_entropy
 from quantlib.modules.gated_mlp import GatedMLP
@@ -89,6 +90,7 @@ __all__ = [
     "VocabParallel",
     "bind_recipe",
     "convert",
+    "convert_trainer",
     "cross_entropy",
     "explain_gemm",
     "fp8_recipe",

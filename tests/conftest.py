@@ -27,6 +27,7 @@ for variable in ("QUANTLIB_TUNING_TABLE", "QUANTLIB_DISABLE"):
 # Hugging Face's downloads would follow the cache folder.
 os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test makes.
 
 if INTERPRETING:
     os.environ["TRITON_INTERPRET"] = "1"

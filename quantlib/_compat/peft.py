@@ -89,3 +89,8 @@ def weight_with_trained_tokens(layer: Any) -> Tensor | None:
         return None
     layer._check_overlapping_tokens(adapters)
     return layer.get_merged_weights(adapters)
+
+
+def without_adapter_names(name: str) -> str:
+    """A module's name as it was before PEFT wrapped the model and the layer."""
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")

@@ -3,6 +3,8 @@
 from typing import Any
 
 _PRECOMPUTED = ["ref_chosen_logps", "ref_rejected_logps"]
+# A subclass of a trainer with one of these of its own may read logits, or have models that we do not know of.
+LOSS_METHODS = "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies", "prediction_step"
 
 
 def is_trls_forward(forward: Any) -> bool:

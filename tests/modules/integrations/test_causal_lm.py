@@ -27,6 +27,8 @@ MODELS = {
     "gpt2": {},
     "phi": {},  # Its head has a bias.
     "gpt_neox": {},
+    "granite": {"logits_scaling": 0.3},
+    "cohere": {"logit_scale": 3.0, "pad_token_id": None},
 }
 
 
@@ -140,7 +142,7 @@ def test_revert_after_accelerate_has_wrapped_the_forward():
     assert torch.equal(fused(TOKENS, labels=TOKENS).logits, stock(TOKENS).logits)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "granite"])
 @pytest.mark.long
 def test_the_model_compiles_as_one_graph(plain_device, kind):
     torch.compiler.reset()
@@ -191,15 +193,70 @@ def test_lora_works_in_the_body_and_is_refused_on_the_head(convert_first):
     stock = copy.deepcopy(model)
     ql.revert(stock)
     assert_same_step(stock, model)
-    for targets in ({"target_modules": ["lm_head"]}, {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}):
-        with pytest.raises(ql.UnsupportedError, match=r"its head is a peft\..*may hold an adapter"):
-            adapted(build("llama"), targets)
+    with pytest.raises(ql.UnsupportedError, match=r"its head is a peft\..*may hold an adapter"):
+        adapted(build("llama"), {"target_modules": ["lm_head"]})
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (False, {"modules_to_save": ["lm_head"]}),
+        (False, {"trainable_token_indices": {"lm_head": [3, 9]}}),
+        (True, {"trainable_token_indices": [3, 9]}),
+    ],
+    ids=["modules_to_save", "tokens", "tied tokens"],
+)
+def test_peft_trains_a_copy_of_the_head_or_some_of_its_rows(tied, options, convert_first):
+    def adapted(fused):
+        torch.manual_seed(0)
+        model = build("llama", tie_word_embeddings=tied, num_hidden_layers=1)
+        if fused and convert_first:
+            ql.convert(model, fuse="head")
+            model(TOKENS, labels=TOKENS)
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], **options))
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            nn.init.normal_(parameter, std=0.1)
+        if fused and not convert_first:
+            ql.convert(model, fuse="head")
+        return model
+
+    stock, fused = adapted(False), adapted(True)
+    with Ops() as ops:
+        assert_same_step(stock, fused)
+        with stock.disable_adapter(), fused.disable_adapter():
+            torch.testing.assert_close(*(model(TOKENS, labels=TOKENS).loss for model in (fused, stock)))
+    assert ops.counts["linear_cross_entropy"] == 2
+    assert torch.equal(fused.eval()(TOKENS).logits, stock.eval()(TOKENS).logits)
 
 
 class SharpenedLlama(transformers.LlamaForCausalLM):
     def forward(self, input_ids, labels=None):
         logits = self.lm_head(self.model(input_ids)[0])
         return (self.loss_function(logits.exp(), labels, 99),)
+
+
+class ScaledLlama(transformers.LlamaForCausalLM):
+    gain = 0.7
+
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids)[0]).float() * self.gain
+        return (self.loss_function(3 * torch.tanh(logits / 0.2).contiguous() / 2, labels, 99),)
+
+
+class NegatedLlama(ScaledLlama):
+    gain = -1
+
+
+def test_scales_around_a_softcap_apply_to_the_bias_too_and_may_change():
+    stock = ScaledLlama(build("llama").config)
+    stock.lm_head = nn.Linear(144, 99)
+    ql.convert(fused := copy.deepcopy(stock), fuse="head")
+    for stock.gain in (0.7, 0.1):
+        fused.gain = stock.gain
+        losses = [(model(TOKENS, TOKENS)[0], model) for model in (fused, stock)]
+        results = ([loss, *torch.autograd.grad(loss, model.parameters())] for loss, model in losses)
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 class CountingLlama(transformers.LlamaForCausalLM):
@@ -240,7 +297,7 @@ def test_another_thread_gets_logits_during_a_fused_call():
     def generate(*_):
         handle.remove()
         with ThreadPoolExecutor() as pool:
-            logits.append(pool.submit(fused, TOKENS).result().logits)
+            logits.append(pool.submit(torch.no_grad()(fused), TOKENS).result().logits)
 
     handle = fused.model.register_forward_hook(generate)
     assert fused(TOKENS, labels=TOKENS).logits is None
@@ -256,6 +313,52 @@ def test_a_global_hook_sees_the_logits():
         assert_same_step(*models)
 
 
+def test_a_hook_before_the_head_runs_once_and_the_head_stays_fused():
+    models, calls = stock_and_fused(), []
+    for model in models:
+        model.lm_head.register_forward_pre_hook(lambda head, inputs: calls.append(head) or 2 * inputs[0])
+    with Ops() as ops:
+        assert_same_step(*models)
+    assert (calls, ops.counts["linear_cross_entropy"]) == ([model.lm_head for model in reversed(models)], 1)
+
+
+@pytest.mark.parametrize(
+    ("register", "hook"),
+    [
+        (nn.Module.register_forward_hook, lambda head, inputs, logits: logits.flip(-1)),
+        (nn.Module.register_full_backward_pre_hook, lambda head, gradients: (gradients[0].flip(-1),)),
+    ],
+    ids=["forward", "backward"],
+)
+def test_a_hook_after_the_head_gets_the_logits_and_a_warning_comes_once(register, hook):
+    models = stock_and_fused()
+    handles = [register(model.lm_head, hook) for model in models]
+    with pytest.warns(UserWarning, match="hooks that must see the logits") as caught:
+        [assert_same_step(*models) for _ in range(2)]
+    assert len(caught) == 1
+    handles[1].remove()
+    assert models[1](TOKENS, labels=TOKENS).logits is None
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_a_head_that_accelerate_offloads(convert_first):
+    from accelerate import cpu_offload
+
+    stock, fused = stock_and_fused()
+    if convert_first:
+        fused(TOKENS, labels=TOKENS)
+    else:
+        ql.revert(fused)
+    cpu_offload(fused.lm_head, torch.device("cpu"))
+    ql.convert(fused, fuse="head")
+    outputs = [model(TOKENS, labels=TOKENS) for model in (fused, stock)]
+    assert (outputs[0].logits, fused.lm_head.weight.is_meta) == (None, True)
+    gradients = (torch.autograd.grad(out.loss, model.model.parameters()) for out, model in zip(outputs, (fused, stock), strict=True))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+    ql.revert(fused)
+    assert torch.equal(fused(TOKENS).logits, outputs[1].logits)
+
+
 def changed(model, change):
     change(model)
     return model
@@ -264,8 +367,8 @@ def changed(model, change):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: build("cohere", pad_token_id=None), r"it computes `logits \* 0.0625`, which is not a softcap"),
-        (lambda: build("granite", logits_scaling=8.0), "it computes `logits / 8.0`"),
+        (lambda: NegatedLlama(build("llama").config), r"it computes `logits \* -1`"),
+        (lambda: changed(build("llama"), lambda m: setattr(m.lm_head, "forward", print)), "head's forward has been"),
         (lambda: SharpenedLlama(build("llama").config), "something unknown around the head.*'exp'"),
         (lambda: changed(build("llama"), lambda m: m.lm_head.register_forward_hook(print)), "its head has hooks"),
         (lambda: changed(build("llama"), lambda m: setattr(m, "loss_function", print)), "not the default causal one"),

@@ -1,0 +1,107 @@
+"""Converts a trainer's reference model so that it computes what the policy would with the same weights."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantlib._compat.distributed import is_dtensor, is_fsdp2_managed
+from quantlib._compat.peft import without_adapter_names
+from quantlib.errors import UnsupportedError
+from quantlib.formats import FP8_DTYPES
+from quantlib.modules.conversion.api import convert
+from quantlib.modules.conversion.filters import RecipeChoice
+from quantlib.modules.conversion.freeze import freeze, is_converted
+from quantlib.modules.conversion.frozen_layers import freeze_layer, freeze_unsupported_reason
+from quantlib.modules.conversion.report import ConversionReport
+from quantlib.modules.frozen.base import FrozenWeights
+from quantlib.modules.integrations.huggingface.classes import FusedHead
+from quantlib.recipes.recipe import Recipe
+
+
+def check_reference(reference: nn.Module) -> None:
+    if any(parameter.dtype in FP8_DTYPES for parameter in reference.parameters()):
+        raise UnsupportedError(
+            "convert_trainer: the reference model has transformers' own FP8 layers, which compute something else than "
+            "the policy's. Give the trainer a ref_model from quantlib.load_fp8, or train adapters, which need none."
+        )
+
+
+def _twins(policy: nn.Module, reference: nn.Module) -> dict[str, Any]:
+    """By name in the reference, the policy's module in the same place. An adapter stands for its base layer."""
+    own = {without_adapter_names(name): module for name, module in policy.named_modules()}
+    return {name: own[key] for name, _ in reference.named_modules() if (key := without_adapter_names(name)) in own}
+
+
+def _is_dequantized(weight: torch.Tensor, frozen: Any) -> bool:
+    if weight.shape != frozen.shape or weight.dtype != frozen.dtype:
+        return False
+    return torch.allclose(weight, frozen.dequantize().to(weight), rtol=2**-7, atol=0)
+
+
+def frozen_recipes(policy: nn.Module) -> dict[nn.Module, Recipe]:
+    """The recipe of each frozen layer, which tells how its weights were rounded until another is bound."""
+    return {layer: layer.recipe for layer in policy.modules() if isinstance(layer, FrozenWeights) and layer.recipe}
+
+
+def _freeze_alike(reference: nn.Module, twins: dict[str, Any], frozen: dict[nn.Module, Recipe]) -> None:
+    layers = {name: reference.get_submodule(name) for name, twin in twins.items() if twin in frozen}
+    recipes = {}
+    for name, layer in layers.items():
+        if isinstance(layer, FrozenWeights) or freeze_unsupported_reason(layer):
+            continue
+        weights = {key: getattr(twins[name], key) for key in twins[name].frozen_names}
+        # Quantizing a folder's dequantized weights again would move their scales by a rounding.
+        if all(_is_dequantized(getattr(layer, key), weight) for key, weight in weights.items()):
+            freeze_layer(layer, copy.deepcopy(weights), frozen[twins[name]])
+        else:
+            recipes[name] = frozen[twins[name]]
+    if recipes:
+        freeze(reference, recipes, skip=lambda name, _: name not in recipes, fuse=())
+
+
+@contextlib.contextmanager
+def _as_if_unsharded(model: nn.Module) -> Iterator[None]:
+    """TRL shards its reference at once, and `convert` would leave unfused what it has fused in the policy."""
+    sharded = [
+        (module, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if is_dtensor(parameter) and is_fsdp2_managed(module)
+    ]
+    for module, name, parameter in sharded:
+        module._parameters[name] = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+    try:
+        yield
+    finally:
+        for module, name, parameter in sharded:
+            module._parameters[name] = parameter
+
+
+def convert_reference(
+    reference: nn.Module, policy: nn.Module, frozen: dict[nn.Module, Recipe], recipe: RecipeChoice, options: Any
+) -> ConversionReport:
+    """Each layer follows the converted policy's layer of its name. A model with other names gets `recipe`."""
+    twins = _twins(policy, reference)
+    recipes = {name: twin.recipe for name, twin in twins.items() if is_converted(twin) and twin.recipe}
+    options = options | {"fp8_all_gather": False}  # Its weights are sharded already, if at all.
+    if not recipes:
+        with _as_if_unsharded(reference):
+            return convert(reference, recipe, **options)
+    _freeze_alike(reference, twins, frozen)
+    fused: Any = [module for module in policy.modules() if isinstance(module, FusedHead)]
+    head_recipes = {owner.get_output_embeddings(): owner.head_recipe for owner in fused}
+    recipes |= {name: head_recipes[twin] for name, twin in twins.items() if twin in head_recipes}
+    with _as_if_unsharded(reference):
+        report = convert(reference, recipes, **options | {"skip": lambda name, _: name in twins and name not in recipes})
+    if left := [line for line in report.layers if line.name in recipes and not line.converted]:
+        warnings.warn(
+            f"convert_trainer: {len(left)} layers that are converted in the policy are not in the reference model, so "
+            f"the two differ from the start. The first is {left[0].name}: {left[0].note}.",
+            stacklevel=3,
+        )
+    return report
