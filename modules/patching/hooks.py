@@ -31,9 +31,9 @@ STORED_FORWARDS = ("forward", "_old_forward")
 def remove_scoped_forward(module: nn.Module) -> None:
     for name in STORED_FORWARDS:
         while isinstance(stored := vars(module).get(name), ScopedForward):
-            del vars(module)[name]
-            if stored.replaced is not None:
-                vars(module)[name] = stored.replaced
+            vars(module)[name] = stored.replaced or MethodType(type(module).forward, module)
+            if stored.replaced is None and name == "forward":
+                del module.forward
 
 
 def is_own_forward(layer: nn.Module, stored: object) -> bool:
@@ -73,8 +73,9 @@ def has_accelerate_hook(layer: nn.Module) -> bool:
 
 
 def is_placed_by_accelerate(layer: nn.Module) -> bool:
-    """Whether it has the hook of a `device_map`, which only moves tensors."""
-    return type(vars(layer).get("_hf_hook")).__name__ == "AlignDevicesHook"
+    """Whether Accelerate has hooked it, and only to move tensors, as for a `device_map`."""
+    hook = vars(layer).get("_hf_hook")
+    return all(type(part).__name__ == "AlignDevicesHook" for part in getattr(hook, "hooks", [hook]))
 
 
 def is_offloaded_by_accelerate(layer: nn.Module) -> bool:

@@ -34,7 +34,7 @@ def rows(name):
     prompts = [{"prompt": _text(7 * row, 3 + row % 2)} for row in range(4)]
     if name == "Trainer":
         return [dict.fromkeys(("input_ids", "labels"), torch.arange(9) * (row + 1)) for row in range(4)]
-    good, bad = ([_text(9 * row, 4 + row, step) for row in range(4)] for step in (1, 5))
+    good, bad = ([_text(9 * row, 14 + row, step) for row in range(4)] for step in (1, 5))
     extra = {"SFT": {"completion": good}, "DPO": {"chosen": good, "rejected": bad}, "GRPO": {}}[name]
     return datasets.Dataset.from_list([row | {key: extra[key][i] for key in extra} for i, row in enumerate(prompts)])
 

@@ -51,7 +51,7 @@ def _token_fields(model: Any, head: nn.Module, logits: LazyLogits, target: Tenso
     labels, *values = call_head(head, logits.hidden, product)
     fields = dict(zip(names, values, strict=True), label_mask=labels != _IGNORED)
     if "predictions" in fields:
-        fields["is_top1"] = fields.pop("predictions") == labels
+        fields["is_top1"] = (fields.pop("predictions") == labels) & fields["label_mask"]
     return fields
 
 

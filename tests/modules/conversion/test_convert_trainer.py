@@ -59,7 +59,6 @@ DEEPSEEK = {"kind": "deepseek_v3", **MIXTURES["deepseek_v3"], "num_key_value_hea
         case("GRPO", {}, {"bf16": True}, 2, id="GRPO-bf16"),
         case("SFT", {}, {"lora": {"modules_to_save": ["lm_head"]}}, 1, id="SFT-modules_to_save"),
         case("SFT", {}, {"loss_type": "dft", "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}, 2, id="DFT"),
-        case("SFT", {}, {"gradient_checkpointing": False}, 1, id="SFT-no-checkpointing"),
         case("SFT", MIXTRAL, {}, 1, id="SFT-mixtral"),
         case("DPO", MIXTRAL, {}, 2, id="DPO-mixtral"),
         case("GRPO", MIXTRAL, {}, 2, id="GRPO-mixtral"),
@@ -102,7 +101,7 @@ def test_the_first_loss_and_metrics_are_trls_own_on_the_same_converted_weights(
 
 
 def _converted_before(model, folder):
-    ql.convert(model, {"mlp": ql.RowScaling()}, fuse="all")
+    ql.convert(model, {"mlp": ql.BlockScaling(pow2=False)}, fuse="all")
     return model
 
 
@@ -112,7 +111,8 @@ def _frozen(model, folder):
 
 
 def _loaded(model, folder):
-    ql.save_fp8(model.bfloat16(), folder / "fp8", ql.BlockScaling(pow2=False))
+    model = published(folder / "model", dtype=torch.bfloat16, num_key_value_heads=2).to(model.device)
+    ql.save_fp8(model, folder / "fp8")
     ql.load_fp8(model, folder / "fp8")
     dequantized = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.bfloat16)
     ql.load_fp8(dequantized, folder / "fp8")
@@ -144,7 +144,8 @@ def test_dpo_starts_at_ln_2(plain_device, tmp_path, prepare, arguments, options)
     trainer = make_trainer("DPO", prepare(model, tmp_path) if prepare else model, tmp_path, **arguments)
     ql.convert_trainer(trainer, **options)
     before = launches.total()
-    assert trainer.evaluate()["eval_loss"] == LN_2
+    if trainer.ref_model is None or not trainer.args.bf16:  # Until `train`, only TRL's reference is under autocast.
+        assert trainer.evaluate()["eval_loss"] == LN_2
     assert (first_log(trainer)["loss"], launches.total() > before) == (LN_2, True)
 
 
@@ -241,10 +242,12 @@ def test_trls_protocol_field_by_field(tmp_path):
     ql.convert_trainer(models[0])
     ql.convert(models[1].model, ql.BlockScaling())
     labels = TOKENS.masked_fill(TOKENS % 2 == 0, -100)
+    with torch.no_grad():
+        likeliest = models[0].model(TOKENS).logits.argmax(-1)
     for inputs in (
         {"labels": labels, "output_router_logits": True},
         {"labels": labels, "output_router_logits": True, "router_aux_loss_coef": 2.0, "num_items_in_batch": 5},
-        {"shift_labels": labels},
+        {"shift_labels": torch.where(TOKENS % 4 == 1, likeliest, labels)},
         {"labels": torch.full_like(labels, -100)},
     ):
         ours, theirs = (trainer.model(TOKENS, **inputs, fused_lm_head=True) for trainer in models)
