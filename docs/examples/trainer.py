@@ -24,9 +24,6 @@ def main() -> None:
     )
     model = AutoModelForCausalLM.from_config(config)  # Or from_pretrained.
 
-    # `Trainer` owns the loop, so bind the recipe to the layers: they then need no fp8_recipe block.
-    print(ql.convert(model, ql.BlockScaling(), fuse="all"))
-
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
@@ -41,6 +38,7 @@ def main() -> None:
             disable_tqdm=True,
         )
         trainer = Trainer(model, arguments, train_dataset=counting_dataset())
+        print(ql.convert_trainer(trainer))
         trainer.train()
 
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

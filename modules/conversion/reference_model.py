@@ -1,15 +1,13 @@
 """Converts a trainer's reference model so that it computes what the policy would with the same weights."""
 
-import contextlib
 import copy
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantlib._compat.distributed import is_dtensor, is_fsdp2_managed
+from quantlib._compat.distributed import as_if_unsharded
 from quantlib._compat.peft import without_adapter_names
 from quantlib.errors import UnsupportedError
 from quantlib.formats import FP8_DTYPES
@@ -64,40 +62,27 @@ def _freeze_alike(reference: nn.Module, twins: dict[str, Any], frozen: dict[nn.M
         freeze(reference, recipes, skip=lambda name, _: name not in recipes, fuse=())
 
 
-@contextlib.contextmanager
-def _as_if_unsharded(model: nn.Module) -> Iterator[None]:
-    """TRL shards its reference at once, and `convert` would leave unfused what it has fused in the policy."""
-    sharded = [
-        (module, name, parameter)
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if is_dtensor(parameter) and is_fsdp2_managed(module)
-    ]
-    for module, name, parameter in sharded:
-        module._parameters[name] = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
-    try:
-        yield
-    finally:
-        for module, name, parameter in sharded:
-            module._parameters[name] = parameter
-
-
 def convert_reference(
     reference: nn.Module, policy: nn.Module, frozen: dict[nn.Module, Recipe], recipe: RecipeChoice, options: Any
 ) -> ConversionReport:
-    """Each layer follows the converted policy's layer of its name. A model with other names gets `recipe`."""
+    """Each layer follows the converted policy's layer of its name. A model with other names gets `recipe`.
+
+    TRL shards a reference at once and a policy later, so FSDP2 is hidden from `convert`, which would fuse less.
+    """
     twins = _twins(policy, reference)
     recipes = {name: twin.recipe for name, twin in twins.items() if is_converted(twin) and twin.recipe}
     options = options | {"fp8_all_gather": False}  # Its weights are sharded already, if at all.
     if not recipes:
-        with _as_if_unsharded(reference):
+        with as_if_unsharded(reference):
             return convert(reference, recipe, **options)
     _freeze_alike(reference, twins, frozen)
     fused: Any = [module for module in policy.modules() if isinstance(module, FusedHead)]
     head_recipes = {owner.get_output_embeddings(): owner.head_recipe for owner in fused}
     recipes |= {name: head_recipes[twin] for name, twin in twins.items() if twin in head_recipes}
-    with _as_if_unsharded(reference):
-        report = convert(reference, recipes, **options | {"skip": lambda name, _: name in twins and name not in recipes})
+    with as_if_unsharded(reference):
+        report = convert(
+            reference, recipes, **options | {"skip": lambda name, _: name in twins and name not in recipes}
+        )
     if left := [line for line in report.layers if line.name in recipes and not line.converted]:
         warnings.warn(
             f"convert_trainer: {len(left)} layers that are converted in the policy are not in the reference model, so "

@@ -33,7 +33,7 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
     Returns:
         The report of the model that is trained.
     """
-    if not isinstance(trainer, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+    if not issubclass(type(trainer), getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
         raise TypeError(
             f"convert_trainer: expected a trainer of transformers or TRL, not a {type(trainer).__name__}. For a model, "
             "call quantlib.convert."
@@ -90,7 +90,8 @@ def _note_unfused_head(model: Any, report: ConversionReport, reason: str) -> Con
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None:
         return report
-    warnings.warn(f"convert_trainer: the loss does not go through the fused head: {reason}.", stacklevel=3)
-    note = f'"head" not used for the loss: {reason}'
-    lines = [replace(line, note=note) if model.get_submodule(line.name) is head else line for line in report.layers]
+    if not any(isinstance(module, FusedHead) for module in model.modules()):  # One from before warns by itself.
+        warnings.warn(f"convert_trainer: the loss does not go through the fused head: {reason}.", stacklevel=3)
+    left: Any = {"converted": False, "note": f'"head" not used for the loss: {reason}'}
+    lines = [replace(line, **left) if model.get_submodule(line.name) is head else line for line in report.layers]
     return replace(report, layers=tuple(lines))

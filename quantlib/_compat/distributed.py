@@ -1,5 +1,7 @@
 """DTensor's and FSDP's private names. Importing this does not need `torch.distributed`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,6 +56,29 @@ def has_fsdp2_run(model: Any) -> bool:
 def unsharded_class(module: Any) -> type:
     """The module's class before `fully_shard` derived one from it."""
     return type(module).__bases__[-1] if is_fsdp2_unit(module) else type(module)
+
+
+@contextlib.contextmanager
+def as_if_unsharded(model: nn.Module) -> Iterator[None]:
+    """For a block, FSDP2's modules have their own classes, and whole parameters on the meta device.
+
+    A module that gets another class in the block then has FSDP2's on top of that one.
+    """
+    units: Any = {module: type(module) for module in model.modules() if is_fsdp2_unit(module)}
+    managed = [module for module in model.modules() if is_fsdp2_managed(module)]
+    shards = [(part, *named) for part in managed for named in part.named_parameters(recurse=False)]
+    for module, name, shard in shards:
+        module._parameters[name] = nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"))
+    for module in units:
+        module.__class__ = unsharded_class(module)
+    try:
+        yield
+    finally:
+        for module, name, shard in shards:
+            module._parameters[name] = shard
+        for module, kind in units.items():
+            bases, members = (*kind.__bases__[:-1], type(module)), {"__deepcopy__": kind.__deepcopy__}
+            module.__class__ = kind if bases == kind.__bases__ else type(kind.__name__, bases, members)
 
 
 def is_sharding_hook(hook: Any) -> bool:

@@ -74,3 +74,26 @@ def test_fsdp1_marks_the_weights_that_it_flattens():
 
 def test_the_checkpoint_wrapper_names_its_child():
     assert dict(checkpoint_wrapper(layer := nn.ReLU()).named_children()) == {distributed.CHECKPOINTED_CHILD: layer}
+
+
+class Doubled(nn.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def swapped_under_fsdp2(mesh):
+    layer, x = nn.Linear(4, 4), torch.ones(4)
+    layer.register_forward_hook(lambda *_: None)
+    fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+    assert [distributed.is_sharding_hook(hook) for hook in layer._forward_hooks.values()] == [False, True]
+    assert distributed.unsharded_class(layer) is nn.Linear
+    expected = 2 * layer(x)
+    with distributed.as_if_unsharded(layer):
+        assert (type(layer), type(layer.weight), layer.weight.shape) == (nn.Linear, nn.Parameter, (4, 4))
+        layer.__class__ = Doubled
+    assert (distributed.is_fsdp2_unit(layer), distributed.is_dtensor(layer.weight)) == (True, True)
+    return torch.equal(layer(x), expected)
+
+
+def test_an_fsdp2_units_hooks_and_class_are_found_and_the_class_is_swapped_beneath_it():
+    assert WORLD.run(swapped_under_fsdp2) == [True, True]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from quantlib._compat import peft as compat
 from quantlib._compat.peft import adapted_parameters, has_adapters, lora_linear_class, refuse_adapters
 from quantlib.errors import UnsupportedError
 
@@ -31,3 +32,30 @@ def test_an_adapted_parameter_is_found_and_is_a_parametrization_during_a_call():
     layer.register_forward_pre_hook(lambda layer, _: refuse_adapters(layer, "Our fix."))
     with pytest.raises(UnsupportedError, match="Our fix"):
         model(torch.ones(4))
+
+
+def test_a_disabled_adapter_runs_with_a_scale_of_zero_and_is_then_as_it_was():
+    (layer, model), x, calls = adapted(target_modules=["0"], init_lora_weights=False), torch.ones(4), []
+    wrapper, enabled = model.get_base_model()[0], model(x)
+    wrapper.lora_A["default"].register_forward_hook(lambda *_: calls.append(1))
+    with model.disable_adapter():
+        with compat.scaled_by_zero([wrapper]):
+            assert torch.equal(model(x), layer(x))
+        assert (torch.equal(model(x), layer(x)), calls) == (True, [1])
+    assert torch.equal(model(x), enabled)
+    assert [compat.without_adapter_names(name) for name, part in model.named_modules() if part is layer] == ["0"]
+
+
+def test_the_layers_in_the_wrappers_of_a_head_and_the_weight_with_trained_tokens():
+    def wrapper_of(**options):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], **options)).get_base_model()[1]
+
+    saved, tokens, x = wrapper_of(modules_to_save=["1"]), wrapper_of(trainable_token_indices={"1": [2]}), torch.ones(4)
+    assert compat.wrapped_layers(saved, type(saved)) == [saved.original_module, saved.modules_to_save["default"]]
+    (layer,) = compat.wrapped_layers(tokens, type(tokens))
+    (base,) = compat.wrapped_layers(layer, type(layer))
+    nn.init.ones_(layer.trainable_tokens_delta["default"])
+    assert torch.equal(nn.functional.linear(x, compat.weight_with_trained_tokens(layer), base.bias), tokens(x))
+    tokens.enable_adapters(False)
+    assert compat.weight_with_trained_tokens(layer) is None

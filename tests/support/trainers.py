@@ -58,7 +58,9 @@ def make_trainer(name, model, folder, lora=None, given=None, **arguments):
         defaults |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
         given["reward_funcs"] = _reward
     config = getattr(trl, f"{name}Config")(**defaults | arguments)
-    return getattr(trl, f"{name}Trainer")(model, args=config, processing_class=tokenizer(), peft_config=adapters, **given)
+    return getattr(trl, f"{name}Trainer")(
+        model, args=config, processing_class=tokenizer(), peft_config=adapters, **given
+    )
 
 
 def first_log(trainer):

@@ -43,7 +43,7 @@ _UNDER_TRL = "TRL computes the loss with a head of its own. Call quantlib.conver
 class _Scope(threading.local):
     def __init__(self) -> None:
         # The model whose forward is running fused, what it gets as its head, and its `loss_function`.
-        self.model: nn.Module | None = None
+        self.model: Any = None
         self.head: nn.Module | None = None
         self.loss: Any = None
         self.loss_only = False
@@ -145,7 +145,7 @@ def _defer(input: Tensor, *_: Any) -> LazyLogits:
 
 
 def run_without_logits(model: Any, loss: Callable[..., Tensor], forward: Callable[[], Any]) -> Any:
-    """Run the model's `forward` with `loss(model, head, ...)` as its `loss_function`. `watcher_reason` has passed it."""
+    """Run the model's `forward` with `loss(model, head, ...)` as its `loss_function`. `watcher_reason` comes first."""
     head = model._modules[model.fused_head_name]
     if reason := _unsupported_reason(model, head):
         raise UnsupportedError(

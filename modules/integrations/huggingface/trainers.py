@@ -1,7 +1,6 @@
 """Which trainers `convert_trainer` knows, and what each asks of its models."""
 
 import contextlib
-
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -67,12 +66,12 @@ def check_trainer(trainer: Any) -> None:
         )
     if not (temperature := scoring_of(trainer).temperature) > 0:
         raise ValueError(f"convert_trainer: the trainer's temperature is {temperature}. Set a positive one.")
-    if precomputes(trainer) and trainer.ref_model is None and not has_adapters(trainer.model):
-        if trainer.state.global_step > 0 or trainer.is_fsdp_enabled:
-            raise UnsupportedError(
-                "convert_trainer must compute the reference log-probabilities again in FP8, but this trainer no longer "
-                "has its reference model. Pass it a ref_model, or set precompute_ref_log_probs=False."
-            )
+    own_reference = precomputes(trainer) and trainer.ref_model is None and not has_adapters(trainer.model)
+    if own_reference and (trainer.state.global_step > 0 or trainer.is_fsdp_enabled):
+        raise UnsupportedError(
+            "convert_trainer must compute the reference log-probabilities again in FP8, but this trainer no longer "
+            "has its reference model. Pass it a ref_model, or set precompute_ref_log_probs=False."
+        )
 
 
 def scoring_of(trainer: Any) -> Scoring:

@@ -11,7 +11,7 @@ import quantlib as ql
 from quantlib.launch import launches
 from tests.support.fusion import Ops
 from tests.support.hugging_face import MIXTURES, TOKENS, transformers
-from tests.support.trainers import first_log, make_trainer, published, trl
+from tests.support.trainers import first_log, make_trainer, peft, published, trl
 
 LN_2 = pytest.approx(math.log(2), abs=1e-6)
 long = pytest.mark.long
@@ -58,14 +58,33 @@ DEEPSEEK = {"kind": "deepseek_v3", **MIXTURES["deepseek_v3"], "num_key_value_hea
         case("DPO", {}, {"bf16": True}, 2, id="DPO-bf16"),
         case("GRPO", {}, {"bf16": True}, 2, id="GRPO-bf16"),
         case("SFT", {}, {"lora": {"modules_to_save": ["lm_head"]}}, 1, id="SFT-modules_to_save"),
-        case("SFT", {}, {"loss_type": "dft", "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}, 2, id="DFT"),
+        case(
+            "SFT",
+            {},
+            {"loss_type": "dft", "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2},
+            2,
+            id="DFT",
+        ),
+        case("SFT", {}, {"packing": True, "packing_strategy": "wrapped", "max_length": 16}, 1, id="SFT-packing"),
         case("SFT", MIXTRAL, {}, 1, id="SFT-mixtral"),
         case("DPO", MIXTRAL, {}, 2, id="DPO-mixtral"),
         case("GRPO", MIXTRAL, {}, 2, id="GRPO-mixtral"),
         case("SFT", DEEPSEEK, {"router_aux_loss_coef": 0.1}, 1, id="SFT-deepseek"),
         case("DPO", {"kind": "granite", "logits_scaling": 3.0}, {}, 2, id="DPO-granite"),
-        case("GRPO", {"kind": "gemma2", "head_dim": 64, "final_logit_softcapping": 2.0}, {"temperature": 0.7}, 2, id="GRPO-gemma2"),
-        case("GRPO", {"dtype": torch.bfloat16, "tie_word_embeddings": True}, {"cast_lm_head_to_fp32": True, "bf16": True}, 2, id="GRPO-fp32-head"),
+        case(
+            "GRPO",
+            {"kind": "gemma2", "head_dim": 64, "final_logit_softcapping": 2.0},
+            {"temperature": 0.7},
+            2,
+            id="GRPO-gemma2",
+        ),
+        case(
+            "GRPO",
+            {"dtype": torch.bfloat16, "tie_word_embeddings": True},
+            {"cast_lm_head_to_fp32": True, "bf16": True},
+            2,
+            id="GRPO-fp32-head",
+        ),
     ],
 )
 def test_the_first_loss_and_metrics_are_trls_own_on_the_same_converted_weights(
@@ -130,13 +149,14 @@ def _loaded(model, folder):
         case(None, {"lora": {}}, {}, id="LoRA"),
         case(_frozen, {"lora": {}}, {}, id="frozen-LoRA"),
         case(_frozen, {"lora": {}, "bf16": True}, {}, id="frozen-LoRA-autocast"),
+        case(_frozen, {"lora": {}, "bf16": True, "per_device_train_batch_size": 1}, {}, id="frozen-LoRA-few-tokens"),
         case(_frozen, {}, {}, id="frozen"),
         case(_frozen, {}, {"recipe": ql.BlockScaling()}, id="frozen-with-other-scales"),
         case(_loaded, {}, {}, id="loaded"),
         case(_converted_before, {}, {}, id="converted-before"),
         case(None, {"precompute_ref_log_probs": True}, {}, id="precomputed"),
         case(None, {"precompute_ref_log_probs": True, "lora": {}, "bf16": True}, {}, id="precomputed-LoRA"),
-        case(_frozen, {"precompute_ref_log_probs": True, "lora": {}}, {}, id="precomputed-frozen"),
+        case(_frozen, {"precompute_ref_log_probs": True, "lora": {}, "bf16": True}, {}, id="precomputed-frozen"),
     ],
 )
 def test_dpo_starts_at_ln_2(plain_device, tmp_path, prepare, arguments, options):
@@ -147,6 +167,18 @@ def test_dpo_starts_at_ln_2(plain_device, tmp_path, prepare, arguments, options)
     if trainer.ref_model is None or not trainer.args.bf16:  # Until `train`, only TRL's reference is under autocast.
         assert trainer.evaluate()["eval_loss"] == LN_2
     assert (first_log(trainer)["loss"], launches.total() > before) == (LN_2, True)
+
+
+@long
+def test_the_reference_of_trained_adapters_is_the_frozen_base(tmp_path):
+    model = _frozen(published(tmp_path / "model"), None)
+    trainer = make_trainer("DPO", model, tmp_path, {"lora_dropout": 0.1}, bf16=True, max_steps=3, learning_rate=0.5)
+    ql.convert_trainer(trainer)
+    batch = trainer.data_collator(list(trainer.train_dataset))
+    before = trainer.compute_ref_log_probs(trainer.model, batch)
+    trainer.train()
+    torch.testing.assert_close(trainer.compute_ref_log_probs(trainer.model, batch), before, rtol=0, atol=0)
+    assert trainer.evaluate()["eval_loss"] < 0.6
 
 
 @long
@@ -177,7 +209,8 @@ def test_grpo_starts_with_no_divergence_and_generates_in_fp8(tmp_path, lora):
 
 
 @pytest.mark.parametrize(
-    ("lora", "prepared"), [case(None, False, id="full", fast=True), case({}, False, id="LoRA"), case(None, True, id="prepared")]
+    ("lora", "prepared"),
+    [case(None, False, id="full", fast=True), case({}, False, id="LoRA"), case(None, True, id="prepared")],
 )
 def test_transformers_trainer_runs_as_with_convert_and_evaluates_without_logits(plain_device, tmp_path, lora, prepared):
     trainers = [
@@ -204,7 +237,10 @@ def _own_loss(outputs, labels, num_items_in_batch):
     return outputs.logits.square().mean()
 
 
-NEED_LOGITS = {"label_smoothing_factor": {"label_smoothing_factor": 0.1}, "compute_loss_func": {"given": {"compute_loss_func": _own_loss}}}
+NEED_LOGITS = {
+    "label_smoothing_factor": {"label_smoothing_factor": 0.1},
+    "compute_loss_func": {"given": {"compute_loss_func": _own_loss}},
+}
 
 
 @pytest.mark.parametrize(
@@ -238,7 +274,9 @@ def test_a_loss_that_needs_the_logits_keeps_them_and_the_report_says_so(tmp_path
 
 @long
 def test_trls_protocol_field_by_field(tmp_path):
-    models = [make_trainer("DPO", published(tmp_path / "model", **MIXTRAL), tmp_path, use_weighting=True) for _ in range(2)]
+    models = [
+        make_trainer("DPO", published(tmp_path / "model", **MIXTRAL), tmp_path, use_weighting=True) for _ in range(2)
+    ]
     ql.convert_trainer(models[0])
     ql.convert(models[1].model, ql.BlockScaling())
     labels = TOKENS.masked_fill(TOKENS % 2 == 0, -100)
@@ -260,7 +298,7 @@ def test_trls_protocol_field_by_field(tmp_path):
         torch.testing.assert_close(*outputs[1:], rtol=0, atol=0)
         assert [name in message for message in messages] == [True]
     models[0].model.lm_head.register_forward_hook(lambda *_: None)
-    with pytest.raises(ql.UnsupportedError, match="hooks that must see the logits. Remove the hook"):
+    with pytest.raises(ql.UnsupportedError, match="no logits, but its head has hooks"):
         models[0].train()
 
 
@@ -293,6 +331,58 @@ def test_converting_twice_saving_resuming_and_reverting(tmp_path, name):
     assert not ops.counts
 
 
+class ForgetfulMixtral(transformers.MixtralForCausalLM):
+    def forward(self, input_ids, labels=None, **options):
+        output = super().forward(input_ids, labels=labels, **options)
+        return transformers.modeling_outputs.CausalLMOutput(output.loss, output.logits)
+
+
+@long
+def test_an_auxiliary_loss_that_the_output_lacks_is_left_to_trl_and_that_is_said_once(tmp_path):
+    trainer = make_trainer("SFT", ForgetfulMixtral(published(tmp_path, **MIXTRAL).config), tmp_path, max_steps=2)
+    ql.convert_trainer(trainer)
+    with said("fused head") as messages:
+        assert first_log(trainer)["aux_loss"] > 1
+    assert ["lacks the routers' logits" in message for message in messages] == [True]
+
+
+@long
+def test_prompt_tuning_has_trls_loss(tmp_path):
+    logs = []
+    for ours in (True, False):
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        trainer = make_trainer("SFT", peft.get_peft_model(published(tmp_path / "model"), config), tmp_path)
+        ql.convert_trainer(trainer, ql.BlockScaling(head=False), fuse="all" if ours else "auto")
+        with Ops() as ops:
+            logs.append(first_log(trainer))
+        assert ops.counts["token_statistics"] == ours
+    assert logs[0] == pytest.approx(logs[1], rel=5e-3)
+
+
+@long
+def test_a_reference_of_another_kind_is_converted_and_one_that_cannot_follow_is_named(tmp_path):
+    given = {"ref_model": published(tmp_path / "other", "gpt2")}
+    trainer = make_trainer("DPO", published(tmp_path / "model"), tmp_path, given=given)
+    ql.convert_trainer(trainer, recipe := ql.BlockScaling(pow2=False))
+    assert (trainer.ref_model.transformer.h[0].mlp.c_fc.recipe, trainer.ref_model.head_recipe) == (recipe, recipe)
+    trainer = make_trainer("DPO", published(tmp_path / "model"), tmp_path)
+    trainer.ref_model.model.layers[0].mlp.up_proj.forward = print
+    with pytest.warns(UserWarning, match=r"differ from the start.*up_proj: its forward has been replaced"):
+        ql.convert_trainer(trainer)
+
+
+@long
+@pytest.mark.parametrize("name", ["Trainer", "DPO"])
+def test_a_compiled_trainer_has_the_eager_ones_loss(tmp_path, name):
+    logs = []
+    for arguments in ({}, {"torch_compile_backend": "aot_eager"}):
+        torch.compiler.reset()
+        trainer = make_trainer(name, published(tmp_path / "model"), tmp_path, **arguments)
+        ql.convert_trainer(trainer)
+        logs.append(first_log(trainer))
+    assert logs[1] == pytest.approx(logs[0], rel=0.02, abs=1e-5)
+
+
 @long
 def test_a_head_that_cannot_be_fused_stays_trls(tmp_path):
     trainer = make_trainer("SFT", published(tmp_path / "model"), tmp_path)
@@ -320,7 +410,7 @@ def test_what_cannot_work_is_refused_before_anything_changes(tmp_path, monkeypat
             patch.setattr(owner, name, value)
             with pytest.raises(ql.UnsupportedError, match=message):
                 ql.convert_trainer(trainer)
-    with pytest.raises(TypeError, match="not a LlamaForCausalLM. For a model"):
+    with pytest.raises(TypeError, match="not a LlamaForCausalLM"):
         ql.convert_trainer(trainer.model)
     with pytest.raises(ValueError, match="fuse is 'heads'"):
         ql.convert_trainer(trainer, fuse="heads")
@@ -337,5 +427,5 @@ def test_a_lost_reference_and_a_temperature_of_zero_are_refused(tmp_path):
         ql.convert_trainer(trainer)
     trainer = make_trainer("GRPO", published(tmp_path / "model"), tmp_path)
     trainer.temperature = 0.0
-    with pytest.raises(ValueError, match="temperature is 0.0"):
+    with pytest.raises(ValueError, match="temperature is 0"):
         ql.convert_trainer(trainer)

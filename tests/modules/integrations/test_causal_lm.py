@@ -353,7 +353,10 @@ def test_a_head_that_accelerate_offloads(convert_first):
     ql.convert(fused, fuse="head")
     outputs = [model(TOKENS, labels=TOKENS) for model in (fused, stock)]
     assert (outputs[0].logits, fused.lm_head.weight.is_meta) == (None, True)
-    gradients = (torch.autograd.grad(out.loss, model.model.parameters()) for out, model in zip(outputs, (fused, stock), strict=True))
+    gradients = (
+        torch.autograd.grad(out.loss, model.model.parameters())
+        for out, model in zip(outputs, (fused, stock), strict=True)
+    )
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     ql.revert(fused)
     assert torch.equal(fused(TOKENS).logits, outputs[1].logits)

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import quantlib as ql
 from quantlib._compat.distributed import is_fsdp2_unit
-from tests.support.hugging_face import TOKENS, build
+from tests.support.hugging_face import TOKENS, build, transformers
 from tests.support.parallel import assert_matches, full, train
 from tests.support.ranks import World
 
@@ -109,7 +109,9 @@ def zero_3_gradients(mesh, model):
         output = engine(tokens, labels=tokens)
         assert output.logits is None
         engine.backward(output.loss)
-        found = {name: safe_get_full_grad(part).clone() for name, part in model.named_parameters() if part.requires_grad}
+        found = {
+            name: safe_get_full_grad(part).clone() for name, part in model.named_parameters() if part.requires_grad
+        }
         engine.step()
     assert all(part.numel() == 0 for part in model.parameters())
     return {f"gradient {name}": value for name, value in found.items()}
@@ -137,16 +139,15 @@ def test_zero_3_gives_the_stock_models_gradients(tied, adapted):
 
 def dpo_step(mesh, folder, way):
     """The reference is sharded before `convert_trainer` and the policy after it, as in TRL."""
-    from tests.support.trainers import make_trainer, published
+    from tests.support.trainers import make_trainer
 
-    folder /= "alone" if mesh is None else str(mesh.get_rank())
-    trainer = make_trainer("DPO", published(folder / "model", dtype=torch.bfloat16 if way == "bf16" else torch.float32), folder)
+    trainer = make_trainer("DPO", transformers.AutoModelForCausalLM.from_pretrained(folder), folder)
     shard = {"ZeRO-3": initialize_zero_3}.get(way, prepare_fsdp2) if mesh else lambda *_: None
     trainer.ref_model = shard(mesh, trainer.ref_model) or trainer.ref_model
-    ql.convert_trainer(trainer, RECIPE, fuse="head" if way == "ZeRO-3" else "all")
+    ql.convert_trainer(trainer, RECIPE)
     engine = shard(mesh, trainer.model.train())
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "A fused|.*fused head")
+        warnings.filterwarnings("error", ".*fused head" if way == "ZeRO-3" else "A fused|.*fused head")
         loss = trainer.compute_loss(engine or trainer.model, trainer.data_collator(list(trainer.train_dataset)))
         loss.backward() if engine is None else engine.backward(loss)
     if engine is not None:
@@ -158,7 +159,9 @@ def dpo_step(mesh, folder, way):
 @long
 @pytest.mark.parametrize("way", ["FSDP2", "bf16", pytest.param("ZeRO-3", marks=needs_deepspeed)])
 def test_sharded_dpo_starts_at_ln_2_with_the_gradients_of_one_process(tmp_path, way):
-    pytest.importorskip("trl")
+    from tests.support.trainers import published
+
+    published(tmp_path, dtype=torch.bfloat16 if way == "bf16" else torch.float32)
     losses, records = zip(*World("gloo", 2).run(dpo_step, tmp_path, way), strict=True)
     assert losses == pytest.approx([math.log(2)] * 2, abs=1e-6)
     assert_matches(records, dpo_step(None, tmp_path, way)[1], 1e-3)
