@@ -229,9 +229,10 @@ def _fused_class(original: Any, head_name: str) -> Any:
 
 
 class _Trunk:
-    """Stands for the model's body and for its output: hidden states, and None for all else."""
+    """Stands for the model's body and for its output: hidden states, the body's numbers, and None for all else."""
 
-    def __init__(self, hidden: Tensor) -> None:
+    def __init__(self, hidden: Tensor, body: nn.Module) -> None:
+        vars(self).update({name: value for name, value in vars(body).items() if isinstance(value, (int, float))})
         self.last_hidden_state = hidden
 
     def __call__(self, *_: Any, **__: Any) -> "_Trunk":
@@ -255,7 +256,8 @@ def _logits_unsupported_reason(model: Any, head_name: str) -> str | None:
         logits.scale_and_softcap()
         return loss
 
-    tokens, trunk = torch.zeros(1, 2, dtype=torch.long, device="cpu"), _Trunk(loss.new_zeros(1, 2, layer.in_features))
+    tokens = torch.zeros(1, 2, dtype=torch.long, device="cpu")
+    trunk = _Trunk(loss.new_zeros(1, 2, layer.in_features), model.base_model)
     parts = {model.base_model_prefix: trunk, head_name: head_call.idle_copy(head, _defer)}
     copy = shallow_copy(model, _modules=model._modules | parts)
     copy.loss_function = loss_function

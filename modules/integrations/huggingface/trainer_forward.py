@@ -132,7 +132,7 @@ class TrainerForward(ModelForward):
             output = run_without_logits(model, loss, lambda: self.replaced(*args, **kwargs))
         if not fields:
             raise UnsupportedError(
-                f"This {type(model).__name__} did not hand its head's logits to its loss_function: it got no labels, or "
+                f"This {type(model).__name__} did not give its head's logits to loss_function: it got no labels, or "
                 f"its forward was replaced or copied. Pass labels, or {_WITHOUT_HEAD}."
             )
         total = -fields["log_probs"].sum() / (fields["label_mask"].sum().clamp(min=1) if count is None else count)

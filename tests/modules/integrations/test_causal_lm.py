@@ -27,6 +27,8 @@ MODELS = {
     "gpt2": {},
     "phi": {},  # Its head has a bias.
     "gpt_neox": {},
+    "falcon_h1": {"lm_head_multiplier": 0.4, "mamba_d_ssm": 48, "mamba_n_heads": 3, "mamba_d_head": 16}
+    | {"mamba_chunk_size": 16, "mamba_d_state": 16},  # Its body holds the scale.
     "granite": {"logits_scaling": 0.3},
     "cohere": {"logit_scale": 3.0, "pad_token_id": None},
 }
