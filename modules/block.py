@@ -48,10 +48,14 @@ def _with_adapter(layer: LinearPlan, dropout: float, scaling: float) -> LinearPl
     return layer._replace(dropout=dropout, scaling=scaling)
 
 
+def _decodes(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim == 3 and x.shape[1] == 1
+
+
 def _stacks_frozen(layer: Any, x: Tensor) -> bool:
-    """Whether frozen layers like this one are faster as one GEMM, as they are in decoding."""
+    """Whether frozen layers like this one are one GEMM. That sums in another order, so only decoding does."""
     plain = not (layer.trains or layer.row_scales) and layer.lora is None and layer.fprop[0].block == SUBCHANNEL
-    return plain and (torch.compiler.is_compiling() or x.numel() <= MAX_SMALL_M * x.shape[-1])
+    return plain and _decodes(x) and (torch.compiler.is_compiling() or x.numel() <= MAX_SMALL_M * x.shape[-1])
 
 
 def _plan_linears(
@@ -135,10 +139,7 @@ def _plan_mlp(recipe: Any, settings: Any, x: Tensor, norm_weight: Tensor, last_n
 
 def runs_halves(x: Any) -> bool:
     """Whether this call may be fused. A compiler fuses the modules itself, but leaves too many launches to decode."""
-    if not torch.compiler.is_compiling():
-        return True
-    decodes = isinstance(x, Tensor) and x.ndim == 3 and x.shape[1] == 1
-    return decodes and not (torch.is_grad_enabled() or is_exporting())
+    return not torch.compiler.is_compiling() or (_decodes(x) and not (torch.is_grad_enabled() or is_exporting()))
 
 
 def _run(build: Any, settings: Any, layers: Sequence[Any], *tensors: Any) -> Any:

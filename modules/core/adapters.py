@@ -3,6 +3,9 @@
 Here a `Weight` has PEFT's own factors, neither cast nor scaled. Adapters without dropout form one *group*, whose first
 factors are stacked and share each GEMM with the input. An adapter with dropout is a group of its own. Backward makes
 the input again, so only small matrices and the dropouts' masks are saved.
+
+An update of zero leaves the bits that the layer gives without its adapter. FP8 would amplify any other rounding into a
+gap between a policy and its reference.
 """
 
 from collections.abc import Sequence
@@ -50,8 +53,9 @@ def _groups(layers: Sequence[LinearPlan]) -> list[list[int]]:
     return [together] * bool(together) + [[index] for index in adapted if layers[index].dropout]
 
 
-def _low_rank(left: Tensor, right: Tensor) -> EpilogueArgs:
-    return EpilogueArgs("LowRank", aux_in=stack_factors([left, right], left.dtype, multiple=RANK_MULTIPLE))
+def _low_rank(left: Tensor, right: Tensor, residual: Tensor | None = None) -> EpilogueArgs:
+    factors = stack_factors([left, right], left.dtype, multiple=RANK_MULTIPLE)
+    return EpilogueArgs("LowRank", aux_in=factors, residual=residual)
 
 
 def _dropped(layer: LinearPlan, values: Tensor, mask: Tensor) -> Tensor:
@@ -70,15 +74,12 @@ def outputs(
         lora_a = stack_factors(factors, first.dtype, [layers[index].scaling for index in group])
         hidden, shared = matmul(cast(read, first.dtype), lora_a, first.dtype), [lora_a, mask]
         for index, own in zip(group, hidden.split([factor.shape[0] for factor in factors], 1), strict=True):
-            added[index], (rows, rank) = _low_rank(own, weights[index].lora_b), own.shape
+            added[index], (rows, rank) = _low_rank(own, weights[index].lora_b, residual), own.shape
             both: Any = added[index].aux_in
             saved[index] = saved_layer(layers[index], weights[index], *shared, both[rows:, :rank], both[:rows, :rank])
             shared = [None, None]
-    results = []
-    for layer, weight, own in zip(layers, weights, added, strict=True):
-        y = layer.base_output(gemms, operand, weight, own)
-        results.append(y if residual is None or layer.lora is None else residual + y)
-    return results, saved
+    each = zip(layers, weights, added, strict=True)
+    return [layer.base_output(gemms, operand, weight, own) for layer, weight, own in each], saved
 
 
 def _hidden_grad(group: Sequence[int], grads: Sequence[Gradient]) -> Tensor:

@@ -87,13 +87,11 @@ class LinearPlan(NamedTuple):
         return self.base_output(gemms, x, weight, low_rank(hidden, weight.lora_b)), hidden
 
     def base_output(self, gemms: Gemms, x: Any, weight: Weight, added: EpilogueArgs = NO_EPILOGUE) -> Tensor:
-        """The output without the weight's adapter, and with a low-rank product or a residual `added` by the GEMM."""
-        bias, dtype = None if weight.bias is None else cast(weight.bias, self.dtype), self.dtype
-        if added.kind == "Residual" and added.aux_in is not None:
-            dtype = torch.promote_types(dtype, added.aux_in.dtype)
-        epilogue = (
-            bias_epilogue(bias) if added.kind is None else EpilogueArgs(added.kind, bias=bias, aux_in=added.aux_in)
-        )
+        """The output without the weight's adapter. The GEMM has `added` a low-rank product, a residual or both."""
+        bias = None if weight.bias is None else cast(weight.bias, self.dtype)
+        residual = added.aux_in if added.kind == "Residual" else added.residual
+        dtype = self.dtype if residual is None else torch.promote_types(self.dtype, residual.dtype)
+        epilogue = bias_epilogue(bias) if added.kind is None else added._replace(bias=bias)
         operand = gemms.weight_operand(SOURCES[self.source], weight, WeightUse(self.fprop[1]))
         return gemms.fprop(x, operand, dtype, epilogue)
 

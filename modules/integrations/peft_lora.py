@@ -106,7 +106,8 @@ def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | Non
     if not own or not is_unhooked(layer) or layer.merged or not has_pefts_forward():
         return None
     if isinstance(layer.base_layer, FrozenLinear) and (layer.disable_adapters or not _active(layer)):
-        return layer.base_layer.fusable_weight(x)
+        # A model with its adapters disabled is its own reference, so it must take the same kernels.
+        return None if _active(layer) and call_unsupported_reason(layer, x) else layer.base_layer.fusable_weight(x)
     return _lora_weight(layer, x)
 
 

@@ -4,9 +4,8 @@ No FP8 layer takes an adapter in `target_parameters`. It is added to the weight 
 would round most of the update away.
 """
 
-import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -95,16 +94,3 @@ def weight_with_trained_tokens(layer: Any) -> Tensor | None:
 def without_adapter_names(name: str) -> str:
     """A module's name as it was before PEFT wrapped the model and the layer."""
     return name.removeprefix("base_model.model.").replace(".base_layer", "")
-
-
-@contextlib.contextmanager
-def scaled_by_zero(layers: Iterable[Any]) -> Iterator[None]:
-    """Have disabled LoRA layers run their adapters with a scale of 0. PEFT's own switch also sets `requires_grad`."""
-    scalings = {layer: layer.scaling for layer in layers}
-    for layer, scaling in scalings.items():
-        layer._disable_adapters, layer.scaling = False, dict.fromkeys(scaling, 0.0)
-    try:
-        yield
-    finally:
-        for layer, scaling in scalings.items():
-            layer._disable_adapters, layer.scaling = True, scaling

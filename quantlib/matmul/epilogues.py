@@ -62,11 +62,12 @@ class EpilogueArgs(NamedTuple):
     bias: Tensor | None = None
     aux_in: Tensor | None = None  # DGelu's pre-activation, the factors of `low_rank`, or a residual
     aux_out: Tensor | None = None  # the caller's tensor that takes a result
+    residual: Tensor | None = None  # what LowRank adds besides
 
     @property
     def variant(self) -> tuple[torch.dtype | None, torch.dtype | None]:
         """What a kernel is compiled for, beyond what the `Problem` says."""
-        aux_in, aux_out = self.aux_in, self.aux_out
+        aux_in, aux_out = self.aux_in, self.aux_out if self.residual is None else self.residual
         return None if aux_in is None else aux_in.dtype, None if aux_out is None else aux_out.dtype
 
 

@@ -96,9 +96,16 @@ _gemm_reading_op = define_op(
     lambda *arguments: _run_flat(arguments[4:], EpilogueArgs(*arguments[:4])),
     lambda *arguments: _gemm_fake(None, *arguments[4:]),
 )
+_gemm_adding_op = define_op(
+    f"gemm_adding(Tensor? bias, Tensor factors, Tensor residual, {OPERANDS}) -> Tensor",
+    lambda bias, factors, residual, *rest: _run_flat(
+        rest, EpilogueArgs("LowRank", "none", bias, factors, None, residual)
+    ),
+    lambda *arguments: _gemm_fake(None, *arguments[3:]),
+)
 
 
-@register_flop_formula([torch.ops.quantlib.gemm, torch.ops.quantlib.gemm_fused, torch.ops.quantlib.gemm_reading])
+@register_flop_formula([getattr(torch.ops.quantlib, f"gemm{form}") for form in ("", "_fused", "_reading", "_adding")])
 def _flops(*arguments: Any, **_: Any) -> int:
     m, n, k = arguments[-5:-2]
     return 2 * m * n * k
@@ -112,7 +119,7 @@ def run_gemm(
     backend: str | None,
 ) -> Tensor:
     """The GEMM of two checked matrices. With Accumulate, the result is in `epilogue.aux_out` alone."""
-    tensors = a._data, epilogue.bias, epilogue.aux_in, epilogue.aux_out
+    tensors = a._data, epilogue.bias, epilogue.aux_in, epilogue.aux_out, epilogue.residual
     if not isinstance(b, LazyQuantizedWeight) and not needs_dispatcher(b._data, *tensors):
         if epilogue.aux_out is not None:
             torch.autograd.graph.increment_version(epilogue.aux_out)
@@ -120,6 +127,8 @@ def run_gemm(
     operands = *flatten_operands(a, b), out_dtype, backend
     if epilogue.kind is None or epilogue.kind == "Bias":
         return _gemm_op(epilogue.bias, *operands)
+    if epilogue.residual is not None:
+        return _gemm_adding_op(epilogue.bias, epilogue.aux_in, epilogue.residual, *operands)
     if epilogue.aux_out is None:
         return _gemm_reading_op(*epilogue[:4], *operands)
-    return _gemm_fused_op(*epilogue, *operands)
+    return _gemm_fused_op(*epilogue[:5], *operands)

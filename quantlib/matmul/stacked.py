@@ -1,9 +1,11 @@
 """`torch.ops.quantlib.gemm_stacked`: a GEMM by two or three quantized weights, in one launch if the rows are few."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from quantlib.custom_ops import direct_op
 from quantlib.formats import SUBCHANNEL, TILE
@@ -38,6 +40,11 @@ _op = direct_op(
     _run,
     lambda data, scales, bias, m, k, dtype: data[0].new_empty((m, sum(own.shape[0] for own in data[1:])), dtype=dtype),
 )
+
+
+@register_flop_formula(torch.ops.quantlib.gemm_stacked)
+def _flops(data: Any, scales: Any, bias: Any, m: int, k: int, *_: Any, **__: Any) -> int:
+    return 2 * m * sum(shape[0] for shape in data[1:]) * k
 
 
 def gemm_stacked(

@@ -34,15 +34,8 @@ def test_an_adapted_parameter_is_found_and_is_a_parametrization_during_a_call():
         model(torch.ones(4))
 
 
-def test_a_disabled_adapter_runs_with_a_scale_of_zero_and_is_then_as_it_was():
-    (layer, model), x, calls = adapted(target_modules=["0"], init_lora_weights=False), torch.ones(4), []
-    wrapper, enabled = model.get_base_model()[0], model(x)
-    wrapper.lora_A["default"].register_forward_hook(lambda *_: calls.append(1))
-    with model.disable_adapter():
-        with compat.scaled_by_zero([wrapper]):
-            assert torch.equal(model(x), layer(x))
-        assert (torch.equal(model(x), layer(x)), calls) == (True, [1])
-    assert torch.equal(model(x), enabled)
+def test_a_wrapped_layer_is_known_by_its_name_from_before():
+    layer, model = adapted(target_modules=["0"])
     assert [compat.without_adapter_names(name) for name, part in model.named_modules() if part is layer] == ["0"]
 
 

@@ -70,6 +70,10 @@ def test_a_low_rank_product_is_added_exactly(device, m, n, rank, dtype):
     expected = product + left.double() @ right.double().T
     assert_within(run_gemm(a, b, low_rank(left, right, bias), torch.float32, None), expected + bias, 0)
     assert_within(run_gemm(a, b, low_rank(left, right), dtype, None), expected, 0)
+    for kind in (dtype, torch.float32):
+        residual = torch.randint(-99, 99, (m, n), device=device).to(kind)
+        result = run_gemm(a, b, low_rank(left, right)._replace(residual=residual), kind, None)
+        assert_within(result, expected + residual, 0)
 
 
 @pytest.mark.ragged

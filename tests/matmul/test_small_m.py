@@ -27,8 +27,9 @@ def test_a_split_sum_takes_every_term_once(kernel_device, m, n, k):
 def test_a_low_rank_product_is_added_once(kernel_device, m, n, k, rank):
     a, b = small_integers(m, k, SUBCHANNEL, device=kernel_device), small_integers(n, k, TILE, device=kernel_device)
     left, right = (torch.randint(-3, 4, (rows, rank), device=kernel_device).half() for rows in (m, n))
-    result = run_gemm(a, b, low_rank(left, right), torch.float32, "triton")
-    assert torch.equal(result.double(), exact_product(a, b)[0] + left.double() @ right.double().T)
+    residual = torch.randint(-99, 99, (m, n), device=kernel_device).half()
+    result = run_gemm(a, b, low_rank(left, right)._replace(residual=residual), torch.float32, "triton")
+    assert torch.equal(result.double(), exact_product(a, b)[0] + left.double() @ right.double().T + residual)
 
 
 @pytest.mark.ragged

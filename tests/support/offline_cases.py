@@ -240,7 +240,9 @@ def block_launches(arch):
     def residuals(backend):
         x = torch.zeros(256, 256, dtype=torch.bfloat16)
         a, b = (quantize(x, format_named(quantizer._scheme)) for quantizer in (ROWS, TILES))
-        return lambda: [run_gemm(a, b, add_residual(r, None), r.dtype, backend) for r in (x, x.float())]
+        epilogues = [(add_residual(r), r.dtype) for r in (x, x.float())]
+        epilogues += [(low_rank(x[:, :16], x[:, :16])._replace(residual=r), r.dtype) for r in (x, x.float())]
+        return lambda: [run_gemm(a, b, *epilogue, backend) for epilogue in epilogues]
 
     wide = torch.zeros(4, WIDEST, dtype=torch.bfloat16)
     return ({"block, Residual on hopper": residuals("hopper")} if arch == "sm_90" else {}) | {

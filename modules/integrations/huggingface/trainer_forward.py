@@ -7,9 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantlib._compat.peft import lora_linear_class, scaled_by_zero
 from quantlib.errors import UnsupportedError
-from quantlib.modules.frozen.base import FrozenWeights
 from quantlib.modules.integrations.huggingface.causal_lm import (
     ModelForward,
     note_bypass,
@@ -20,7 +18,6 @@ from quantlib.modules.integrations.huggingface.causal_lm import (
 from quantlib.modules.integrations.huggingface.classes import FusedHead
 from quantlib.modules.integrations.huggingface.head_call import call_head
 from quantlib.modules.integrations.huggingface.lazy_logits import LazyLogits
-from quantlib.modules.integrations.peft_lora import FusedLoRA
 from quantlib.modules.token_log_probs import token_statistics
 from quantlib.recipes.context import active_recipe
 
@@ -72,21 +69,6 @@ def _router_loss(model: Any, output: Any, attention_mask: Tensor | None) -> Tens
     return load_balancing_loss_func(logits, logits[0].shape[-1], chosen, attention_mask)
 
 
-def _disabled_adapters(model: nn.Module) -> list[Any]:
-    """The plain LoRA layers on frozen weights that TRL has switched off, to have the model act as its own reference.
-
-    Without its adapter a layer takes other kernels, and FP8 would amplify their roundings into a divergence from the
-    policy. So they run with a scale of 0 instead.
-    """
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return []
-    layers: Any = [
-        layer for layer in model.modules() if type(layer) is lora_linear_class() or isinstance(layer, FusedLoRA)
-    ]
-    plain = [layer for layer in layers if layer.disable_adapters and not (layer.merged or layer.lora_variant)]
-    return [layer for layer in plain if isinstance(layer.base_layer, FrozenWeights)]
-
-
 class TrainerForward(ModelForward):
     """Goes around what TRL and Accelerate have set, which still calls the model's forward from before `convert`."""
 
@@ -128,8 +110,7 @@ class TrainerForward(ModelForward):
         if getattr(config, "output_router_logits", False):
             kwargs.setdefault("output_router_logits", True)
         kwargs |= {"use_cache": False, "return_dict": True}
-        with scaled_by_zero(_disabled_adapters(model)):
-            output = run_without_logits(model, loss, lambda: self.replaced(*args, **kwargs))
+        output = run_without_logits(model, loss, lambda: self.replaced(*args, **kwargs))
         if not fields:
             raise UnsupportedError(
                 f"This {type(model).__name__} did not give its head's logits to loss_function: it got no labels, or "

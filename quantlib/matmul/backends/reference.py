@@ -40,6 +40,7 @@ def run(
         result = F.gelu(result, approximate=epilogue.approximate)
     elif epilogue.aux_in is not None and epilogue.kind == "LowRank":
         result += epilogue.aux_in[: problem.m].double() @ epilogue.aux_in[problem.m :].double().t()
+        result += 0 if epilogue.residual is None else epilogue.residual
     elif epilogue.aux_in is not None and epilogue.kind == "Residual":
         result += epilogue.aux_in
     elif epilogue.aux_in is not None:

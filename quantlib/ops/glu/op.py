@@ -143,7 +143,7 @@ def _high_precision(gate: Tensor, up: Any, grad: Any, activation: str, name: str
 
     results, parts = allocate(_high_precision_layout(gate, up, grad, name), gate.device), _parts(up)
     count = 1 if grad is None else 1 + 2 // parts
-    gradients = (None, None) if grad is None else reference.halves(*[*results[1:count], None][:2])
+    gradients = (None, None) if grad is None else reference.halves(results[1], None if up is None else results[2])
     buffers = (*results[count:][:2], *results[-2:]) if name else (None,) * 4
     launch_strips(
         (*_inputs(gate, up), *contiguous(grad), results[0], *gradients, *buffers), parts, activation, name, target
@@ -169,5 +169,5 @@ def gated_high_precision(
         quantizer = None
     found = list(_high_precision_op(gate, up, grad, activation, quantizer and quantizer._scheme))
     results = [found.pop(0) for _ in range(1 if grad is None else 1 + 2 // _parts(up))]
-    quantized = results[1:] or results
-    return results, [quantizer and quantizer._wrap(found.pop(0), found.pop(0), tuple(x.shape)) for x in quantized]
+    shapes = [tuple(x.shape) for x in results[1:] or results]
+    return results, [None if quantizer is None else quantizer._wrap(found.pop(0), found.pop(0), own) for own in shapes]

@@ -123,11 +123,22 @@ def test_the_order_of_the_calls_makes_no_difference(order):
     assert_all_equal(train(fused), train(models()[0]))
 
 
+@torch.autocast("cpu", torch.bfloat16)
 def test_disabled_adapters_leave_the_fused_base():
     fused, tokens = models()[0], torch.randint(99, (1, 5))
     with fused.disable_adapter():
         logits = fused(tokens).logits
     assert torch.equal(logits, fused.unload()(tokens).logits)
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 20), (torch.float32, 150)], ids=str)
+def test_a_new_adapter_leaves_the_bits_of_the_disabled_one(plain_device, dtype, tokens):
+    fused = models(device=plain_device, dtype=dtype, init_lora_weights=True)[0]
+    tokens = torch.randint(99, (2, tokens), device=plain_device)
+    with torch.autocast(plain_device.type, torch.bfloat16):
+        policy = fused(tokens).logits
+        with torch.no_grad(), fused.disable_adapter():
+            assert torch.equal(fused(tokens).logits, policy)
 
 
 def test_a_loaded_folder_is_fused_and_keeps_its_unquantized_layers(tmp_path):
@@ -208,6 +219,8 @@ def test_float32_adapters_run_as_pefts_own_and_the_block_says_so():
     fused, unfused, _ = models()
     tokens = torch.randint(99, (2, 70))
     with pytest.warns(UserWarning, match="does not compute in 16 bits, as it would under autocast"):
+        assert torch.equal(fused(tokens).logits, unfused(tokens).logits)
+    with fused.disable_adapter(), unfused.disable_adapter():
         assert torch.equal(fused(tokens).logits, unfused(tokens).logits)
 
 

@@ -51,7 +51,7 @@ def test_stacked_frozen_weights_decode_as_separate_ones(plain_device, kind, stat
     model = frozen(kind, plain_device)
     with Ops() as ops:
         logits = decode(model, static)
-    assert ops.counts["gemm_stacked"] == 4 * 2 * 2
+    assert ops.counts["gemm_stacked"] == 3 * 2 * 2
     ql.revert(unfused := copy.deepcopy(model))
     exact = decode(unfused, static)
     ql.freeze(unfused, fuse=())

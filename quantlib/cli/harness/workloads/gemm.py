@@ -127,7 +127,10 @@ def _low_rank(
     """The narrowest factors, and ones that take several steps."""
     right = matrix.view(b.shape[0], -1) / 8
     rank = min(80, *matrix.shape)
-    epilogues = low_rank(matrix[:, :8], right[:, :8]), low_rank(matrix[:, :rank], right[:, :rank], bias)
+    epilogues = (
+        low_rank(matrix[:, :8], right[:, :8])._replace(residual=matrix),
+        low_rank(matrix[:, :rank], right[:, :rank], bias),
+    )
     return [dispatch_and_run(a, b, epilogue, torch.bfloat16, backend_on(backend, target)) for epilogue in epilogues]
 
 

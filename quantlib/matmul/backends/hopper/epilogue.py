@@ -63,9 +63,10 @@ def finish(
     """
     out, _, aux_in, aux_out = tensors
     first_row, first_column, m, n = half
-    ADDS: gl.constexpr = EPILOGUE == "Accumulate" or EPILOGUE == "Residual"
+    LOW_RANK: gl.constexpr = EPILOGUE == "LowRank"
+    ADDS: gl.constexpr = EPILOGUE == "Accumulate" or EPILOGUE == "Residual" or (LOW_RANK and aux_out is not None)
     if loaded is None and (EPILOGUE == "DGelu" or ADDS):
-        pointers, inside = _locate(out if EPILOGUE == "Accumulate" else aux_in, half)
+        pointers, inside = _locate(out if EPILOGUE == "Accumulate" else aux_out if LOW_RANK else aux_in, half)
         loaded = gl.load(pointers, mask=inside)
     # The branch also keeps ptxas from spreading those loads among their uses, which waits for memory many times.
     if first_row < m:

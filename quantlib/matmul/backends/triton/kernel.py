@@ -85,6 +85,8 @@ def finish(
         total += tl.load(out + offsets, mask=inside).to(tl.float32)
     elif EPILOGUE == "Residual":
         total += tl.load(aux_in + offsets, mask=inside).to(tl.float32)
+    elif EPILOGUE == "LowRank" and aux_out is not None:
+        total += tl.load(aux_out + offsets, mask=inside).to(tl.float32)
     tl.store(out + offsets, total, mask=inside)
 
 
