@@ -137,7 +137,6 @@ def test_another_layer_of_the_same_shape_replays_the_plan(untuned_device, replay
 @pytest.mark.usefixtures("each_gpu_backend")
 def test_so_it_does_on_each_backend(layer, shape):
     make, programs = LAYERS[layer]
-    programs = 6 if layer == "LoRA mlp" and shape[0] == 3 else programs  # Adapters are not fused for few rows.
     with mock.patch.object(plan.LaunchPlan, "__call__", autospec=True, side_effect=plan.LaunchPlan.__call__) as replays:
         check_replay(make, programs, "cuda", shape, replays)
 

@@ -7,8 +7,9 @@ which match an activation over a range of probes match it everywhere: a clamp at
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import getitem
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,7 +17,7 @@ from torch import Tensor, fx, nn
 from quantlib._compat.dispatch import disable_dispatch_modes
 from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion import fuse_qkv
-from quantlib.modules.conversion.converters import Change, Converter, Skipped, projections_unsupported_reason
+from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped, projections_unsupported_reason
 from quantlib.modules.core.programs import can_pack_gates
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.gated_mlp import GatedMLP, fused_mlp, fuses_activation
@@ -31,7 +32,8 @@ _NAMINGS = ({"gate_proj", "up_proj", "down_proj"}, {"w1", "w2", "w3"})
 _OTHER_PATTERN = "its forward is not down(activation(gate(x)) * up(x))"
 
 
-class MLPPattern(NamedTuple):
+@dataclass(frozen=True)
+class MLPPattern:
     """What a trace found. It holds while the class keeps this `forward`, and the `guards` pass."""
 
     layers: tuple[str, ...]  # gate, up and down, of which the first two may be one
@@ -180,6 +182,10 @@ class MLPConverter(Converter):
     kind, none_found = "mlp", "no module has a gated MLP's three Linears, or two of which one gives both halves"
     markers: ClassVar = {FusedMLP: ("gated_form",)}
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._patterns: list[MLPPattern] = []
+
     def plan(self, module: Any) -> Change | Skipped | None:
         result = self._plan(module)
         if isinstance(result, Skipped) and len(result.names) == 2:  # It is no error to ask for what is packed already.
@@ -215,5 +221,8 @@ class MLPConverter(Converter):
             return Skipped(pattern, names)
         if not _holds(pattern, module):
             return Skipped("it has changed since it was fused, so revert it and convert it again", names)
+        if pattern not in self._patterns:
+            self._patterns.append(pattern)
+        pattern = self._patterns[self._patterns.index(pattern)]  # A compiled graph then guards it only once.
         new_class, note = fused_class(module.__class__) if new else None, f"fused gated MLP ({pattern.activation})"
         return Change(new_class, {"gated_form": pattern}, note=note + limit, names=names)

@@ -29,6 +29,13 @@ def check_frozen_recipe(subject: str, recipe: Recipe) -> None:
             )
 
 
+def frozen_recipe(layer: Any, subject: str) -> Recipe:
+    """The recipe of a frozen layer's call."""
+    recipe = active_recipe(layer.recipe or DEFAULT_RECIPE, layer) or _HIGH_PRECISION
+    check_frozen_recipe(subject, recipe)
+    return recipe
+
+
 def scale_property(name: str) -> Any:
     """A frozen class's attribute for the scales of the weight `name`."""
     return property(lambda self: local_tensor(getattr(self, name)).scale.detach())
@@ -58,9 +65,7 @@ class FrozenWeights(nn.Module):
     trained_names: tuple[str, ...]  # the weights that train again after `revert`
 
     def current_recipe(self) -> Recipe:
-        recipe = active_recipe(self.recipe or DEFAULT_RECIPE, self) or _HIGH_PRECISION
-        check_frozen_recipe(self._subject, recipe)
-        return recipe
+        return frozen_recipe(self, self._subject)
 
     def fp8_buffers(self, name: str) -> tuple[Tensor, Tensor]:
         """The weight's bytes and scales, as (..., out, in)."""

@@ -2,16 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantlib._compat.distributed import is_dtensor
+from quantlib._compat.dynamo import is_exporting
 from quantlib._compat.peft import FROZEN_EXPERTS_FIX, LINEAR_FIX
 from quantlib.modules.core.weights import Weight
-from quantlib.modules.frozen.base import FrozenWeights, scale_property
+from quantlib.modules.frozen.base import FrozenWeights, frozen_recipe, scale_property
 from quantlib.modules.frozen.tensor import refuse_tensor_parallelism
 from quantlib.modules.grouped_linear import GroupedLinear, grouped_linear
 from quantlib.modules.linear import Linear, dense_linear
-from quantlib.modules.patching.hooks import is_unhooked
+from quantlib.modules.patching.hooks import only_calls_forward
 from quantlib.recipes.context import DEFAULT_RECIPE
 from quantlib.recipes.presets import BlockScaling
 from quantlib.recipes.recipe import Recipe
@@ -37,9 +39,18 @@ class Frozen(FrozenWeights):
 
 class FrozenLinear(Frozen, Linear):  # type: ignore[override]
     def fusable_weight(self, x: Tensor) -> tuple[Recipe | None, Weight] | None:
-        if type(self) is not FrozenLinear or not is_unhooked(self):
+        if type(self) is not FrozenLinear or not only_calls_forward(self):
             return None
-        return self.current_recipe(), Weight(*self.fp8_buffers("weight"), self.bias)
+        buffers = None
+        if torch.compiler.is_dynamo_compiling() and not is_exporting():
+            from quantlib._compat.dynamo_tracing import traced_weight_parts
+
+            buffers = traced_weight_parts(self, ("fp8_data", "scale"))
+        if buffers is None and is_dtensor(self._parameters["weight"]):
+            return None
+        # As a method, it would have Dynamo guard every base class of every layer.
+        recipe = frozen_recipe(self, "linear")
+        return recipe, Weight(*(buffers or self.fp8_buffers("weight")), self.bias)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, fp8={self.recipe or DEFAULT_RECIPE}"

@@ -120,12 +120,15 @@ def has_global_hooks() -> bool:
     return len(watched or hooks._global_backward_pre_hooks) > 0
 
 
-def is_unhooked(layer: nn.Module) -> bool:
-    """Whether a fused layer may pass over a call of this one. The first test settles the usual case in less time."""
+def only_calls_forward(layer: nn.Module) -> bool:
+    """Whether a call runs the class's `forward` and no more. The first test settles the usual case in less time."""
     own = vars(layer)
     hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    weight = own["_parameters"].get("weight")
-    plain = not (
-        hooked or "forward" in own or "_hf_hook" in own or (type(weight) is not nn.Parameter and is_dtensor(weight))
-    )
-    return (plain or bypass_reason(layer) is None) and not has_global_hooks()
+    plain = not (hooked or "forward" in own or "_hf_hook" in own)
+    return (plain or not (has_hooks(layer) or has_accelerate_hook(layer))) and not has_global_hooks()
+
+
+def is_unhooked(layer: nn.Module) -> bool:
+    """Whether a fused layer may pass over a call of this one."""
+    weight = vars(layer)["_parameters"].get("weight")
+    return (type(weight) is nn.Parameter or not is_dtensor(weight)) and only_calls_forward(layer)

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource, UnspecializedParamBufferSource
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allow_side_effects
+from torch._dynamo.variables import TupleVariable, VariableTracker
 from torch._guards import CompileContext
 
 from quantlib._compat.autograd import version_of
@@ -48,3 +51,24 @@ def call_outside_graph(function: Callable[[Any], None], module: torch.nn.Module)
         comptime(_call_on_real_module)
     else:
         function(module)
+
+
+def _trace_parts(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    module, names = tracer.symbolic_locals["module"].realize(), context.get_local("names").as_python_constant()
+    weight = module.value._parameters.get("weight")
+    if module.source is not None and getattr(weight, "is_whole", False):
+        source = DictGetItemSource(UnspecializedParamBufferSource(module.source, "_parameters"), "weight")
+        install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+        parts = [VariableTracker.build(tracer, getattr(weight, name), AttrSource(source, name)) for name in names]
+        tracer.symbolic_locals["parts"] = TupleVariable(parts)
+
+
+def traced_weight_parts(module: torch.nn.Module, names: tuple[str, ...]) -> tuple[Tensor, ...] | None:
+    """These inner tensors of the module's `weight`, if that is a tensor subclass that `is_whole`.
+
+    Reading them as attributes has Dynamo guard the subclass in Python, which slows each decoding step by milliseconds.
+    """
+    parts = None
+    comptime(_trace_parts)
+    return parts

@@ -86,11 +86,8 @@ def test_each_blockwise_recipe_is_fused(plain_device, recipe):
     compare(model, x)
     with Ops() as ops:
         step(model, x)
-    assert (ops.counts["rms_norm_quantize"], ops.counts["rms_norm_backward"], ops.counts["quantize_stacked"]) == (
-        4,
-        2,
-        2,
-    )
+    names = "rms_norm_operand", "rms_norm_quantize", "rms_norm_backward", "quantize_stacked"
+    assert [ops.counts[name] for name in names] == [2] * 4
 
 
 @pytest.mark.parametrize("recipe", [None, ql.RowScaling(), ql.BlockScaling(high_precision="wgrad")], ids=str)

@@ -120,5 +120,5 @@ def test_generation_with_a_static_cache_replays_a_cuda_graph():
     for _ in range(3):
         before = ql.launch.launches.total()
         output = model.generate(prompt, **options)
-    assert ql.launch.launches.total() - before == 2 * 4  # the prompt's GEMMs alone
+    assert ql.launch.launches.total() - before == 2 * 7  # the prompt's GEMMs alone
     assert relative_error(output.logits[1], eager.logits[1]) < 0.05

@@ -64,7 +64,7 @@ def _reads_marks(problem: Problem) -> bool:
 
 def _shared_scales(problem: Problem, b: QuantizedTensor) -> Tensor | None:
     """Room for the table that the kernel makes of them."""
-    entries = ceil_div(problem.n, BLOCK) * ceil_div(problem.k, BLOCK) + 1
+    entries = ceil_div(problem.n, BLOCK) * ceil_div(problem.k, BLOCK) + 2
     return allocate([((1, entries), torch.float32)], b.device)[0] if _reads_marks(problem) else None
 
 

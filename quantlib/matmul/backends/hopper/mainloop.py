@@ -72,7 +72,7 @@ def _step(
 def list_shared_scales(table: gl.tensor, b_scales: gl.tensor, sizes: gl.tuple, split: gl.tuple) -> None:
     """Write each step's shared scale, or 0 if it has none, for this block's tiles. `table` is (tiles of `b`, steps).
 
-    Other blocks write the same values to some of the same places. Reading the marks as the steps come is 4% slower.
+    Other blocks write the same values to some of the same places.
     """
     tiles, all_steps, stride = tile_count(sizes, split), sizes[2], sizes[4]
     for first in range(gl.program_id(0), tiles, 16 * gl.num_programs(0)):
@@ -92,22 +92,22 @@ def list_shared_scales(table: gl.tensor, b_scales: gl.tensor, sizes: gl.tuple, s
 def _shared_steps(
     ring: gl.tuple, sums: gl.tuple, table: gl.tensor, count: gl.tensor, end: gl.tensor, FIRST: gl.constexpr
 ) -> gl.tuple:
-    """The `sums` after the steps from `count` up to `end`, and that count. It reads one entry past the tile's last.
+    """The `sums` after the steps from `count` up to `end`, and that count. It reads two entries past the tile's last.
 
-    Each run of either kind has a loop. One loop with a branch is 7% to 15% slower.
+    Each run of either kind has a loop. One loop with a branch is 7% to 15% slower, and reading one entry ahead 1%.
     """
-    scale = gl.load(table)
+    scale, following = gl.load(table), gl.load(table + 1)
     while count < end:
         while (count < end) & (scale > 0):
             table += 1
-            following = gl.load(table)
+            later = gl.load(table + 1)
             sums = _step(ring, sums, None, scale, count, count + 1 < end, FIRST)
-            scale, count = following, count + 1
+            scale, following, count = following, later, count + 1
         while (count < end) & (scale == 0):
             table += 1
-            following = gl.load(table)
+            later = gl.load(table + 1)
             sums = _step(ring, sums, None, None, count, count + 1 < end, FIRST)
-            scale, count = following, count + 1
+            scale, following, count = following, later, count + 1
     return sums, count
 
 
