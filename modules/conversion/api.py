@@ -147,6 +147,17 @@ def _share(layers: Iterable[nn.Module], model: nn.Module) -> float:
     return sum(map(sizes.__getitem__, own)) / max(sum(sizes.values()), 1)
 
 
+def unfuse(module: Any) -> None:
+    """Give one fused module its original class again. Its layers stay converted."""
+    _restore_class(module, module.original_class)
+
+
+def _restore_class(module: nn.Module, original: type[nn.Module]) -> None:
+    for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):
+        vars(module).pop(name, None)
+    swap_layer_class(module, original)
+
+
 def revert(model: nn.Module) -> None:
     """Turn every quantlib layer of `model` back into its original class, in place.
 
@@ -170,9 +181,7 @@ def revert(model: nn.Module) -> None:
         restore_loss(module)
         vars(module).pop(LEFT_BY_DEFAULT, None)
         if type(module) in originals:
-            for name in next((names for kind, names in _FUSED.items() if isinstance(module, kind)), ("recipe",)):
-                vars(module).pop(name, None)
-            swap_layer_class(module, originals[type(module)])
+            _restore_class(module, originals[type(module)])
         elif isinstance(module, (GroupedLinear, LinearCrossEntropy, TriangleMultiplicativeUpdate)):
             module.recipe = None  # They have no original class.
     if kept:

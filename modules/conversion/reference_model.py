@@ -11,13 +11,15 @@ from quantlib._compat.distributed import as_if_unsharded
 from quantlib._compat.peft import without_adapter_names
 from quantlib.errors import UnsupportedError
 from quantlib.formats import FP8_DTYPES
-from quantlib.modules.conversion.api import convert
+from quantlib.modules.conversion.api import convert, unfuse
 from quantlib.modules.conversion.filters import RecipeChoice
 from quantlib.modules.conversion.freeze import freeze, is_converted
 from quantlib.modules.conversion.frozen_layers import freeze_layer, freeze_unsupported_reason
+from quantlib.modules.conversion.fuse_mlp import FusedMLP
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.frozen.base import FrozenWeights
-from quantlib.modules.integrations.huggingface.classes import FusedHead
+from quantlib.modules.integrations.huggingface.classes import FusedBlock, FusedHead
+from quantlib.modules.integrations.peft_lora import is_lora_layer, unsupported_reason
 from quantlib.recipes.recipe import Recipe
 
 
@@ -62,6 +64,17 @@ def _freeze_alike(reference: nn.Module, twins: dict[str, Any], frozen: dict[nn.M
         freeze(reference, recipes, skip=lambda name, _: name not in recipes, fuse=())
 
 
+def _fuse_alike(reference: nn.Module, twins: dict[str, Any]) -> None:
+    """Leave fused only the blocks and MLPs that run so in both models, since fusing changes their roundings."""
+    for name, twin in twins.items():
+        for marker in (FusedBlock, FusedMLP):
+            pair = [module for module in (reference.get_submodule(name), twin) if isinstance(module, marker)]
+            parts = [part for module in pair for part in getattr(module, "self_attn", module).modules()]
+            if len(pair) == 1 or any(is_lora_layer(part) and unsupported_reason(part) for part in parts):
+                for module in pair:
+                    unfuse(module)
+
+
 def convert_reference(
     reference: nn.Module, policy: nn.Module, frozen: dict[nn.Module, Recipe], recipe: RecipeChoice, options: Any
 ) -> ConversionReport:
@@ -79,10 +92,10 @@ def convert_reference(
     fused: Any = [module for module in policy.modules() if isinstance(module, FusedHead)]
     head_recipes = {owner.get_output_embeddings(): owner.head_recipe for owner in fused}
     recipes |= {name: head_recipes[twin] for name, twin in twins.items() if twin in head_recipes}
+    options |= {"fuse": "all" if fused else "auto", "skip": lambda name, _: name in twins and name not in recipes}
     with as_if_unsharded(reference):
-        report = convert(
-            reference, recipes, **options | {"skip": lambda name, _: name in twins and name not in recipes}
-        )
+        report = convert(reference, recipes, **options)
+        _fuse_alike(reference, twins)
     if left := [line for line in report.layers if line.name in recipes and not line.converted]:
         warnings.warn(
             f"convert_trainer: {len(left)} layers that are converted in the policy are not in the reference model, so "

@@ -23,7 +23,8 @@ def _constants(layer: LinearPlan | None) -> tuple[Any, ...] | None:
     if layer is None:
         return None
     specs = *layer.fprop, *layer.dgrad, *layer.wgrad, layer.dtype, layer.x_dtype, layer.weight_dtype, layer.bias_dtype
-    return *[spec_name(spec) for spec in specs], layer.source, operator.index(layer.in_features), *layer[9:]
+    flags = [True if flag else False for flag in layer[9:11]]  # noqa: SIM210  # Only a branch resolves a symbolic one.
+    return *[spec_name(spec) for spec in specs], layer.source, operator.index(layer.in_features), *flags, *layer[11:13]
 
 
 @assume_constant_result

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -68,7 +69,9 @@ def note(layer: Any) -> str:
     """The report's note for a layer with no `unsupported_reason`."""
     if reason := _passing_unsupported_reason(layer):
         return f"fused with its adapter, but not while {reason}"
-    needs_autocast = layer.lora_A[_active(layer)[0]].weight.itemsize > 2
+    needs_autocast = (
+        layer.lora_A[_active(layer)[0]].weight.itemsize > 2 and layer.base_layer.weight.dtype != torch.bfloat16
+    )
     return "fused with its adapter" + (", under autocast only" if needs_autocast else "")
 
 
@@ -83,8 +86,9 @@ def call_unsupported_reason(layer: Any, x: Tensor) -> str | None:
     if reason := _passing_unsupported_reason(layer):
         return reason
     (name,), base, dtype = _active(layer), layer.base_layer, autocast_dtype(x)
-    uncast = layer.lora_A[name].weight.dtype == layer.lora_B[name].weight.dtype == x.dtype
-    if (dtype or x.dtype).itemsize != 2 or not (dtype is not None or uncast):
+    # PEFT's factors are float32, and only training has autocast. In float16 they would need a loss scale.
+    suits = x.dtype == torch.bfloat16 or layer.lora_A[name].weight.dtype == layer.lora_B[name].weight.dtype == x.dtype
+    if (dtype or x.dtype).itemsize != 2 or not (dtype is not None or suits):
         return "its adapter does not compute in 16 bits, as it would under autocast"
     return "its weight has a scale for each row" if has_row_scales(*base.fp8_buffers("weight")) else None
 

@@ -87,10 +87,10 @@ def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
-def has_hooks(layer: nn.Module) -> bool:
+def has_hooks(layer: nn.Module, allowed: int = 0) -> bool:
     """Whether a call of the layer does anything but its class's `forward` and Accelerate's placement."""
     count = len(layer._forward_hooks) + len(layer._forward_pre_hooks)
-    return count + len(layer._backward_hooks) + len(layer._backward_pre_hooks) > 0 or has_patched_forward(layer)
+    return count + len(layer._backward_hooks) + len(layer._backward_pre_hooks) > allowed or has_patched_forward(layer)
 
 
 def sees_output(layer: nn.Module, harmless: Callable[[Any], bool]) -> bool:
@@ -107,9 +107,9 @@ def without_hooks(layer: nn.Module) -> nn.Module:
     return copy
 
 
-def bypass_reason(layer: nn.Module) -> str | None:
-    """What would be passed over by computing the module's result without calling it."""
-    if has_hooks(layer) or has_accelerate_hook(layer):
+def bypass_reason(layer: nn.Module, allowed: int = 0) -> str | None:
+    """What would be passed over by computing the module's result without calling it, besides `allowed` hooks."""
+    if has_hooks(layer, allowed) or has_accelerate_hook(layer):
         return "has hooks or a replaced forward"
     return "is sharded" if is_dtensor(layer._parameters.get("weight")) else None
 

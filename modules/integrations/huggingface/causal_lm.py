@@ -5,12 +5,14 @@ those reach `loss_function`, all that the loss needs is known, and the head is r
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -186,6 +188,20 @@ class ModelForward(ScopedForward):
         super().__init__(module, replaced)
         self.__wrapped__ = replaced  # `Trainer` and `generate` read the signature.
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """As a method's. Accelerate wraps this and binds it again, so that a copy of the model calls the copy."""
+
+        @functools.wraps(type(self.module).forward)
+        def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            own = self
+            if model is not self.module:
+                own = copy.copy(self)
+                ModelForward.__init__(own, model, MethodType(self.replaced.__func__, model))
+            return own(*args, **kwargs)  # type: ignore[operator]
+
+        return forward
+
 
 class _WatchedForward(ModelForward):
     """Warns of a training call that TRL's `forward` does not hand on to the model's own."""
@@ -259,13 +275,13 @@ def _logits_unsupported_reason(model: Any, head_name: str) -> str | None:
     tokens = torch.zeros(1, 2, dtype=torch.long, device="cpu")
     trunk = _Trunk(loss.new_zeros(1, 2, layer.in_features), model.base_model)
     parts = {model.base_model_prefix: trunk, head_name: head_call.idle_copy(head, _defer)}
-    copy = shallow_copy(model, _modules=model._modules | parts)
-    copy.loss_function = loss_function
+    stand_in = shallow_copy(model, _modules=model._modules | parts)
+    stand_in.loss_function = loss_function
     inputs: dict[str, Any] = {"input_ids": tokens, "labels": tokens}
     if "output_router_logits" in inspect.signature(type(model).forward).parameters:
         inputs["output_router_logits"] = False  # The routers' loss needs the body, and not the head.
     try:
-        output = type(model).forward(copy, **inputs)
+        output = type(model).forward(stand_in, **inputs)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:  # Whatever went wrong, this forward needs more than a scale, a softcap and the loss.

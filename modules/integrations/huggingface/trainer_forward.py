@@ -32,6 +32,7 @@ class Scoring(NamedTuple):
     wanted: tuple[str, ...] = ()
     temperature: float = 1.0
     float32: bool = False
+    autocast: torch.dtype | None = None  # of Accelerate's wrapper, where our forward goes around that
 
 
 def _token_fields(model: Any, head: nn.Module, logits: LazyLogits, target: Tensor, scoring: Scoring) -> dict[str, Any]:
@@ -110,11 +111,13 @@ class TrainerForward(ModelForward):
         if getattr(config, "output_router_logits", False):
             kwargs.setdefault("output_router_logits", True)
         kwargs |= {"use_cache": False, "return_dict": True}
-        output = run_without_logits(model, loss, lambda: self.replaced(*args, **kwargs))
+        # TRL's forward is bound to the model that it was set on, of which this may be a copy.
+        with torch.autocast(model.device.type, dtype) if (dtype := self.scoring.autocast) else contextlib.nullcontext():
+            output = run_without_logits(model, loss, lambda: type(model).forward(model, *args, **kwargs))
         if not fields:
             raise UnsupportedError(
-                f"This {type(model).__name__} did not give its head's logits to loss_function: it got no labels, or "
-                f"its forward was replaced or copied. Pass labels, or {_WITHOUT_HEAD}."
+                f"This {type(model).__name__} did not give its head's logits to loss_function: it got no labels. "
+                f"Pass labels, or {_WITHOUT_HEAD}."
             )
         total = -fields["log_probs"].sum() / (fields["label_mask"].sum().clamp(min=1) if count is None else count)
         if kwargs.get("output_router_logits"):

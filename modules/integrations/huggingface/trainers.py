@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantlib._compat.peft import has_adapters
@@ -23,6 +24,7 @@ _WANTED = {
     "trl.trainer.dpo_trainer.DPOTrainer": ("entropy", "predictions", "mean_logits"),
     "trl.trainer.grpo_trainer.GRPOTrainer": ("entropy",),
 }
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _BY_HAND = "call quantlib.convert on each of its models, with one recipe, before you make the trainer"
 
 
@@ -77,9 +79,11 @@ def check_trainer(trainer: Any) -> None:
 def scoring_of(trainer: Any) -> Scoring:
     """What the trainer asks of its policy's head."""
     wanted: tuple[str, ...] = _WANTED[name := _known_class(trainer)]
+    autocast = _AUTOCAST.get(trainer.accelerator.mixed_precision) if trainer.accelerator.native_amp else None
     if name.endswith("GRPOTrainer"):
-        return Scoring(wanted, trainer.temperature, trainer.args.cast_lm_head_to_fp32)
-    return Scoring((*wanted, "log_sum_sq_probs") if name.endswith("DPOTrainer") and trainer.use_weighting else wanted)
+        return Scoring(wanted, trainer.temperature, trainer.args.cast_lm_head_to_fp32, autocast)
+    weighted = name.endswith("DPOTrainer") and trainer.use_weighting
+    return Scoring((*wanted, "log_sum_sq_probs") if weighted else wanted, autocast=autocast)
 
 
 def logits_reason(trainer: Any) -> str | None:
@@ -102,7 +106,7 @@ def taking_over(model: nn.Module, scoring: Scoring) -> Iterator[None]:
         if prepared or is_trls_forward(inner) or isinstance(inner, ModelForward):
             before[module] = stored
             module.forward = TrainerForward(module, stored.replaced if isinstance(stored, ModelForward) else stored)
-            module.forward.scoring = scoring
+            module.forward.scoring = scoring if stored is not inner else scoring._replace(autocast=None)
     try:
         yield
         before = {module: stored for module, stored in before.items() if not isinstance(module, FusedHead)}

@@ -1,6 +1,7 @@
 """`convert_trainer`, and what a fused head says under a trainer that was not given to it."""
 
 import contextlib
+import copy
 import math
 import warnings
 
@@ -189,10 +190,35 @@ def test_dpo_does_not_start_at_ln_2_if_only_the_policy_is_converted(tmp_path):
 
 
 @long
-def test_an_adapted_policy_and_a_reference_of_its_own_start_alike(tmp_path):
-    given = {"ref_model": published(tmp_path / "model")}
-    trainer = make_trainer("DPO", _frozen(published(tmp_path / "model"), None), tmp_path, lora={}, given=given)
-    ql.convert_trainer(trainer)
+@pytest.mark.parametrize(
+    ("before", "lora", "options"),
+    [
+        (ql.freeze, {}, {}),
+        (None, {}, {}),
+        (ql.convert, {}, {}),
+        (ql.freeze, None, {"fuse": "head"}),
+        (ql.freeze, None, {"fuse": ()}),
+    ],
+    ids=["frozen, adapters", "adapters", "converted, adapters", "frozen, head", "frozen, no more"],
+)
+def test_a_policy_and_a_reference_of_its_own_are_fused_alike(tmp_path, before, lora, options):
+    policy, reference = (published(tmp_path / "model", dtype=torch.bfloat16, num_hidden_layers=2) for _ in range(2))
+    if before is not None:
+        before(policy)
+    trainer = make_trainer("DPO", policy, tmp_path, lora, given={"ref_model": reference})
+    ql.convert_trainer(trainer, **options)
+    assert first_log(trainer)["loss"] == LN_2
+
+
+@long
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_copy_of_a_trained_model_uses_its_own_weights_and_serves_as_a_reference(tmp_path, bf16):
+    ql.convert_trainer(trainer := make_trainer("SFT", published(tmp_path / "model"), tmp_path, bf16=bf16))
+    trainer.train()
+    copied = copy.deepcopy(policy := trainer.model)
+    copied(TOKENS, labels=TOKENS, fused_lm_head=True).loss.backward()
+    assert [{p.grad is None for p in model.parameters()} for model in (copied, policy)] == [{False}, {True}]
+    ql.convert_trainer(trainer := make_trainer("DPO", policy, tmp_path, given={"ref_model": copied}, bf16=bf16))
     assert first_log(trainer)["loss"] == LN_2
 
 

@@ -123,7 +123,6 @@ def test_the_order_of_the_calls_makes_no_difference(order):
     assert_all_equal(train(fused), train(models()[0]))
 
 
-@torch.autocast("cpu", torch.bfloat16)
 def test_disabled_adapters_leave_the_fused_base():
     fused, tokens = models()[0], torch.randint(99, (1, 5))
     with fused.disable_adapter():
@@ -215,8 +214,16 @@ def test_a_block_saves_no_input_that_only_an_adapter_reads():
     assert saved(fused) < 0.7 * saved(unfused)
 
 
-def test_float32_adapters_run_as_pefts_own_and_the_block_says_so():
-    fused, unfused, _ = models()
+def test_a_bfloat16_model_needs_no_autocast_for_its_float32_adapters():
+    fused, tokens = models()[0], torch.randint(99, (2, 7))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = fused(tokens).logits
+    assert torch.equal(fused(tokens).logits, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_in_any_other_they_run_as_pefts_own_and_the_block_says_so(dtype):
+    fused, unfused, _ = models(dtype=dtype)
     tokens = torch.randint(99, (2, 70))
     with pytest.warns(UserWarning, match="does not compute in 16 bits, as it would under autocast"):
         assert torch.equal(fused(tokens).logits, unfused(tokens).logits)

@@ -280,9 +280,8 @@ def test_adapters_that_come_later_are_not_passed_over():
     for model in models():
         torch.manual_seed(0)
         trio.append(peft.get_peft_model(model, copy.deepcopy(config)))
-    compare(*trio)
     with pytest.warns(UserWarning, match="q_proj has been wrapped"):
-        trio[1](TOKENS.repeat(20, 1))
+        compare(*trio)
 
 
 def test_auto_keeps_the_logits_and_all_fuses_the_head():
@@ -306,8 +305,8 @@ def test_the_report_says_what_is_fused_and_why_not():
         "Weights in FP8: 88%",
     ):
         assert part in text
-    text = str(ql.convert(build("granite", logits_scaling=2.0), ql.RowScaling(), fuse="all"))
-    assert '"head" not fused: it computes `logits / 2.0`' in text
+    (watched := build("llama")).lm_head.register_forward_hook(lambda *_: None)
+    assert '"head" not fused: its head has hooks' in str(ql.convert(watched, ql.RowScaling(), fuse="all"))
     assert "its recipe does not have blockwise" in str(ql.convert(build("llama"), ql.RowScaling()))
     with pytest.raises(ql.UnsupportedError, match='nothing in GPT2LMHeadModel can be fused as "block"'):
         ql.convert(build("gpt2"), fuse="block")

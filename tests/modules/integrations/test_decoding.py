@@ -85,13 +85,15 @@ def rotations(graph):
 )
 def test_compiled_decoding_is_one_graph_of_the_fused_halves(plain_device, weights):
     model, graphs = frozen("qwen3", plain_device), []
-    if weights == "trainable":
+    if weights == "frozen":
+        model(torch.ones(1, 2, dtype=torch.long, device=plain_device), output_hidden_states=True)  # It leaves hooks.
+    elif weights == "trainable":
         ql.revert(model)
         ql.convert(model, ql.BlockScaling())
     elif weights == "adapters":
         peft = pytest.importorskip("peft")
         options = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(model, options).get_base_model().bfloat16().eval()
+        model = peft.get_peft_model(model, options).get_base_model().eval()
     assert torch.equal(decode(model, True, compiled(model, graphs)), decode(model, True))
     assert [*map(rotations, graphs)] == [2]
 
@@ -107,6 +109,54 @@ def test_compiled_decoding_follows_a_hook_and_a_patched_rotation(monkeypatch):
     with pytest.warns(UserWarning, match="rotate_half"):
         assert torch.equal(decode(model, True, step), decode(model, True))
     assert [*map(rotations, graphs)] == [1, 0]
+
+
+@pytest.mark.long
+def test_compiled_decoding_follows_new_weights_and_adapters():
+    peft, model, graphs = pytest.importorskip("peft"), frozen(num_hidden_layers=1), []
+    step, attention = compiled(model, graphs), model.model.layers[0].self_attn
+    before = decode(model, True, step)
+    attention.k_proj.weight, attention.v_proj.weight = attention.v_proj.weight, attention.k_proj.weight
+    assert torch.equal(swapped := decode(model, True, step), decode(model, True))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)).eval()
+    assert torch.equal(adapted := decode(model, True, step), decode(model, True))
+    ql.revert(model)
+    assert torch.equal(decode(model, True, step), decode(model, True))
+    assert not torch.equal(before, swapped)
+    assert not torch.equal(swapped, adapted)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("weights", ["frozen", "trainable"])
+def test_a_model_compiles_with_dynamic_sizes_from_the_start(weights):
+    model = frozen(num_hidden_layers=1)
+    if weights == "trainable":
+        ql.revert(model)
+        ql.convert(model, ql.BlockScaling())
+    torch.compiler.reset()
+    step, tokens = torch.compile(model, backend="eager", fullgraph=True, dynamic=True), torch.randint(99, (3, 9))
+    with torch.no_grad():
+        for given in (tokens, tokens[:, :1]):
+            assert relative_error(step(given, use_cache=False).logits, model(given, use_cache=False).logits) < 0.1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("adapters", [False, True])
+def test_attention_alone_parts_cached_decoding_from_the_training_forward(adapters):
+    def in_float64(module, q, k, v, mask, **options):
+        return attentions["sdpa"](module, q.double(), k.double(), v.double(), mask, **options)[0].to(q.dtype), None
+
+    attentions, model = transformers.AttentionInterface(), frozen("qwen3")
+    transformers.AttentionInterface.register("float64", in_float64)
+    transformers.AttentionMaskInterface.register("float64", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("float64")
+    if adapters:
+        peft = pytest.importorskip("peft")
+        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    tokens, states = torch.randint(99, (3, 8), generator=torch.Generator().manual_seed(0)), []
+    model.lm_head.register_forward_pre_hook(lambda _, args: states.append(args[0]))
+    decode(model), model(tokens)
+    assert torch.equal(torch.cat(states[:-1], 1), states[-1])
 
 
 @pytest.mark.gpu

@@ -81,6 +81,10 @@ def second_adapter(model):
     model.bfloat16()
 
 
+def with_float32_adapters(model):
+    model.half().base_model._cast_adapter_dtype("default")
+
+
 def hooked(model):
     for index in (0, 2):
         model.base_model.model[index].lora_B["default"].register_forward_hook(lambda _, __, y: 2 * y)
@@ -92,7 +96,7 @@ def hooked(model):
         second_adapter,
         hooked,
         lambda model: model.base_model.disable_adapter_layers(),
-        lambda model: model.base_model._cast_adapter_dtype("default"),
+        with_float32_adapters,
         lambda model: ql.convert(model, ql.BlockScaling(high_precision="dgrad")),
         ql.revert,
     ],
@@ -101,6 +105,7 @@ def hooked(model):
 def test_what_it_cannot_fuse_is_left_to_peft(change):
     stock, fused, x = pair()
     change(stock), change(fused)
+    x = x.half() if change is with_float32_adapters else x
     with expect_fused(0):
         assert_all_equal(step(fused, x), step(stock, x))
 
@@ -109,7 +114,7 @@ def test_what_it_cannot_fuse_is_left_to_peft(change):
     ("change", "undo", "note"),
     [
         (second_adapter, lambda model: model.set_adapter("other"), "but not while it has 2 active adapters"),
-        (lambda model: model.base_model._cast_adapter_dtype("default"), nn.Module.bfloat16, "under autocast only"),
+        (with_float32_adapters, nn.Module.bfloat16, "under autocast only"),
     ],
     ids=["two adapters", "float32"],
 )
@@ -122,11 +127,10 @@ def test_an_obstacle_that_passes_is_reported_and_does_not_last(change, undo, not
         model(x)
 
 
-def test_few_rows_and_mixed_batches_are_left_to_peft():
+def test_mixed_batches_are_left_to_peft():
     stock, fused, x = pair()
     names = {"adapter_names": ["default", "__base__"]}
     with expect_fused(0):
-        assert torch.equal(fused(x[0]), stock(x[0]))
         assert torch.equal(fused.eval()(x, **names), stock.eval()(x, **names))
 
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from quantlib._compat.transformers import is_capturing_hook
@@ -19,7 +18,7 @@ from quantlib.modules.integrations.huggingface.decoder.halves import (
     run_halves,
 )
 from quantlib.modules.patching.hooks import bypass_reason, is_unhooked
-from quantlib.modules.patching.swap import derived_class, has_child, original_class_of, shallow_copy
+from quantlib.modules.patching.swap import derived_class, has_child, original_class_of
 
 # In each, the layer and its attention have the code of Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3 or Phi-3.
 _FAMILIES = (
@@ -47,10 +46,8 @@ def parts_bypass_reason(layer: Any, norms: Sequence[Any] = ()) -> str | None:
             return f"a norm {bypass_reason(norm) or 'is watched by a global hook'}"
     attention = layer._modules["self_attn"]
     if not is_unhooked(attention):  # transformers leaves its own hooks in place, once it has recorded any outputs.
-        if torch.compiler.is_compiling():
-            return "self_attn has hooks"
-        hooks = {key: hook for key, hook in attention._forward_hooks.items() if not is_capturing_hook(hook)}
-        if reason := bypass_reason(shallow_copy(attention, _forward_hooks=hooks)):
+        capturing = sum([is_capturing_hook(hook) for hook in attention._forward_hooks.values()])
+        if reason := bypass_reason(attention, capturing):
             return f"self_attn {reason}"
     return None
 

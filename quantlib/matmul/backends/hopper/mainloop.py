@@ -83,7 +83,7 @@ def list_shared_scales(table: gl.tensor, b_scales: gl.tensor, sizes: gl.tuple, s
             step = start + gl.arange(0, 64, gl.SliceLayout(0, _TILES_BY_STEPS))[None, :]
             marks, inside = b_scales + ((first_step + step) * stride + column), step < steps
             scale = gl.load(marks, inside)
-            scale = gl.where(scale == gl.load(marks + 1, inside), scale, 0.0)
+            scale = gl.where((scale == gl.load(marks + 1, inside)) & (scale > 0), scale, 0.0)
             gl.store(table + (column // 128 * all_steps + first_step + step), scale, inside)
     barrier()
 
