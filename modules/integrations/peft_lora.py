@@ -26,11 +26,17 @@ def is_lora_layer(module: nn.Module) -> bool:
 
 
 def _active(layer: Any) -> list[str]:
-    return [name for name in layer.active_adapters if name in layer.lora_A]
+    return [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
+
+
+def _parts(layer: Any, name: str) -> tuple[Any, Any, Any]:
+    """An adapter's two layers and its dropout. `nn.Module` finds an attribute only after a failed lookup."""
+    own = layer._modules
+    return own["lora_A"]._modules[name], own["lora_B"]._modules[name], own["lora_dropout"]._modules[name]
 
 
 def _adapter_unsupported_reason(layer: Any, name: str) -> str | None:
-    lora_a, lora_b, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    lora_a, lora_b, dropout = _parts(layer, name)
     if name in layer.lora_variant or getattr(lora_b, "bias", None) is not None:
         return "its adapter has a bias, or is a variant such as DoRA"
     if type(lora_a) is not nn.Linear or type(lora_b) is not nn.Linear or type(dropout) not in (nn.Dropout, nn.Identity):
@@ -40,14 +46,14 @@ def _adapter_unsupported_reason(layer: Any, name: str) -> str | None:
 
 def _passing_unsupported_reason(layer: Any) -> str | None:
     """Why this call cannot be fused, which may change by the next one."""
-    base, names = layer.base_layer, _active(layer)
+    base, names = layer._modules["base_layer"], _active(layer)
     if not isinstance(base, Frozen):
         return _NOT_FROZEN
     if not has_pefts_forward():
         return "PEFT's forward has been patched"
     if len(names) != 1:
         return f"it has {len(names)} active adapters"
-    lora_a, lora_b, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
+    lora_a, lora_b, dropout = _parts(layer, names[0])
     if not (is_unhooked(base) and is_unhooked(lora_a) and is_unhooked(lora_b) and is_unhooked(dropout)):
         return "a part of it has hooks or is sharded"
     return _adapter_unsupported_reason(layer, names[0])
@@ -69,15 +75,18 @@ def note(layer: Any) -> str:
     """The report's note for a layer with no `unsupported_reason`."""
     if reason := _passing_unsupported_reason(layer):
         return f"fused with its adapter, but not while {reason}"
-    needs_autocast = (
-        layer.lora_A[_active(layer)[0]].weight.itemsize > 2 and layer.base_layer.weight.dtype != torch.bfloat16
-    )
+    needs_autocast = _factors(layer)[0].itemsize > 2 and layer.base_layer.weight.dtype != torch.bfloat16
     return "fused with its adapter" + (", under autocast only" if needs_autocast else "")
+
+
+def _factors(layer: Any) -> tuple[Tensor, Tensor]:
+    lora_a, lora_b, _ = _parts(layer, _active(layer)[0])
+    return lora_a.weight, lora_b.weight
 
 
 def _adapter_settings(layer: Any) -> tuple[float, float]:
     """The active adapter's dropout rate and scaling."""
-    dropout, scaling = layer.lora_dropout[name := _active(layer)[0]], layer.scaling[name]
+    dropout, scaling = _parts(layer, name := _active(layer)[0])[2], layer.scaling[name]
     return dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0, scaling
 
 
@@ -85,9 +94,9 @@ def call_unsupported_reason(layer: Any, x: Tensor) -> str | None:
     """Why the active adapter cannot be fused for rows like `x`'s, whatever the recipe."""
     if reason := _passing_unsupported_reason(layer):
         return reason
-    (name,), base, dtype = _active(layer), layer.base_layer, autocast_dtype(x)
+    base, dtype = layer._modules["base_layer"], autocast_dtype(x)
     # PEFT's factors are float32, and only training has autocast. In float16 they would need a loss scale.
-    suits = x.dtype == torch.bfloat16 or layer.lora_A[name].weight.dtype == layer.lora_B[name].weight.dtype == x.dtype
+    suits = x.dtype == torch.bfloat16 or all(factor.dtype == x.dtype for factor in _factors(layer))
     if (dtype or x.dtype).itemsize != 2 or not (dtype is not None or suits):
         return "its adapter does not compute in 16 bits, as it would under autocast"
     return "its weight has a scale for each row" if has_row_scales(*base.fp8_buffers("weight")) else None
@@ -97,11 +106,11 @@ def _lora_weight(layer: Any, x: Tensor) -> tuple[Recipe, Weight] | None:
     """The recipe and the weight with its adapter's own factors; or None where PEFT's own forward must run."""
     if layer.disable_adapters or layer.merged or call_unsupported_reason(layer, x) is not None:
         return None
-    (name,), base = _active(layer), layer.base_layer
+    base = layer._modules["base_layer"]
     recipe, (fp8_data, scale) = base.current_recipe(), base.fp8_buffers("weight")
     if recipe.forward is None or recipe.dgrad is None:
         return None
-    return recipe, Weight(fp8_data, scale, base.bias, layer.lora_A[name].weight, layer.lora_B[name].weight)
+    return recipe, Weight(fp8_data, scale, base.bias, *_factors(layer))
 
 
 def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | None:
@@ -109,7 +118,7 @@ def _fusable_weight(layer: Any, x: Tensor) -> tuple[Recipe | None, Weight] | Non
     own = type(layer) is lora_linear_class() or type(layer).__base__ is layer.original_class
     if not own or not is_unhooked(layer) or layer.merged or not has_pefts_forward():
         return None
-    if isinstance(layer.base_layer, FrozenLinear) and (layer.disable_adapters or not _active(layer)):
+    if (layer.disable_adapters or not _active(layer)) and isinstance(layer.base_layer, FrozenLinear):
         # A model with its adapters disabled is its own reference, so it must take the same kernels.
         return None if _active(layer) and call_unsupported_reason(layer, x) else layer.base_layer.fusable_weight(x)
     return _lora_weight(layer, x)
