@@ -48,9 +48,9 @@ class FrozenLinear(Frozen, Linear):  # type: ignore[override]
             buffers = traced_weight_parts(self, ("fp8_data", "scale"))
         if buffers is None and is_dtensor(self._parameters["weight"]):
             return None
-        # As a method, it would have Dynamo guard every base class of every layer.
-        recipe = frozen_recipe(self, "linear")
-        return recipe, Weight(*(buffers or self.fp8_buffers("weight")), self.bias)
+        # `current_recipe` would have Dynamo guard every base class of every layer.
+        recipe, (fp8_data, scale) = frozen_recipe(self, "linear"), buffers or self.fp8_buffers("weight")
+        return recipe, Weight(fp8_data, scale, self.bias)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, fp8={self.recipe or DEFAULT_RECIPE}"

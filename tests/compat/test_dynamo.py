@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import quantlib as ql
 from quantlib._compat import dynamo, dynamo_tracing
 from quantlib._compat.dynamo import layout_guard
 
@@ -128,3 +129,23 @@ def test_a_layout_guard_tells_every_layout_apart():
     for mode in (torch.autocast("cpu"), torch.inference_mode()):
         with mode:
             assert not check(x, x[0])
+
+
+def test_a_weights_parts_are_static_inputs_that_follow_the_weight():
+    def backend(graph, _):
+        inputs = graph.graph.find_nodes(op="placeholder")
+        marks.append([node.meta["tensor_dict"].get("_dynamo_static_input_type") is not None for node in inputs])
+        return graph
+
+    def total(module):
+        parts = dynamo_tracing.traced_weight_parts(module, ("scale",))
+        return module.weight.sum() if parts is None else parts[0].sum()
+
+    (first, second), marks = (nn.Linear(4, 4) for _ in range(2)), []
+    ql.freeze(first), ql.freeze(second)
+    function = torch.compile(total, backend=backend, fullgraph=True)
+    assert function(first) == first.weight.scale.sum()
+    first.weight = second.weight
+    assert (function(first), marks) == (second.weight.scale.sum(), [[True]])
+    ql.revert(first)
+    assert function(first) == first.weight.sum()
