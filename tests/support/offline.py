@@ -131,6 +131,7 @@ def omissions(arch, rows):
     )
     kernels |= (
         {"project", "finish", "finish_backward", "project_backward", "hopper_backward", "grouped", "spaced"}
+        | {"shared_scales"}
         if arch == "sm_90"
         else set()
     )

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret
 from quantlib.matmul.backends.hopper.epilogue import MMA, finish, finish_group, load_bias, sum_rows
-from quantlib.matmul.backends.hopper.mainloop import STAGES, list_shared_scales, multiply_tile, slot
+from quantlib.matmul.backends.hopper.mainloop import STAGES, multiply_tile, slot
 from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
 
 # The same registers as `MMA`, for 16-bit operands.
@@ -140,9 +140,9 @@ def _multiply(
     TANH: gl.constexpr,
 ) -> None:
     """One warpgroup's work: the 128 rows of each tile that start at `FIRST`."""
-    a_data, a_scales, b_scales, shared_scales = operands
+    a_data, a_scales, b_scales, shared_scales, all_steps = operands
     a_tiles, _, _, _, full, empty = ring
-    _, n, all_steps, a_stride, b_stride, _ = sizes
+    _, n, _, a_stride, b_stride, _ = sizes
     SHARED: gl.constexpr = shared_scales is not None
     GROUPED: gl.constexpr = split[1] is not None
     own, aux_in = (boxes[0], boxes[1], boxes[2].index(FIRST // 128)), boxes[3]
@@ -153,7 +153,6 @@ def _multiply(
     if EPILOGUE == "BiasGrad":
         sum_rows(a_data, a_scales, tensors[3], sizes, FIRST // 128 * gl.num_programs(0) + gl.program_id(0), A_TILED)
     if SHARED:
-        list_shared_scales(shared_scales, b_scales, sizes, split)
         b_scales, b_stride = shared_scales, all_steps
     count = 0
     for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
@@ -259,6 +258,7 @@ def gemm_kernel(
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
+    all_steps = None if shared_scales is None else steps
     if live_rows is not None:
         m = gl.minimum(m, gl.load(live_rows))
     if live_k is not None:
@@ -268,7 +268,7 @@ def gemm_kernel(
             m = gl.where(live_steps > 0, m, 0)
     _work(
         (a, b, row_scales, column_scales, aux_in_boxes),
-        (a_data, a_scales, b_scales, shared_scales),
+        (a_data, a_scales, b_scales, shared_scales, all_steps),
         (out, bias, aux_in, aux_out),
         (out_boxes, aux_out_boxes),
         (m, n, steps, a_stride, b_stride, group),
@@ -305,7 +305,7 @@ def grouped_kernel(
         m = gl.load(table) * 256
     _work(
         (a, b, row_scales, column_scales, None),
-        (None, a_scales, b_scales, shared_scales),
+        (None, a_scales, b_scales, shared_scales, steps),
         (out, bias, None, None),
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),
@@ -342,7 +342,7 @@ def spaced_kernel(
     """The GEMM of `m` rows in ranges of whole tiles. Reading their places from a table would stall each tile."""
     _work(
         (a, b, row_scales, None, None),
-        (None, None, b_scales, None),
+        (None, None, b_scales, None, None),
         (out, bias, None, None),
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),

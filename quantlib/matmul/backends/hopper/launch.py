@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div, next_power_of_2
-from quantlib.launch import REMEMBERED_LAUNCHES, Launch, allocate, descriptor
+from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.backends.outputs import Outputs
 from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.matmul.problem import DynamicBounds, Grouping, Problem, StridedRanges, kernel_unsupported_reason
@@ -63,9 +62,11 @@ def _reads_marks(problem: Problem) -> bool:
 
 
 def _shared_scales(problem: Problem, b: QuantizedTensor) -> Tensor | None:
-    """Room for the table that the kernel makes of them."""
-    entries = ceil_div(problem.n, BLOCK) * ceil_div(problem.k, BLOCK) + 2
-    return allocate([((1, entries), torch.float32)], b.device)[0] if _reads_marks(problem) else None
+    if not _reads_marks(problem):
+        return None
+    from quantlib.matmul.backends.hopper.shared_scales import list_shared_scales  # Triton may be absent.
+
+    return list_shared_scales(b, problem.n, problem.k)
 
 
 def beats_triton(problem: Problem, target: Target) -> bool:

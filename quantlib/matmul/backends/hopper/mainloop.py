@@ -10,10 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from quantlib.jit.gluon import barrier
 from quantlib.matmul.backends.hopper.epilogue import MMA
-from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
 
 STAGES = gl.constexpr(4)
-_TILES_BY_STEPS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -69,26 +67,6 @@ def _step(
 
 
 @gluon.jit
-def list_shared_scales(table: gl.tensor, b_scales: gl.tensor, sizes: gl.tuple, split: gl.tuple) -> None:
-    """Write each step's shared scale, or 0 if it has none, for this block's tiles. `table` is (tiles of `b`, steps).
-
-    Other blocks write the same values to some of the same places.
-    """
-    tiles, all_steps, stride = tile_count(sizes, split), sizes[2], sizes[4]
-    for first in range(gl.program_id(0), tiles, 16 * gl.num_programs(0)):
-        tile = first + gl.arange(0, 16, gl.SliceLayout(1, _TILES_BY_STEPS))[:, None] * gl.num_programs(0)
-        _, column, _, first_step, steps = locate(gl.minimum(tile, tiles - 1), sizes, split)[0]
-        steps = gl.where(tile < tiles, steps, 0)
-        for start in range(0, gl.max(gl.max(steps, 1), 0), 64):
-            step = start + gl.arange(0, 64, gl.SliceLayout(0, _TILES_BY_STEPS))[None, :]
-            marks, inside = b_scales + ((first_step + step) * stride + column), step < steps
-            scale = gl.load(marks, inside)
-            scale = gl.where((scale == gl.load(marks + 1, inside)) & (scale > 0), scale, 0.0)
-            gl.store(table + (column // 128 * all_steps + first_step + step), scale, inside)
-    barrier()
-
-
-@gluon.jit
 def _shared_steps(
     ring: gl.tuple, sums: gl.tuple, table: gl.tensor, count: gl.tensor, end: gl.tensor, FIRST: gl.constexpr
 ) -> gl.tuple:
@@ -103,7 +81,7 @@ def _shared_steps(
             later = gl.load(table + 1)
             sums = _step(ring, sums, None, scale, count, count + 1 < end, FIRST)
             scale, following, count = following, later, count + 1
-        while (count < end) & (scale == 0):
+        while (count < end) & ~(scale > 0):
             table += 1
             later = gl.load(table + 1)
             sums = _step(ring, sums, None, None, count, count + 1 < end, FIRST)
