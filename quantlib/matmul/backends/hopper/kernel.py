@@ -258,7 +258,7 @@ def gemm_kernel(
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
-    all_steps = None if shared_scales is None else steps
+    all_steps = steps
     if live_rows is not None:
         m = gl.minimum(m, gl.load(live_rows))
     if live_k is not None:
@@ -268,7 +268,7 @@ def gemm_kernel(
             m = gl.where(live_steps > 0, m, 0)
     _work(
         (a, b, row_scales, column_scales, aux_in_boxes),
-        (a_data, a_scales, b_scales, shared_scales, all_steps),
+        (a_data, a_scales, b_scales, shared_scales, None if shared_scales is None else all_steps),
         (out, bias, aux_in, aux_out),
         (out_boxes, aux_out_boxes),
         (m, n, steps, a_stride, b_stride, group),
