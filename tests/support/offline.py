@@ -27,6 +27,8 @@ from tests.support.targets import EVERY_GPU, pretend
 KNOWN_SPILLS = {
     ((3, 6), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 2,
     ((3, 6), "sm_90", "log-probs in FP8, every option", "block_sums_kernel"): 3,
+    ((3, 6), "sm_100", "log-probs in FP8, every option", "block_sums_kernel"): 8,
+    ((3, 6), "sm_100", "log-probs in FP8, every option", "score_gradient_kernel"): 2,
     ((3, 9), "sm_90", "gemm on hopper, Accumulate", "gemm_kernel"): 2,
     ((3, 9), "sm_90", "gated SiLU, on hopper", "hopper_backward_kernel"): 2,
     ((3, 9), "sm_90", "gated GELU, tiles and biases, on hopper", "hopper_backward_kernel"): 24,

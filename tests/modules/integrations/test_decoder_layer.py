@@ -87,7 +87,9 @@ def test_each_family_is_fused_and_trains_as_it_did(plain_device, kind):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "phi3"])
+@pytest.mark.parametrize(
+    "kind", ["llama", *[pytest.param(kind, marks=pytest.mark.sweep) for kind in ("gemma3_text", "phi3")]]
+)
 def test_the_kernels_and_their_replays(kernel_device, kind):
     trio = [model.bfloat16() for model in models(kind, kernel_device, num_hidden_layers=1)]
     compare(*trio)
