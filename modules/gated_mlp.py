@@ -75,8 +75,8 @@ def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | Non
     for index, (rate, scaling) in enumerate(adapter_settings(layers, parameters)):
         if rate:
             return None
-        if parameters[5 * index + 3] is not None:
-            own = slice(5 * index, 5 * index + 5)
+        own = slice(index * len(NO_WEIGHT), (index + 1) * len(NO_WEIGHT))
+        if parameters[own][-1] is not None:
             parameters[own] = with_scaled_adapter(Weight(*parameters[own]), scaling, x)
     if len(layers) == 2:
         parameters = [*parameters[:5], *NO_WEIGHT, *parameters[5:]]

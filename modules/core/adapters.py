@@ -117,10 +117,8 @@ def parameter_grads(
     for group in _groups(layers):
         if not any(reads_input(layers[index]) for index in group):
             continue
-        (first, mask), ranks = (
-            (layers[group[0]], saved[group[0]].mask),
-            [saved[index].hidden.shape[1] for index in group],
-        )
+        first, mask = layers[group[0]], saved[group[0]].mask
+        ranks = [saved[index].hidden.shape[1] for index in group]
         read = cast(x, first.dtype) if mask is None else _dropped(first, cast(x, first.dtype), mask)
         unscaled = matmul(_hidden_grad(group, grads).t(), read.t(), first.dtype).split(ranks)
         scaled = stack_factors(unscaled, torch.float32, [layers[index].scaling for index in group])

@@ -20,11 +20,8 @@ from quantlib.tensor import QuantizedTensor, from_buffers
 
 
 def _run(data: list[Tensor], scales: list[Tensor], bias: Tensor | None, m: int, k: int, dtype: torch.dtype) -> Tensor:
-    a, target, epilogue = (
-        from_buffers(data[0], scales[0], (m, k), SUBCHANNEL),
-        target_of(data[0].device),
-        bias_epilogue(bias),
-    )
+    a, epilogue = from_buffers(data[0], scales[0], (m, k), SUBCHANNEL), bias_epilogue(bias)
+    target = target_of(a.device)
     weights = [from_buffers(own, scale, (len(own), k), TILE) for own, scale in zip(data[1:], scales[1:], strict=True)]
     problems, heights = [describe(a, b, epilogue, dtype) for b in weights], [len(own) for own in data[1:]]
     if all(small_m.takes(problem) and choose(problem, target, None) == "triton" for problem in problems):
