@@ -36,7 +36,9 @@ def _block_bytes(rows: int, dtype: torch.dtype) -> int:
 def kept_bytes(tokens: int, classes: int, dtype: torch.dtype, workspace_bytes: int) -> int | torch.SymInt:
     """The room for the kept logits. It compares no sizes, since they may be symbolic."""
     every = ceil_div(classes, BLOCK) * _block_bytes(round_up(tokens, BLOCK), dtype)
-    return torch.sym_min(every, workspace_bytes // _SHARES * (_SHARES - 1))
+    most = workspace_bytes // _SHARES * (_SHARES - 1)
+    # The smaller, with no comparison: torch 2.11 turns `sym_min` into a guard when it loads a cached graph.
+    return (every + most - abs(every - most)) // 2
 
 
 def chunk_classes(class_bytes: int, workspace_bytes: int, target: Target) -> int:
