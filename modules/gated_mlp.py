@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantlib._compat.dynamo import class_of
 from quantlib.formats import BLOCKWISE
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
 from quantlib.modules.core.dense import DENSE
@@ -49,7 +50,8 @@ def fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:
     recipe = None
     parameters: list[Any] = []
     for layer in layers:
-        found = layer.fusable_weight(x) if hasattr(type(layer), "fusable_weight") else None
+        kind = class_of(layer)
+        found = kind.fusable_weight(layer, x) if hasattr(kind, "fusable_weight") else None
         if found is None or (parameters and found[0] is not recipe and found[0] != recipe):
             return None, []
         recipe = found[0]

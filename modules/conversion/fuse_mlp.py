@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from quantlib._compat.dispatch import disable_dispatch_modes
+from quantlib._compat.dynamo import class_of
 from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion import fuse_qkv
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped, projections_unsupported_reason
@@ -77,7 +78,8 @@ def _packed_of(module: nn.Module) -> tuple[str, ...]:
 
 
 def _original_forward(module: Any) -> Any:
-    return (module.original_class if isinstance(module, FusedMLP) else type(module)).forward
+    kind = class_of(module)
+    return (kind.original_class if isinstance(module, FusedMLP) else kind).forward
 
 
 def _halves(packed: fx.Node) -> list[fx.Node]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.distributed import is_dtensor, local_tensor
+from quantlib._compat.dynamo import shared_attribute
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3, HIGH_PRECISION_DTYPES, TILE
 from quantlib.modules.frozen.tensor import FrozenTensor, frozen_parameter, refuse_tensor_parallelism, refuse_write
@@ -31,7 +32,7 @@ def check_frozen_recipe(subject: str, recipe: Recipe) -> None:
 
 def frozen_recipe(layer: Any, subject: str) -> Recipe:
     """The recipe of a frozen layer's call."""
-    recipe = active_recipe(layer.recipe or DEFAULT_RECIPE, layer) or _HIGH_PRECISION
+    recipe = active_recipe(shared_attribute(layer, "recipe") or DEFAULT_RECIPE, layer) or _HIGH_PRECISION
     check_frozen_recipe(subject, recipe)
     return recipe
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantlib._compat.distributed import is_dtensor
+from quantlib._compat.dynamo import instance_attributes
 
 
 class ParallelForward:
@@ -42,7 +43,7 @@ def is_own_forward(layer: nn.Module, stored: object) -> bool:
 
 def has_patched_forward(layer: nn.Module) -> bool:
     """Whether something has replaced this instance's `forward`, so that a new class would not take effect."""
-    stored = vars(layer)
+    stored = instance_attributes(layer)
     if "forward" not in stored or isinstance(stored["forward"], (ParallelForward, ScopedForward)):
         return False
     own = any(is_own_forward(layer, stored.get(name)) for name in STORED_FORWARDS)
@@ -122,7 +123,7 @@ def has_global_hooks() -> bool:
 
 def only_calls_forward(layer: nn.Module) -> bool:
     """Whether a call runs the class's `forward` and no more. The first test settles the usual case in less time."""
-    own = vars(layer)
+    own = instance_attributes(layer)
     hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
     plain = not (hooked or "forward" in own or "_hf_hook" in own)
     return (plain or not (has_hooks(layer) or has_accelerate_hook(layer))) and not has_global_hooks()

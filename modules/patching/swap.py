@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from quantlib._compat.dynamo import class_of
 from quantlib.modules.patching.hooks import STORED_FORWARDS, is_own_forward
 
 
@@ -34,7 +35,7 @@ def _unpickled(maker: Callable[..., Any], *arguments: Any) -> nn.Module:
 
 def original_class_of(module: nn.Module) -> Any:
     """The class that defines the module's own `forward`, or did before it was fused."""
-    kind: Any = getattr(type(module), "original_class", type(module))
+    kind = getattr(own := class_of(module), "original_class", own)
     return next(base for base in kind.__mro__ if "forward" in vars(base))
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import get_testing_overrides
 
+from quantlib._compat.dynamo import class_of
 from quantlib.errors import UnsupportedError
 from quantlib.modules.patching.hooks import bypass_reason
 
@@ -45,7 +46,7 @@ def _mark(owner: Any, name: str) -> tuple[Any, ...]:
     """What to compare of an attribute. It holds nothing of one instance, so that compiled layers share a graph."""
     value = getattr(owner, name, ...)
     if isinstance(value, nn.Module):
-        return nn.Module, type(value), type(value).forward, len(value._modules), bypass_reason(value)
+        return nn.Module, (kind := class_of(value)), kind.forward, len(value._modules), bypass_reason(value)
     if isinstance(value, MethodType):
         return "method", value.__func__, value.__self__ is owner
     if isinstance(value, functools.partial):

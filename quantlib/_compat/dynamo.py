@@ -29,6 +29,29 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def shared_attribute(module: Any, name: str) -> Any:
+    """`getattr`, for a value that a model's layers share. It spares compiled decoding many guards on every token."""
+    if torch.compiler.is_dynamo_compiling() and not (torch.is_grad_enabled() or is_exporting()):
+        from quantlib._compat.dynamo_tracing import traced_shared_attribute
+
+        return traced_shared_attribute(module, name)
+    return getattr(module, name)
+
+
+def class_of(module: Any) -> Any:
+    """`type(module)`, as a `shared_attribute`."""
+    return shared_attribute(module, "__class__") if torch.compiler.is_dynamo_compiling() else type(module)
+
+
+def instance_attributes(module: Any) -> dict[str, Any]:
+    """`vars(module)`, for a caller that looks there for a `forward`."""
+    if torch.compiler.is_dynamo_compiling():
+        from quantlib._compat.dynamo_tracing import guard_forward
+
+        guard_forward(module)
+    return vars(module)
+
+
 def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A check, in C++, that as many other tensors are like these. It holds no tensor.
 

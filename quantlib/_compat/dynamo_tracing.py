@@ -1,6 +1,7 @@
 """Private names that work inside a function that Dynamo traces. Importing this imports Dynamo."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,3 +73,36 @@ def traced_weight_parts(module: torch.nn.Module, names: tuple[str, ...]) -> tupl
     parts = None
     comptime(_trace_parts)
     return parts
+
+
+_shared_values: dict[int, Any] = {}
+
+
+def _trace_shared(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    module, name = tracer.symbolic_locals["module"].realize(), context.get_local("name").as_python_constant()
+    if module.source is None or (value := getattr(module.value, name)) is None:
+        return
+    if name != "__class__":  # Dynamo guards that of every module.
+        install_guard(AttrSource(module.source, name).make_guard(GuardBuilder.ID_MATCH))
+    _shared_values[id(value)] = value
+    source = DictGetItemSource(AttrSource(tracer.import_source(__name__), "_shared_values"), id(value))
+    tracer.symbolic_locals["found"] = VariableTracker.build(tracer, value, source)
+
+
+def traced_shared_attribute(module: torch.nn.Module, name: str) -> Any:
+    """An attribute whose value many modules share. Dynamo guards that value's own attributes once, for all of them."""
+    found = None
+    comptime(_trace_shared)
+    return getattr(module, name) if found is None else found
+
+
+def _guard_forward(context: Any) -> None:
+    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if module.source is not None and "forward" not in vars(module.value):
+        install_guard(module.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr="forward")))
+
+
+def guard_forward(module: torch.nn.Module) -> None:
+    """Compile again if the instance gets a `forward`. Dynamo sees to that only for the modules that the graph calls."""
+    comptime(_guard_forward)

@@ -112,6 +112,29 @@ def test_compiled_decoding_follows_a_hook_and_a_patched_rotation(monkeypatch):
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*module by module")
+def test_compiled_decoding_follows_a_new_forward_and_a_new_recipe(monkeypatch):
+    model, graphs = frozen(num_hidden_layers=2), []
+    step, layer = compiled(model, graphs), model.model.layers[1]
+    seen = [decode(model, True, step)]
+
+    def check():
+        assert torch.equal(logits := decode(model, True, step), decode(model, True))
+        assert not torch.equal(logits, seen[-1])
+        seen.append(logits)
+
+    for part in (layer.mlp.act_fn, layer.self_attn.v_proj, layer.input_layernorm):
+        part.forward = lambda x, own=part.forward: 3 * own(x)
+        check()
+        del part.forward
+    layer.self_attn.o_proj.recipe = ql.BlockScaling(pow2=not layer.self_attn.o_proj.recipe.pow2)
+    seen.append(seen[0])
+    check()
+    monkeypatch.setattr(type(layer.input_layernorm), "forward", lambda self, x: 2 * x)
+    check()
+
+
+@pytest.mark.long
 def test_compiled_decoding_follows_new_weights_and_adapters():
     peft, model, graphs = pytest.importorskip("peft"), frozen(num_hidden_layers=1), []
     step, attention = compiled(model, graphs), model.model.layers[0].self_attn

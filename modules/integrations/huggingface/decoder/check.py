@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.dispatch import disable_dispatch_modes
+from quantlib._compat.dynamo import class_of
 from quantlib._compat.transformers import is_transformers_own
 from quantlib.errors import UnsupportedError
 from quantlib.modules.block import NormParts
@@ -170,7 +171,8 @@ _patterns: dict[tuple[Any, ...], BlockPattern | str] = {}
 def pattern_of(layer: Any, norms: Sequence[Any] = ()) -> BlockPattern | str:
     """What the check finds, or the reason why the layer is not known to be such a block."""
     attention, kind = layer._modules["self_attn"], original_class_of(layer)
-    home, kinds = sys.modules[kind.__module__], [type(norm) for norm in norms or norms_of(layer) if norm is not None]
+    home = sys.modules[kind.__module__]
+    kinds = [class_of(norm) for norm in norms or norms_of(layer) if norm is not None]
     code = *map(_code_of, kinds), *[getattr(home, name, None) for name in _ROTATIONS]
     key = kind.forward, original_class_of(attention).forward, *kinds, *code, *attention._modules
     if torch.compiler.is_compiling():  # It cannot trace the check, which conversion or any eager call has run.
