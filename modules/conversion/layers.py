@@ -88,8 +88,7 @@ class ConversionPlanner:
         if not skipped:
             self._check_new_recipe(module, names)
         notes = ["frozen" if frozen else _UNCHANGED_NOTE if skipped else "", self._bypass_notes.get(module, "")]
-        too_small = 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
-        entry = LayerReport(names[0], shape, True, too_small, "; ".join(filter(None, notes)))
+        entry = LayerReport(names[0], shape, True, is_too_small(shape), "; ".join(filter(None, notes)))
         return entry, None if skipped else self._new_class(module)
 
     def _new_class(self, layer: Any) -> type[nn.Module]:
@@ -244,6 +243,11 @@ def bypass_notes(model: nn.Module) -> dict[nn.Module, str]:
             names = _read_and_never_called(owner) & children.keys()
             notes |= {children[name]: _BYPASS_NOTE.format(kind.__name__) for name in names}
     return notes
+
+
+def is_too_small(shape: tuple[int, ...]) -> bool:
+    """Whether a lone linear layer of this shape gains nothing from FP8."""
+    return 2 * shape[0] * shape[1] < _SMALLEST_WIDTH_THAT_GAINS * sum(shape)
 
 
 def _shape(layer: Any) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from quantlib._compat.trl import precompute_again
 from quantlib.modules.conversion.api import convert
 from quantlib.modules.conversion.filters import RecipeChoice, as_list
 from quantlib.modules.conversion.freeze import is_converted
-from quantlib.modules.conversion.reference_model import check_reference, convert_reference, frozen_recipes
+from quantlib.modules.conversion.reference_model import check_reference, convert_reference, frozen_recipes, note_unfused
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.integrations.huggingface.classes import FusedHead
 from quantlib.recipes.context import DEFAULT_RECIPE
@@ -55,7 +55,9 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
     if reference is not None:
         general = None if isinstance(recipe, Mapping) else recipe
         with trainers.taking_over(reference, scoring._replace(wanted=())):
-            _bind_the_rest(reference, convert_reference(reference, policy, frozen, general, options))
+            reference_report, unfused = convert_reference(reference, policy, frozen, general, options)
+            _bind_the_rest(reference, reference_report)
+        report = note_unfused(policy, report, unfused)
     if not trainers.is_trls(trainer):
         trainers.skip_logits_in_evaluation(trainer)
     if trainers.precomputes(trainer):

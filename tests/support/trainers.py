@@ -11,6 +11,10 @@ WORDS = ["<pad>", "<eos>", *map(str, range(97))]
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 128}
 
 
+def case(*values, id, fast=False):
+    return pytest.param(*values, id=id, marks=() if fast else pytest.mark.long)
+
+
 def tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
 
