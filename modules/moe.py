@@ -1,6 +1,6 @@
 """The experts of a mixture, in FP8: from the tokens and the router's top-k to the weighted sum of the results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,14 @@ from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.quantize.grouped.metadata import OUT_ROW, ROW, plan_groups
 
 
+class Adapter(NamedTuple):
+    """A LoRA adapter for each expert, which adds `scaling * x @ a.T @ b.T` to its projection."""
+
+    a: Tensor  # (experts, rank, in)
+    b: Tensor  # (experts, out, rank)
+    scaling: float
+
+
 class Experts(NamedTuple):
     """A layer's two grouped projections. `post_expert_fn` takes the second one's rows and their expert ids.
 
@@ -29,6 +37,8 @@ class Experts(NamedTuple):
     activation_fn: Callable[[Tensor], Tensor]
     activation: str | None = None
     post_expert_fn: Callable[[Tensor, Tensor], Tensor] | None = None
+    up_adapters: Sequence[Adapter] = ()
+    down_adapters: Sequence[Adapter] = ()
 
 
 @release_on_out_of_memory
@@ -61,6 +71,7 @@ class CombineFn(torch.autograd.Function):
 def fuses(experts: Experts, recipe: GemmRecipe) -> bool:
     """Whether the gated kernels apply. They write both halves' gradients into one matrix, so each is whole blocks."""
     bare = experts.up.bias is None and experts.down.bias is None and experts.post_expert_fn is None
+    bare = bare and not (experts.up_adapters or experts.down_adapters)
     whole = experts.down.values.shape[2] % BLOCK == 0
     tiled = not (experts.up.has_row_scales or experts.down.has_row_scales)
     return bare and whole and tiled and experts.activation is not None and all(pair is not None for pair in recipe)
@@ -96,6 +107,22 @@ def sort_topk_ids(topk_ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
     return expert_ids, permutation, torch.searchsorted(expert_ids, experts, right=True)
 
 
+def _add_adapters(
+    y: Tensor, x: Tensor, adapters: Sequence[Adapter], offsets: Tensor, routing: Routing | None = None
+) -> Tensor:
+    """`y`, the projection of `x`, plus each adapter's low-rank product, in the dtype of `y`."""
+    if not adapters:
+        return y
+    gemms, high_precision = GroupedGemms(None, offsets.int(), routing), GemmRecipe()
+    # The mask zeroes the gradients of an expert without rows, which PyTorch's grouped matmul does not promise to write.
+    has_rows = (offsets.diff(prepend=offsets.new_zeros(1)) > 0)[:, None, None]
+    for adapter in adapters:
+        a, b = (Weight(factor.contiguous().where(has_rows, 0)) for factor in (adapter.a, adapter.b))
+        hidden = run_grouped(high_precision, y.dtype, gemms, x, a) * adapter.scaling
+        y = y + run_grouped(high_precision, y.dtype, gemms.unrouted(), hidden, b)
+    return y
+
+
 def run_experts(experts: Experts, x: Tensor, topk_ids: Tensor, weights: Tensor, recipe: GemmRecipe) -> Tensor:
     """The experts' weighted sum. An id past the last expert, which marks another rank's, adds nothing."""
     dtype, count = check_experts_call(x, topk_ids, weights, experts.up.values), experts.up.values.shape[0]
@@ -117,8 +144,10 @@ def run_experts(experts: Experts, x: Tensor, topk_ids: Tensor, weights: Tensor, 
         return CombineFn.apply(results, grad_accumulator, weights, aligned.inverse, x.dtype)
     packed = routing(rows)
     gemms = grouped_gemms(offsets, permutation.shape[0], recipe, packed)
-    hidden = experts.activation_fn(run_grouped(recipe, dtype, gemms, x, experts.up))
+    hidden = run_grouped(recipe, dtype, gemms, x, experts.up)
+    hidden = experts.activation_fn(_add_adapters(hidden, x, experts.up_adapters, offsets, packed))
     results = run_grouped(recipe, dtype, gemms.unrouted(), hidden, experts.down)
+    results = _add_adapters(results, hidden, experts.down_adapters, offsets)
     if experts.post_expert_fn is not None:
         results = experts.post_expert_fn(results, expert_ids.clamp(max=count - 1).long())
     return CombineFn.apply(results, None, weights, packed.inverse, x.dtype)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from quantlib.errors import UnsupportedError, check_switch
+from quantlib.modules.conversion.around_experts import AroundExpertsConverter
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped
 from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip, as_list
 from quantlib.modules.conversion.fp8_all_gather import GatherConverter, forget_gathers
@@ -30,7 +31,16 @@ from quantlib.modules.patching.hooks import remove_scoped_forward
 from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 
 # In the order in which they plan: each sees what those before it will change.
-_CONVERTERS = HeadConverter, LayerConverter, GatherConverter, LoRAConverter, BlockConverter, MLPConverter, QKVConverter
+_CONVERTERS = (
+    HeadConverter,
+    LayerConverter,
+    GatherConverter,
+    LoRAConverter,
+    BlockConverter,
+    MLPConverter,
+    QKVConverter,
+    AroundExpertsConverter,
+)
 _FUSED = {marker: attributes for converter in _CONVERTERS for marker, attributes in converter.markers.items()}
 _KINDS = sorted(converter.kind for converter in _CONVERTERS if converter.kind)
 _AUTOMATIC = {"auto": [kind for kind in _KINDS if kind != "head"], "all": _KINDS}

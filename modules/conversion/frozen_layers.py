@@ -126,7 +126,7 @@ def unfreeze_layers(layers: list[FrozenWeights]) -> tuple[int, int]:
         for name in layer.frozen_names:  # Only now, so that running out of memory leaves the layer whole.
             layer._parameters[name] = weights[keys[layer, name]]
             del layer._buffers[name + SCALE]
-        for name in ("trained_names", "originals", "recipe"):
+        for name in ("trained_names", "originals", "recipe", "unfused_activation"):
             vars(layer).pop(name, None)
         swap_layer_class(layer, layer.original_class if isinstance(layer, FrozenExperts) else unfrozen[type(layer)])
     return kept, stale

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from quantlib._compat.peft import adapted_parameters
+from quantlib._compat.peft import parameter_wrappers
 from quantlib.formats import HIGH_PRECISION_DTYPES
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped
 from quantlib.modules.conversion.filters import LayerRoles
@@ -16,7 +16,7 @@ from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe
 from quantlib.modules.grouped_linear import GroupedLinear
-from quantlib.modules.integrations import linear_subclasses, protein_models
+from quantlib.modules.integrations import linear_subclasses, peft_experts, protein_models
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
 from quantlib.modules.integrations.linear_subclasses import ConvertedSubclass, is_foreign_subclass
 from quantlib.modules.integrations.protein_models import FusedTriangle
@@ -52,7 +52,7 @@ class ConversionPlanner:
         self._keeps_left = context.freezing or (bool(context.fuse) and not context.automatic)
         model, self._fused_heads, self._recipes = module_filter.model, context.head_recipes, module_filter.recipes
         self._skipped, self._roles, self._replacements = module_filter.skipped, LayerRoles(model), replacements()
-        self._experts, self._adapted = experts_integration(), adapted_parameters(module_filter.names)
+        self._experts, self._adapted = experts_integration(), parameter_wrappers(module_filter.names)
         self._bypass_notes = bypass_notes(model)
         self._triangles = {layer: pattern for layer in model.modules() if (pattern := protein_models.pattern_of(layer))}
         self._in_triangles = {
@@ -113,12 +113,15 @@ class ConversionPlanner:
 
     def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         ours, skipped = isinstance(module, ConvertedExperts), any(self._skipped(name, module) for name in names)
-        unsupported_reason = self._experts.unsupported_reason(module) or self._adapter_unsupported_reason(module)
+        wrappers = self._adapted.get(module, [])
+        unsupported_reason = self._experts.unsupported_reason(module) or peft_experts.unsupported_reason(
+            module, wrappers
+        )
         if reason := unsupported_reason or (skipped and not ours and "matched `skip`"):
             return LayerReport(names[0], (), False, note=f"MoE experts: {reason}"), None
         if not skipped:
             self._check_new_recipe(module, names)
-        shape, note = self._experts.describe(module, self._recipe_after(module, skipped))
+        shape, note = self._experts.describe(module, self._recipe_after(module, skipped), bool(wrappers))
         new_class = None if skipped else type(module) if ours else self._experts.converted_class(type(module))
         return LayerReport(names[0], shape, True, note=note), new_class
 
@@ -182,14 +185,16 @@ class ConversionPlanner:
         return self._adapter_unsupported_reason(layer)
 
     def _adapter_unsupported_reason(self, layer: nn.Module) -> str | None:
-        name = None if isinstance(layer, FrozenWeights) else self._adapted.get(layer)
-        return name and f"PEFT adds an adapter to its {name}, and quantizing the sum would round the update away"
+        if layer not in self._adapted:
+            return None
+        name = self._adapted[layer][-1].parameter_name
+        return f"PEFT adds an adapter to its {name}, and quantizing the sum would round the update away"
 
 
 class LayerConverter(Converter):
     markers: ClassVar = {
         FusedTriangle: ("recipe", "backend"),
-        ConvertedExperts: ("recipe",),
+        ConvertedExperts: ("recipe", "unfused_activation"),
         ConvertedSubclass: ("recipe",),
     }
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from quantlib._compat.distributed import as_if_unsharded
-from quantlib._compat.peft import without_adapter_names
+from quantlib._compat.peft import parameter_wrappers, without_adapter_names
 from quantlib.errors import UnsupportedError
 from quantlib.formats import FP8_DTYPES
 from quantlib.modules.conversion.api import convert, unfuse
@@ -21,7 +21,7 @@ from quantlib.modules.conversion.fuse_mlp import FusedMLP
 from quantlib.modules.conversion.layers import is_too_small
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.frozen.base import FrozenWeights
-from quantlib.modules.integrations.huggingface.classes import FusedBlock, FusedHead
+from quantlib.modules.integrations.huggingface.classes import ConvertedExperts, FusedBlock, FusedHead
 from quantlib.modules.integrations.peft_lora import is_lora_layer, unsupported_reason
 from quantlib.recipes.recipe import Recipe
 
@@ -88,6 +88,14 @@ def _fuse_alike(reference: nn.Module, twins: dict[str, Any]) -> list[nn.Module]:
     return unfused
 
 
+def _unfuse_adapted_experts(reference: nn.Module, policy: nn.Module, twins: dict[str, Any]) -> None:
+    """Experts with adapters run their activation unfused, so their twins must too."""
+    adapted = parameter_wrappers(policy.modules())
+    for name, twin in twins.items():
+        if twin in adapted and isinstance(experts := reference.get_submodule(name), ConvertedExperts):
+            experts.unfused_activation = True
+
+
 def note_unfused(policy: nn.Module, report: ConversionReport, unfused: list[nn.Module]) -> ConversionReport:
     """The policy's report, without the fusions that `convert_reference` has undone."""
     lines = {policy.get_submodule(line.name): line for line in report.layers}
@@ -123,6 +131,7 @@ def convert_reference(
     with as_if_unsharded(reference):
         report = convert(reference, recipes, **options)
         unfused = _fuse_alike(reference, twins)
+    _unfuse_adapted_experts(reference, policy, twins)
     if left := [line for line in report.layers if line.name in recipes and not line.converted]:
         warnings.warn(
             f"convert_trainer: {len(left)} layers that are converted in the policy are not in the reference model, so "

@@ -1,6 +1,8 @@
 """Checks the arguments that several layers share."""
 
+import functools
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -135,3 +137,8 @@ def refuse_fp8_weight(state_dict: Any, prefix: str, name: str = "weight") -> Non
             f"load_state_dict: {prefix}{name} is FP8, and means nothing without its scales. Call quantlib.freeze on "
             "the model first, or load a folder with quantlib.load_fp8."
         )
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

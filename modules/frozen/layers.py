@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from quantlib._compat.distributed import is_dtensor
 from quantlib._compat.dynamo import is_exporting
-from quantlib._compat.peft import FROZEN_EXPERTS_FIX, LINEAR_FIX
+from quantlib._compat.peft import FROZEN_GROUPED_FIX, LINEAR_FIX
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import FrozenWeights, frozen_recipe, scale_property
 from quantlib.modules.frozen.tensor import refuse_tensor_parallelism
@@ -59,7 +59,7 @@ class FrozenLinear(Frozen, Linear):  # type: ignore[override]
 class FrozenGroupedWeights(FrozenWeights):
     """A frozen layer of grouped weights, in which each matrix has its own blocks."""
 
-    _parameter_adapter_fix = FROZEN_EXPERTS_FIX
+    _parameter_adapter_fix = FROZEN_GROUPED_FIX
 
 
 class FrozenGroupedLinear(FrozenGroupedWeights, GroupedLinear):  # type: ignore[misc]

@@ -96,10 +96,16 @@ def _rows_by_expert(x: Tensor, topk_ids: Tensor, count: int) -> tuple[Tensor, li
 
 
 def _experts_forward(
-    layer: nn.Module, up: Probe, down: Probe, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    layer: nn.Module,
+    up: Probe,
+    down: Probe,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Any = None,
 ) -> Tensor:
     """Run experts on our unfused path, whatever their implementation, since no hook sees between the projections."""
-    experts = experts_integration().experts_of(layer)
+    experts = experts_integration().experts_of(layer, adapters)
     up_weight, down_weight = (weight.values if weight.scale is None else None for weight in (experts.up, experts.down))
     up.check("input", hidden_states)
     if up_weight is not None:

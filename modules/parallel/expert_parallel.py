@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from quantlib._compat.peft import EXPERTS_FIX, GROUPED_FIX, refuse_adapters
+from quantlib._compat.peft import GROUPED_FIX, SHARDED_EXPERTS_FIX, refuse_adapters
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.formats import check_high_precision
 from quantlib.matmul.grouped.high_precision import checked_ends
@@ -138,10 +138,14 @@ class _ExpertShardForward(ParallelForward):
 
 class _StackedExperts(_ExpertShardForward):
     @torch.compiler.disable
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def __call__(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Any = None
+    ) -> Tensor:
         _refuse_dtensors(hidden_states, top_k_index, top_k_weights)
+        if adapters:
+            raise UnsupportedError(f"{_CALLER}: experts that it shards take no adapters. {SHARDED_EXPERTS_FIX}")
         module, integration = self.module, experts_integration()
-        refuse_adapters(module, EXPERTS_FIX)
+        refuse_adapters(module, SHARDED_EXPERTS_FIX)
         recipe = grouped_recipe(module.current_recipe() if isinstance(module, ConvertedExperts) else None)
         experts = integration.experts_of(module)
         dtype = check_experts_call(hidden_states, top_k_index, top_k_weights, experts.up.values)

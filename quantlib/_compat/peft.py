@@ -1,7 +1,7 @@
 """PEFT's internal classes. Nothing here imports PEFT before the user has.
 
-No FP8 layer takes an adapter in `target_parameters`. It is added to the weight on each call, and quantizing the sum
-would round most of the update away.
+PEFT adds an adapter in `target_parameters` to the weight on each call, and quantizing the sum would round most of the
+update away. So an FP8 layer takes the adapter's factors, as transformers' experts do, or refuses it.
 """
 
 import sys
@@ -15,12 +15,12 @@ from quantlib.errors import UnsupportedError
 
 _CONVERT_AGAIN = "Call quantlib.revert(model) and convert it again, which leaves adapted layers out"
 LINEAR_FIX = f"{_CONVERT_AGAIN}; or name the layer in target_modules, and not its weight in target_parameters."
-EXPERTS_FIX = f'{_CONVERT_AGAIN}; or name only Linear layers in target_modules: "all-linear" includes the experts.'
-FROZEN_EXPERTS_FIX = (
-    'PEFT also puts experts there for target_modules="all-linear" and for names such as down_proj. Call '
-    "quantlib.revert(model) and then quantlib.freeze(model), which leaves adapted experts out; or unload the adapter, "
-    'and name other layers, as in target_modules=["q_proj", "o_proj"].'
+EXPERTS_FIX = (
+    "Call quantlib.convert on the whole model now that it has its adapters. The experts then add them in high "
+    "precision, or the report says why they cannot; in that case call quantlib.revert(model) and convert it again."
 )
+SHARDED_EXPERTS_FIX = 'Name only Linear layers in target_modules: "all-linear" may include the experts.'
+FROZEN_GROUPED_FIX = "Take the weight out of target_parameters, or call quantlib.revert on the layer."
 GROUPED_FIX = "Take the weight out of target_parameters, or call the layer under quantlib.fp8_recipe(enabled=False)."
 
 
@@ -35,13 +35,29 @@ def refuse_adapters(layer: Any, fix: str) -> None:
         )
 
 
-def adapted_parameters(modules: Iterable[nn.Module]) -> dict[nn.Module, str]:
-    """Each layer that is in `target_parameters`, with the name of an adapted parameter. Several adapters nest."""
-    return {
-        module.get_submodule("base_layer"): vars(module)["parameter_name"]
-        for module in modules
-        if type(module).__name__ == "ParamWrapper" and "parameter_name" in vars(module)
-    }
+def param_wrapper_class() -> Any:
+    """PEFT's wrapper of a layer in `target_parameters`; or `()`, of which nothing is an instance, without PEFT."""
+    return getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", ())
+
+
+def parameter_wrappers(modules: Iterable[Any]) -> dict[nn.Module, list[Any]]:
+    """Each layer that is in `target_parameters`, with its wrappers, which nest: one for each adapted parameter."""
+    found: dict[nn.Module, list[Any]] = {}
+    for module in modules:
+        if isinstance(module, param_wrapper_class()):
+            found.setdefault(module.get_base_layer(), []).append(module)
+    return found
+
+
+def gives_factors() -> bool:
+    """Whether this release of PEFT has what `adapter_factors` calls."""
+    return hasattr(param_wrapper_class(), "get_delta_factors")
+
+
+def adapter_factors(wrapper: Any) -> list[tuple[Tensor, Tensor, float]]:
+    """`(left, right, scaling)` of each active adapter, which adds `scaling * left @ right` to the stack as stored."""
+    names = () if wrapper.disable_adapters else wrapper.active_adapters
+    return [wrapper.get_delta_factors(name) for name in names if name in wrapper.lora_A]
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -58,9 +74,9 @@ def lora_linear_class() -> Any:
     return getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", ())
 
 
-def has_pefts_forward() -> bool:
-    """Whether that class's `forward` is PEFT's own, and no patch."""
-    forward = lora_linear_class().forward
+def has_pefts_forward(kind: Any = None) -> bool:
+    """Whether the `forward` of that class, or of this other LoRA layer, is PEFT's own and no patch."""
+    forward = (lora_linear_class() if kind is None else kind).forward
     own = isinstance(forward, FunctionType) and forward.__globals__.get("__name__") == "peft.tuners.lora.layer"
     return own and not hasattr(forward, "__wrapped__")
 

@@ -116,7 +116,7 @@ def load_fp8(
         report = _Load(model, files, granularities, device, strict).run()
     if device is not None:
         model.to(device)
-    if fuse and report.frozen:
+    if report.frozen:
         fuse_frozen(ModuleFilter("load_fp8", model, None, partial(_is_left_unfrozen, LayerRoles(model))), fuse)
     return report
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from quantlib._compat import peft as compat
-from quantlib._compat.peft import adapted_parameters, has_adapters, lora_linear_class, refuse_adapters
+from quantlib._compat.peft import has_adapters, lora_linear_class, parameter_wrappers, refuse_adapters
 from quantlib.errors import UnsupportedError
 
 peft = pytest.importorskip("peft")
@@ -22,16 +22,31 @@ def test_a_lora_layer_is_found_with_or_without_its_peft_model():
     wrapper = model.get_base_model()[0]
     assert (type(wrapper), wrapper.base_layer) == (lora_linear_class(), layer)
     assert [has_adapters(module) for module in (model, wrapper, layer)] == [True, True, False]
-    assert adapted_parameters(model.modules()) == {}
+    assert parameter_wrappers(model.modules()) == {}
 
 
 def test_an_adapted_parameter_is_found_and_is_a_parametrization_during_a_call():
     layer, model = adapted(target_modules=[], target_parameters=["0.weight"])
-    assert adapted_parameters(model.modules()) == {layer: "weight"}
+    wrapper = model.get_base_model()[0]
+    assert (parameter_wrappers(model.modules()), wrapper.parameter_name) == ({layer: [wrapper]}, "weight")
+    assert compat.has_pefts_forward(compat.param_wrapper_class())
     refuse_adapters(layer, "Not between calls.")
     layer.register_forward_pre_hook(lambda layer, _: refuse_adapters(layer, "Our fix."))
     with pytest.raises(UnsupportedError, match="Our fix"):
         model(torch.ones(4))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_factors_of_a_stack_multiply_to_its_update_as_it_is_stored(transposed):
+    layer = nn.Module()
+    layer.stack, layer.is_transposed = nn.Parameter(torch.zeros(3, 4, 5)), transposed
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["0.stack"], init_lora_weights=False)
+    wrapper = peft.get_peft_model(nn.Sequential(layer), config).get_base_model()[0]
+    assert compat.gives_factors()
+    ((left, right, scaling),) = compat.adapter_factors(wrapper)
+    torch.testing.assert_close(scaling * left @ right, wrapper.get_delta_weight("default"))
+    wrapper.enable_adapters(False)
+    assert compat.adapter_factors(wrapper) == []
 
 
 def test_a_wrapped_layer_is_known_by_its_name_from_before():

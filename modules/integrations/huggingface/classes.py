@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from quantlib._compat.peft import EXPERTS_FIX
 from quantlib.modules.core.fsdp import FSDPGatherMixin
 from quantlib.modules.frozen.layers import FrozenGroupedWeights
+from quantlib.modules.linear import has_fp8
 from quantlib.recipes.recipe import Recipe
 
 
@@ -36,12 +38,23 @@ class ConvertedExperts(FSDPGatherMixin):
     stacked_weight: Callable[[Any, str], Any]
     current_recipe: Callable[[], Recipe | None]
     recipe: Recipe | None = None
+    unfused_activation = False  # set on a reference model whose policy's experts have adapters
+
+    def runs_grouped(self) -> bool:
+        """Whether this call takes our grouped GEMMs. transformers would dequantize a frozen stack at each index."""
+        return isinstance(self, FrozenExperts) or has_fp8(self.current_recipe())
+
+
+class ExpertsParent(nn.Module):
+    """Marks the parent of converted experts, whose class has been swapped for one that sees PEFT wrap them."""
+
+    original_class: type[nn.Module]
 
 
 class FrozenExperts(FrozenGroupedWeights, ConvertedExperts):  # type: ignore[misc]
     """Marks transformers' stacked experts, once they are frozen."""
 
-    _subject = "experts"
+    _subject, _parameter_adapter_fix = "experts", EXPERTS_FIX
 
     def extra_repr(self) -> str:
         return f"frozen, fp8={self.recipe}"

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -27,11 +27,14 @@ from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import SCALE, scale_property
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts, FrozenExperts
 from quantlib.modules.linear import has_fp8
-from quantlib.modules.moe import Experts, fuses, run_experts
+from quantlib.modules.moe import Adapter, Experts, fuses, run_experts
 from quantlib.modules.patching.hooks import has_hooks, has_patched_forward
 from quantlib.modules.patching.swap import derived_class
 from quantlib.recipes.context import DEFAULT_RECIPE, active_recipe
 from quantlib.recipes.recipe import Recipe
+
+# For each stack that PEFT has wrapped, what `adapter_factors` gives.
+Factors = Mapping[str, Sequence[tuple[Tensor, Tensor, float]]]
 
 _KNOWN_OPTIONS = {
     *("experts_class", "experts_interface", "is_concatenated", "is_transposed"),
@@ -91,19 +94,34 @@ def _activation(module: Any) -> str | None:
     return None if has_hooks(function) else _ACTIVATIONS.get(type(function))
 
 
-def experts_of(module: Any) -> Experts:
-    read = type(module).stacked_weight if isinstance(module, ConvertedExperts) else _stacked_weight
-    up, down = (read(module, name) for name in weight_names(module))
+def _adapters(module: Any, factors: Sequence[tuple[Tensor, Tensor, float]]) -> list[Adapter]:
+    if module.is_transposed:
+        return [Adapter(left.mT, right.mT, scaling) for left, right, scaling in factors]
+    return [Adapter(right, left, scaling) for left, right, scaling in factors]
+
+
+def experts_of(module: Any, adapters: Factors | None = None) -> Experts:
+    converted, names = isinstance(module, ConvertedExperts), weight_names(module)
+    read = type(module).stacked_weight if converted else _stacked_weight
+    up, down = (read(module, name) for name in names)
+    on_up, on_down = (_adapters(module, adapters.get(name, ())) if adapters else () for name in names)
     activation_fn = gate_function(module) if module.has_gate else module.act_fn
-    return Experts(up, down, activation_fn, _activation(module), post_expert_norm(module))
+    # A model with its adapters disabled is its own reference, so it must take the same kernels.
+    activation = None if adapters or (converted and module.unfused_activation) else _activation(module)
+    return Experts(up, down, activation_fn, activation, post_expert_norm(module), on_up, on_down)
 
 
-def describe(module: Any, recipe: Recipe | None) -> tuple[tuple[int, ...], str]:
+def fuses_activation(module: Any, recipe: Recipe | None) -> bool:
+    """Whether the activation is fused under this bound recipe, if the experts have no adapters."""
+    return fuses(experts_of(module), grouped_recipe(recipe or DEFAULT_RECIPE))
+
+
+def describe(module: Any, recipe: Recipe | None, adapted: bool) -> tuple[tuple[int, ...], str]:
     """The shape and the note for the conversion report."""
-    experts = experts_of(module)
-    fused = "fused with their activation" if fuses(experts, grouped_recipe(recipe or DEFAULT_RECIPE)) else ""
-    notes = "MoE experts", "frozen" if isinstance(module, FrozenExperts) else "", fused, scales_note(recipe)
-    return tuple(experts.up.values.shape), ", ".join(filter(None, notes))
+    fused = "fused with their activation" if fuses_activation(module, recipe) else ""
+    path = "with adapters in high precision" if adapted else fused
+    notes = "MoE experts", "frozen" if isinstance(module, FrozenExperts) else "", path, scales_note(recipe)
+    return tuple(experts_of(module).up.values.shape), ", ".join(filter(None, notes))
 
 
 def _original_implementation(module: Any) -> Callable[..., Tensor]:
@@ -114,13 +132,15 @@ def _original_implementation(module: Any) -> Callable[..., Tensor]:
     return moe.ALL_EXPERTS_FUNCTIONS.get_interface(name, module.eager_forward)
 
 
-def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Factors | None = None
+) -> Tensor:
     recipe = self.current_recipe() if isinstance(self, ConvertedExperts) else active_recipe(None, self)
     # transformers' implementations would dequantize a frozen stack each time that they index it.
     if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
         return _original_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
     refuse_adapters(self, EXPERTS_FIX)
-    return run_experts(experts_of(self), hidden_states, top_k_index, top_k_weights, grouped_recipe(recipe))
+    return run_experts(experts_of(self, adapters), hidden_states, top_k_index, top_k_weights, grouped_recipe(recipe))
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(OUR_EXPERTS, experts_forward)

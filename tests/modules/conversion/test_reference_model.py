@@ -8,7 +8,7 @@ import torch
 
 import quantlib as ql
 from quantlib.launch import launches
-from tests.support.hugging_face import TOKENS, transformers
+from tests.support.hugging_face import MIXTURES, TOKENS, transformers
 from tests.support.trainers import case, first_log, make_trainer, published
 
 LN_2 = pytest.approx(math.log(2), abs=1e-6)
@@ -104,6 +104,18 @@ def test_a_policy_and_a_reference_of_its_own_are_fused_alike(tmp_path, before, l
     trainer = make_trainer("DPO", policy, tmp_path, lora, given={"ref_model": reference})
     ql.convert_trainer(trainer, **options)
     assert first_log(trainer)["loss"] == LN_2
+
+
+@long
+@pytest.mark.filterwarnings("ignore:Experts that have got LoRA")
+@pytest.mark.parametrize("own_reference", [False, True])
+def test_dpo_with_adapters_on_frozen_experts_starts_with_no_margin(plain_device, tmp_path, own_reference):
+    options = {"kind": "mixtral", "dtype": torch.bfloat16, **MIXTURES["mixtral"]}
+    policy, reference = (published(tmp_path / "model", **options).to(plain_device) for _ in range(2))
+    ql.freeze(policy)
+    trainer = make_trainer("DPO", policy, tmp_path, {}, given={"ref_model": reference} if own_reference else {})
+    assert "with adapters in high precision" in str(ql.convert_trainer(trainer))
+    assert first_log(trainer)["rewards/margins"] == 0  # The loss has the routers' too.
 
 
 @long

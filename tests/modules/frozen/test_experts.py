@@ -197,41 +197,9 @@ def test_a_model_generates_and_trains_adapters_as_a_converted_one_does(plain_dev
     assert_all_equal(*(train_once(model, torch.enable_grad()) for model in adapted))
 
 
-def adapted_layers(model):
-    return {name.split(".lora_")[0].rpartition(".")[2] for name, _ in model.named_modules() if ".lora_" in name}
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3"])
-def test_all_linear_is_refused_before_any_result_and_both_ways_out_work(kind):
-    ql.freeze(model := mixture(kind).eval())
-    logits, state = model(TOKENS).logits, fp8_state(experts := model.model.layers[0].mlp.experts)
-    adapted = with_lora(model, target_modules="all-linear")
-    with pytest.raises(ql.UnsupportedError, match=r'"all-linear".*revert.*freeze.*\["q_proj", "o_proj"\]'):
-        adapted(TOKENS)
-    assert_all_equal(fp8_state(experts), state)
-
-    unloaded = copy.deepcopy(adapted).unload()
-    assert torch.equal(unloaded(TOKENS).logits, logits)
-    assert adapted_layers(with_lora(unloaded, target_modules=["q_proj", "o_proj"])) - {"q_proj"} == {"o_proj"}
-    ql.revert(adapted)
-    ql.freeze(adapted)
-    assert "experts" in adapted_layers(adapted)
-    assert all(gradient.any() for gradient in train_once(adapted, torch.enable_grad()))
-
-
 @pytest.mark.filterwarnings("ignore:.*no module was matched")
 @pytest.mark.parametrize("targets", [["shared_experts.down_proj"], r".*\.(o_proj|down_proj)"], ids=["names", "regex"])
 def test_peft_finds_in_a_frozen_model_what_it_finds_in_a_stock_one(targets):
     ql.freeze(frozen := copy.deepcopy(stock := mixture("deepseek_v3")))
     found = [list(dict(with_lora(model, target_modules=targets).named_parameters())) for model in (frozen, stock)]
     assert found[0] == found[1]
-
-
-def test_frozen_experts_refuse_adapters_and_adapted_experts_are_not_frozen():
-    options = {"target_modules": ["q_proj"], "target_parameters": ["mlp.gate.weight", "experts.down_proj"]}
-    ql.freeze(frozen := mixture("mixtral"))
-    with pytest.raises(ql.UnsupportedError, match=r"its down_proj is frozen in FP8.*target_parameters"):
-        with_lora(frozen, **options)(TOKENS)
-    adapted = with_lora(mixture("mixtral"), **options)
-    assert "PEFT adds an adapter to its down_proj" in str(ql.freeze(adapted))
-    assert all(gradient.any() for gradient in train_once(adapted, torch.enable_grad()))

@@ -11,28 +11,13 @@ from torch import nn
 import quantlib as ql
 from quantlib.modules import moe as ours
 from tests.support.data import assert_all_equal, relative_error
+from tests.support.experts import assert_close, layer_of, routed, step
 from tests.support.groups import poisoned_results
 from tests.support.hugging_face import MIXTURES, TOKENS, mixture, train_once, transformers
-from tests.support.training import expect_gemms, gradients, notes
+from tests.support.training import expect_gemms, notes
 
 moe = pytest.importorskip("transformers.integrations.moe")
 each_kind = pytest.mark.parametrize("kind", MIXTURES)
-
-
-def layer_of(kind, device="cpu", **options):
-    return mixture(kind, device, **options).model.layers[0].mlp.experts
-
-
-def routed(layer, tokens=150, picks=2):
-    """The last expert gets no token."""
-    weight = layer.down_proj
-    choices = torch.rand(tokens, layer.num_experts - 1).argsort()[:, :picks].to(weight.device)
-    return torch.randn(tokens, 144).to(weight), choices, torch.rand(tokens, picks).to(weight)
-
-
-def step(layer, x, choices, weights, forward=None):
-    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-    return [*gradients((forward or layer)(x, choices, weights), x, layer), weights.grad]
 
 
 def one_by_one(layer):
@@ -52,12 +37,6 @@ def one_by_one(layer):
         return y
 
     return forward
-
-
-def assert_close(actual, expected, tolerance):
-    for got, want in zip(actual, expected, strict=True):
-        assert (got is None) == (want is None)
-        assert got is None or (got.dtype == want.dtype and relative_error(got, want) < tolerance)
 
 
 @each_kind
@@ -219,20 +198,6 @@ def test_what_would_compute_something_else_is_left_and_named():
     assert "does not go through transformers' registry" in left["0"]
     assert left["1"] == left["0"]
     assert "it uses has_magic" in left["2"]
-
-
-def test_no_weight_is_quantized_with_an_adapter_added_to_it():
-    peft, model = pytest.importorskip("peft"), mixture("mixtral")
-    ql.convert(model, ql.BlockScaling())
-    targets = ["experts.down_proj", "q_proj.weight"]
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=[], target_parameters=targets))
-    with pytest.raises(ql.UnsupportedError, match=r"round the update away. Call quantlib\.revert"):
-        model(TOKENS)
-    ql.revert(model)
-    left = [note for note in notes(ql.convert(model, ql.BlockScaling())).values() if "PEFT adds an adapter" in note]
-    assert len(left) == 2 * len(targets)
-    with expect_gemms(2 * 3):
-        model(TOKENS)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
