@@ -10,9 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantlib._compat.peft import adapter_factors, gives_factors, has_pefts_forward, param_wrapper_class
+from quantlib._compat.peft import (
+    adapter_factors,
+    gives_factors,
+    has_pefts_forward,
+    param_wrapper_class,
+    wrappers_and_layer,
+)
 from quantlib.modules.core.checks import warn_once
-from quantlib.modules.integrations.huggingface.classes import ConvertedExperts, ExpertsParent
+from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
 from quantlib.modules.integrations.registry import experts_integration, weight_names
 from quantlib.modules.patching.hooks import has_patched_forward
 from quantlib.modules.patching.swap import derived_class, swap_class
@@ -22,15 +28,6 @@ class FactorsWrapper(nn.Module):
     """Marks PEFT's wrapper of a stack, whose class has been swapped for one that passes its factors to the experts."""
 
     original_class: type[nn.Module]
-
-
-def wrappers_and_layer(module: Any) -> tuple[list[Any], Any]:
-    """PEFT's nested wrappers of parameters, from `module` inwards, and the layer inside them."""
-    wrappers, kind = [], param_wrapper_class()
-    while isinstance(module, kind):
-        wrappers.append(module)
-        module = module.base_layer
-    return wrappers, module
 
 
 def unsupported_reason(experts: nn.Module, wrappers: Iterable[Any]) -> str | None:
@@ -62,26 +59,16 @@ def wrapper_class(original: Any) -> Any:
     return derived_class(original, FactorsWrapper, forward, wrapper_class)
 
 
-def _take_later_wrappers(child: object) -> None:
+def take_later_wrappers(child: object) -> None:
+    """Swap the classes of PEFT's new wrappers, if that is what a module's new child is."""
     wrappers, experts = wrappers_and_layer(child)
     new = [wrapper for wrapper in wrappers if not isinstance(wrapper, FactorsWrapper)]
     if not new or not isinstance(experts, ConvertedExperts) or unsupported_reason(experts, wrappers):
         return
     for wrapper in new:
-        swap_class(wrapper, wrapper_class(type(wrapper)))
+        swap_class(wrapper, wrapper_class(wrapper.__class__))
     if experts_integration().fuses_activation(experts, experts.recipe):
         warn_once(
-            "Experts that have got LoRA adapters stay in FP8, but are no longer fused with their activation, as the "
-            "report said. quantlib.convert(model) gives the report as it is now."
+            "Experts that have got LoRA adapters stay in FP8, but are no longer fused with their activation. "
+            "quantlib.convert(model) gives the report as it is now."
         )
-
-
-@functools.cache
-def parent_class(original: Any) -> Any:
-    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
-        original.__setattr__(self, name, value)
-        _take_later_wrappers(value)
-
-    parent = derived_class(original, ExpertsParent, original.forward, parent_class)
-    parent.__setattr__ = set_attribute
-    return parent

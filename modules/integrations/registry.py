@@ -12,6 +12,7 @@ from quantlib._compat.transformers import (
 from quantlib.modules.frozen.base import FrozenWeights
 from quantlib.modules.frozen.layers import FrozenGroupedLinear, FrozenLinear
 from quantlib.modules.grouped_linear import GroupedLinear
+from quantlib.modules.integrations.huggingface import llama4
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
 from quantlib.modules.linear import Linear
 from quantlib.modules.patching.swap import swap_class
@@ -47,7 +48,7 @@ def frozen_classes() -> dict[type[nn.Module], type[FrozenWeights]]:
 
 
 def is_experts(layer: nn.Module) -> bool:
-    return experts_integration() is not None and uses_experts_registry(layer)
+    return experts_integration() is not None and (uses_experts_registry(layer) or llama4.is_experts(layer))
 
 
 def weight_names(layer: nn.Module) -> tuple[str, ...]:
@@ -59,5 +60,5 @@ def swap_layer_class(layer: nn.Module, new: type[nn.Module]) -> None:
     """`swap_class` for a linear layer or experts, which hold a view of their config for as long as they are ours."""
     swap_class(layer, new)
     config = vars(layer).get("config")
-    if isinstance(layer, ConvertedExperts) != isinstance(config, ConfigView):
+    if uses_experts_registry(layer) and isinstance(layer, ConvertedExperts) != isinstance(config, ConfigView):
         vars(layer)["config"] = config.viewed if isinstance(config, ConfigView) else ConfigView(config)

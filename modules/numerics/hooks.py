@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quantlib._compat.transformers import (
     OUR_EXPERTS,
     experts_implementation,
+    uses_experts_registry,
 )
 from quantlib.modules.core.grouped import grouped_recipe
 from quantlib.modules.frozen.tensor import FrozenTensor
@@ -30,9 +31,9 @@ from quantlib.recipes.recipe import Recipe
 
 def is_converted(layer: Any) -> bool:
     """Whether it runs in FP8 inside `fp8_recipe`. Experts also do if their model's config names our implementation."""
-    if is_experts(layer):
+    if uses_experts_registry(layer):
         return experts_implementation(layer.config) == OUR_EXPERTS
-    return isinstance(layer, (GroupedLinear, *replacements().values()))
+    return isinstance(layer, (GroupedLinear, ConvertedExperts, *replacements().values()))
 
 
 def unsupported_reason(layer: nn.Module, fused_head: bool) -> str | None:
@@ -40,6 +41,8 @@ def unsupported_reason(layer: nn.Module, fused_head: bool) -> str | None:
     if isinstance(layer, GroupedLinear):
         known = type(layer).forward is GroupedLinear.forward or isinstance(layer.weight, FrozenTensor)
         return None if known and not has_patched_forward(layer) else "a GroupedLinear with another forward"
+    if is_experts(layer) and not uses_experts_registry(layer):
+        return "MoE experts that do not use transformers' registry of expert implementations"
     if fused_head or not (is_experts(layer) or isinstance(layer, tuple(replacements()))):
         return "a fused head or triangle update, whose operands stay inside its kernels"
     return None

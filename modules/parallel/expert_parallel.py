@@ -23,6 +23,7 @@ from quantlib.modules.frozen.base import FrozenWeights
 from quantlib.modules.frozen.sharded import distribute_experts
 from quantlib.modules.frozen.tensor import FrozenTensor
 from quantlib.modules.grouped_linear import GroupedLinear, grouped_linear
+from quantlib.modules.integrations.huggingface import llama4
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
 from quantlib.modules.integrations.registry import experts_integration, is_experts
 from quantlib.modules.linear import has_fp8
@@ -247,6 +248,10 @@ class ExpertParallel(ParallelStyle):
         self.average_gradients = average_gradients
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if llama4.is_experts(module):
+            raise UnsupportedError(
+                f"{_CALLER}: Llama 4's experts are not supported. Shard its layers with fully_shard."
+            )
         stacked = is_experts(module)
         owners: Sequence[nn.Module] = [module] if stacked else _grouped_layers(module)
         if not owners:

@@ -49,6 +49,15 @@ def parameter_wrappers(modules: Iterable[Any]) -> dict[nn.Module, list[Any]]:
     return found
 
 
+def wrappers_and_layer(module: Any) -> tuple[list[Any], Any]:
+    """PEFT's nested wrappers of parameters, from `module` inwards, and the layer inside them."""
+    wrappers, kind = [], param_wrapper_class()
+    while isinstance(module, kind):
+        wrappers.append(module)
+        module = module.base_layer
+    return wrappers, module
+
+
 def gives_factors() -> bool:
     """Whether this release of PEFT has what `adapter_factors` calls."""
     return hasattr(param_wrapper_class(), "get_delta_factors")

@@ -176,6 +176,11 @@ def uses_experts_registry(module: nn.Module) -> bool:
     return hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module)
 
 
+def llama4_class(name: str) -> Any:
+    """A class of Llama 4's, or None until the user has imported that model."""
+    return getattr(sys.modules.get("transformers.models.llama4.modeling_llama4"), name, None)
+
+
 def experts_registry_of(kind: Any) -> object:
     """The registry in which the `forward` of a class of experts looks its implementation up, or None."""
     forward = kind.forward

@@ -36,6 +36,7 @@ class ConvertedExperts(FSDPGatherMixin):
 
     original_class: type[nn.Module]
     stacked_weight: Callable[[Any, str], Any]
+    grouped_forward: Callable[..., Any]
     current_recipe: Callable[[], Recipe | None]
     recipe: Recipe | None = None
     unfused_activation = False  # set on a reference model whose policy's experts have adapters
@@ -43,12 +44,6 @@ class ConvertedExperts(FSDPGatherMixin):
     def runs_grouped(self) -> bool:
         """Whether this call takes our grouped GEMMs. transformers would dequantize a frozen stack at each index."""
         return isinstance(self, FrozenExperts) or has_fp8(self.current_recipe())
-
-
-class ExpertsParent(nn.Module):
-    """Marks the parent of converted experts, whose class has been swapped for one that sees PEFT wrap them."""
-
-    original_class: type[nn.Module]
 
 
 class FrozenExperts(FrozenGroupedWeights, ConvertedExperts):  # type: ignore[misc]

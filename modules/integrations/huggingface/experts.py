@@ -1,4 +1,4 @@
-"""transformers' stacked experts, through its registry of expert implementations."""
+"""transformers' stacked experts, through its registry of expert implementations; and Llama 4's, which bypass it."""
 
 import functools
 import inspect
@@ -18,6 +18,7 @@ from quantlib._compat.transformers import (
     experts_registry_of,
     gate_function,
     has_default_gate,
+    llama4_class,
     post_expert_norm,
 )
 from quantlib.formats import HIGH_PRECISION_DTYPES
@@ -25,6 +26,7 @@ from quantlib.modules.core.checks import refuse_fp8_weight
 from quantlib.modules.core.grouped import grouped_recipe, scales_note
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import SCALE, scale_property
+from quantlib.modules.integrations.huggingface import llama4
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts, FrozenExperts
 from quantlib.modules.linear import has_fp8
 from quantlib.modules.moe import Adapter, Experts, fuses, run_experts
@@ -49,16 +51,27 @@ _ACTIVATIONS = {
 
 
 def weight_names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if llama4.is_experts(module) or module.has_gate else "up_proj", "down_proj"
 
 
-def unsupported_reason(module: Any) -> str | None:
-    """Why the module would not really run in FP8, or would compute something else there."""
+def _is_transposed(module: Any) -> bool:
+    """Whether its matrices are (in, out). Llama 4's get no such attribute, which would change PEFT's factors."""
+    return llama4.is_experts(module) or module.is_transposed
+
+
+def _registry_unsupported_reason(module: Any) -> str | None:
     if experts_registry_of(type(module)) is not moe.ALL_EXPERTS_FUNCTIONS or has_patched_forward(module):
         return "its forward does not go through transformers' registry of expert implementations"
     for name, option in inspect.signature(moe.use_experts_implementation).parameters.items():
         if name not in _KNOWN_OPTIONS and getattr(module, name, option.default) != option.default:
             return f"it uses {name}, an option of transformers that this release of quantlib does not know"
+    return None
+
+
+def unsupported_reason(module: Any) -> str | None:
+    """Why the module would not really run in FP8, or would compute something else there."""
+    if reason := (llama4.unsupported_reason if llama4.is_experts(module) else _registry_unsupported_reason)(module):
+        return reason
     if "recipe" in vars(module) and not isinstance(module, ConvertedExperts):
         return "it has a `recipe` of its own"
     for name in weight_names(module):
@@ -71,12 +84,12 @@ def unsupported_reason(module: Any) -> str | None:
 
 
 def bias_of(module: Any, name: str) -> Tensor | None:
-    return getattr(module, f"{name}_bias") if module.has_bias else None
+    return getattr(module, f"{name}_bias") if not llama4.is_experts(module) and module.has_bias else None
 
 
 def _stacked_weight(module: Any, name: str) -> Weight:
     values = getattr(module, name)
-    return Weight(values.mT if module.is_transposed else values, None, bias_of(module, name))
+    return Weight(values.mT if _is_transposed(module) else values, None, bias_of(module, name))
 
 
 def _frozen_weight(module: Any, name: str) -> Weight:
@@ -86,7 +99,7 @@ def _frozen_weight(module: Any, name: str) -> Weight:
 
 def _activation(module: Any) -> str | None:
     """Its name, if the gate is transformers' default one with an activation that the gated kernels have."""
-    if not module.has_gate or not has_default_gate(module):
+    if not (llama4.is_experts(module) or (module.has_gate and has_default_gate(module))):
         return None
     function = module.act_fn
     if not isinstance(function, nn.Module):
@@ -94,8 +107,14 @@ def _activation(module: Any) -> str | None:
     return None if has_hooks(function) else _ACTIVATIONS.get(type(function))
 
 
+def _activation_fn(module: Any) -> Callable[[Tensor], Tensor]:
+    if llama4.is_experts(module):
+        return functools.partial(llama4.apply_gate, module)
+    return gate_function(module) if module.has_gate else module.act_fn
+
+
 def _adapters(module: Any, factors: Sequence[tuple[Tensor, Tensor, float]]) -> list[Adapter]:
-    if module.is_transposed:
+    if _is_transposed(module):
         return [Adapter(left.mT, right.mT, scaling) for left, right, scaling in factors]
     return [Adapter(right, left, scaling) for left, right, scaling in factors]
 
@@ -105,10 +124,9 @@ def experts_of(module: Any, adapters: Factors | None = None) -> Experts:
     read = type(module).stacked_weight if converted else _stacked_weight
     up, down = (read(module, name) for name in names)
     on_up, on_down = (_adapters(module, adapters.get(name, ())) if adapters else () for name in names)
-    activation_fn = gate_function(module) if module.has_gate else module.act_fn
     # A model with its adapters disabled is its own reference, so it must take the same kernels.
     activation = None if adapters or (converted and module.unfused_activation) else _activation(module)
-    return Experts(up, down, activation_fn, activation, post_expert_norm(module), on_up, on_down)
+    return Experts(up, down, _activation_fn(module), activation, post_expert_norm(module), on_up, on_down)
 
 
 def fuses_activation(module: Any, recipe: Recipe | None) -> bool:
@@ -146,6 +164,10 @@ def experts_forward(
 moe.ALL_EXPERTS_FUNCTIONS.register(OUR_EXPERTS, experts_forward)
 
 
+def _forward_of(original: Any) -> Callable[..., Tensor]:
+    return llama4.experts_forward(original) if original is llama4_class("Llama4TextExperts") else original.forward
+
+
 @functools.cache
 def converted_class(original: Any) -> Any:
     def load(self: Any, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -153,8 +175,9 @@ def converted_class(original: Any) -> Any:
             refuse_fp8_weight(state_dict, prefix, name)
         original._load_from_state_dict(self, state_dict, prefix, *rest)
 
-    converted = derived_class(original, ConvertedExperts, original.forward, converted_class)
-    converted.eager_forward = staticmethod(original.forward.__wrapped__)
+    converted = derived_class(original, ConvertedExperts, _forward_of(original), converted_class)
+    converted.eager_forward = staticmethod(converted.forward.__wrapped__)
+    converted.grouped_forward = experts_forward
     converted.current_recipe = lambda self: active_recipe(self.recipe, self)
     converted.stacked_weight, converted._load_from_state_dict = _stacked_weight, load
     return converted
@@ -162,9 +185,9 @@ def converted_class(original: Any) -> Any:
 
 @functools.cache
 def _frozen_class(original: Any, names: tuple[str, ...], transposed: bool) -> Any:
-    frozen = derived_class(original, FrozenExperts, original.forward, _frozen_class, names, transposed)
+    frozen = derived_class(original, FrozenExperts, _forward_of(original), _frozen_class, names, transposed)
     frozen.frozen_names, frozen.transposed = names, transposed
-    frozen.stacked_weight = _frozen_weight
+    frozen.stacked_weight, frozen.grouped_forward = _frozen_weight, experts_forward
     for name in names:
         setattr(frozen, name + SCALE, scale_property(name))
     return frozen
@@ -173,4 +196,4 @@ def _frozen_class(original: Any, names: tuple[str, ...], transposed: bool) -> An
 def frozen_class_of(module: Any) -> Any:
     """The frozen class for these experts. None for a subclass of one of ours, as sharding and parametrizing make."""
     original: Any = vars(type(module)).get("original_class") if isinstance(module, ConvertedExperts) else type(module)
-    return None if original is None else _frozen_class(original, weight_names(module), module.is_transposed)
+    return None if original is None else _frozen_class(original, weight_names(module), _is_transposed(module))

@@ -209,7 +209,10 @@ def test_the_numerics_report_runs_the_adapters(prepare):
 def test_the_stacks_may_train_beside_their_adapters(plain_device):
     *models, inputs = pair_of("gpt_oss", convert, device=plain_device)
     with expect_gemms(6):
-        assert_close(*(step(model.requires_grad_().experts, *inputs) for model in models), 0.1)
+        for model in models:
+            step(model.requires_grad_().experts, *inputs)
+    # PEFT's own forward changes the order of the parameters.
+    assert_close(*([weight.grad for _, weight in sorted(model.named_parameters())] for model in models), 0.1)
 
 
 @long

@@ -204,6 +204,10 @@ def misuse(mesh, block):
         r"must be \(5,\)": lambda: layer(x, torch.tensor([1, 4])),
         "must not be negative": lambda: layer(x, torch.tensor([1, 2, 3, 4, 5])),
         "is a DTensor": lambda: layer(DTensor.from_local(x, mesh, [Shard(0)]), torch.arange(5)),
+        "take no adapters": lambda: experts(x, x, x, adapters={"down_proj": []}),
+        "Llama 4's experts": lambda: styled(
+            build("llama4_text", pad_token_id=None, intermediate_size_mlp=8).model.layers[0].feed_forward.experts
+        ),
         r"must be \(tokens, 144\)": lambda: experts(x, torch.zeros(4, 1).long(), torch.ones(4, 1)),
     }
     return {text: error_of(call) for text, call in calls.items()}
