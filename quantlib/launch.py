@@ -137,6 +137,12 @@ class Launch:
         self.kernel, self.programs, self.scalars, self.config = kernel, programs, scalars, config
         self._binaries: dict[int, Any] | None = None  # by device
 
+    @property
+    def options(self) -> dict[str, int]:
+        """Triton's launch options, for the current device."""
+        early = hasattr(self.kernel, "starts_early") and self.kernel.starts_early()
+        return self.config.options | ({"launch_pdl": True} if early else {})
+
     def __call__(self, *tensors: Any, descriptors: tuple[Any, ...] = ()) -> None:
         """Launch on the device of the first tensor, in its current stream."""
         if interceptors:
@@ -165,7 +171,7 @@ class Launch:
             run_binary(binary, self.programs, current_stream(device), *descriptors, *pointers, *self.scalars)
             return binary
         if self.programs > 0:
-            binary = self.kernel[(self.programs,)](*descriptors, *tensors, *self.scalars, **self.config.options)
+            binary = self.kernel[(self.programs,)](*descriptors, *tensors, *self.scalars, **self.options)
             if reusable and installed_triton() in TRITON_RELEASES:
                 self._binaries[device] = binary  # None in Triton's interpreter
                 return binary
@@ -212,7 +218,7 @@ class Request(NamedTuple):
     def compile(self) -> Any:
         """The kernel's binary. Nothing is launched."""
         kernel, arguments = self.launch.kernel, (*self.descriptors, *self.tensors, *self.launch.scalars)
-        return kernel.warmup(*arguments, grid=(self.launch.programs,), **self.launch.config.options)
+        return kernel.warmup(*arguments, grid=(self.launch.programs,), **self.launch.options)
 
     def start(self) -> None:
         self.launch.start(self.tensors, self.descriptors)

@@ -29,6 +29,24 @@ for release, spills in (offline.installed_triton(), 2), (offline.installed_trito
     print(len(list(offline.faults("sm_89", [sound[0] | {"spills_in_main_loop": spills}]))), end="")
 """
 
+RACES = """
+from quantlib.ops.cross_entropy.kernels import rescale_kernel
+from quantlib.jit.dependent_launch import dependent_launch
+
+def case():
+    rescale_(torch.ones(2, 16), torch.ones(2))
+offline.cases_for = lambda arch: {"case": case}
+dependent_launch(rescale_kernel)
+for arch in "sm_89", "sm_90":
+    print(list(offline.faults(arch, offline.measure(arch, "case"))))
+"""
+
+
+def test_a_kernel_that_starts_early_must_wait():
+    ada, hopper = python("-c", SCRIPT.split("def measured")[0] + RACES).splitlines()
+    assert ada == "[]"
+    assert "rescale_kernel (case) touches memory before it waits" in hopper
+
 
 def test_each_kind_of_fault_is_reported():
     sound, spilling, broken, too_big, missing, known = python("-c", SCRIPT).splitlines()

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div, kernel_flags
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import load_tile, pick, store_orientations
 from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
 from quantlib.launch import Launch, launch
@@ -42,6 +43,7 @@ def _quantize_tile(
 _SIZES = ["rows", "column_groups", "row_stride_groups"]
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=_SIZES)
 def quantize_kernel(
     source: tl.tensor,
@@ -61,16 +63,19 @@ def quantize_kernel(
     POW2_T: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, column_stride)
     _quantize_tile(source, outputs, tl.program_id(0), sizes, GROUP, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=_SIZES)
 def strip_kernel(
     source: tl.tensor, data: tl.tensor, scales: tl.tensor,
     rows: tl.tensor, column_groups: tl.tensor, row_stride_groups: tl.tensor, column_stride: tl.tensor,
     GROUP: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     columns, row_stride = column_groups.to(tl.int64) * GROUP, row_stride_groups.to(tl.int64) * GROUP
     row, step, column, inside = locate_strip(rows, columns)
     x = tl.load(source + row[:, None] * row_stride + column * column_stride, inside, 0.0)
@@ -82,6 +87,7 @@ def _tile_count(rows: tl.tensor, column_groups: tl.tensor) -> tl.tensor:
     return tl.cdiv(rows, 128) * tl.cdiv(column_groups, 8)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=[*_SIZES, "rows_0", "groups_0", "rows_1", "groups_1", "rows_2", "groups_2"])
 def with_weights_kernel(
     source: tl.tensor, data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
@@ -98,6 +104,7 @@ def with_weights_kernel(
 
     All scales are powers of two, and all widths are in groups of 16.
     """
+    wait_for_previous_kernel()
     tile = tl.program_id(0) - _tile_count(rows, column_groups)
     if tile < 0:
         outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, 1)
@@ -118,6 +125,7 @@ def with_weights_kernel(
         )  # fmt: skip
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows", "column_groups", "second_start", "third_start"])
 def stacked_kernel(
     source: tl.tensor, second: tl.tensor, third: tl.tensor,
@@ -126,6 +134,7 @@ def stacked_kernel(
     WAYS: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tiles of contiguous matrices, one below the other. Each starts at a tile. The width is in groups of 16."""
+    wait_for_previous_kernel()
     tile = tl.program_id(0)
     source = tl.where(tile >= third_start, third, tl.where(tile >= second_start, second, source))
     tile -= tl.where(tile >= third_start, third_start, tl.where(tile >= second_start, second_start, 0))

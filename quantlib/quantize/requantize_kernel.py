@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import interleaved, store_quantized
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows", "columns", "scale_stride"])
 def transpose_kernel(
     source: tl.tensor,
@@ -20,6 +22,7 @@ def transpose_kernel(
     SHARING: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     steps = tl.cdiv(columns, 128)
     row_block, step = (tl.program_id(0) // steps).to(tl.int64), (tl.program_id(0) % steps).to(tl.int64)
     row = row_block * 128 + interleaved(WAYS)

@@ -275,3 +275,7 @@ def test_each_suite_prints_json(capsys, suite):
     assert all(row["ratio"] > 0 for row in rows)
     if suite == "step":  # 1 byte for each value and 4 for each 128, against 2.
         assert (rows[1]["case"], rows[1]["ratio"]) == ("saved input", pytest.approx((1 + 4 / 128) / 2))
+
+
+def test_busy_time_counts_overlapping_kernels_once():
+    assert timing.covered_length([(30, 34), (10, 20), (15, 22), (16, 18)]) == 12 + 4

@@ -83,6 +83,14 @@ def resources(binary):
     }
 
 
+def races(binary):
+    """Whether it may start before the previous kernel has ended, and touches memory before it waits for that."""
+    if not getattr(binary.metadata, "launch_pdl", False):
+        return False
+    first = re.search(r"griddepcontrol\.wait|tt\.(load|store|atomic)|async_(tma_)?copy", binary.asm["ttgir"])
+    return first is None or first[0] != "griddepcontrol.wait"
+
+
 def _compile(arch, launch):
     """Each binary that `launch()` starts, with the name of its config."""
     target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
@@ -107,7 +115,10 @@ def measure(arch, case):
         binaries = dict(_compile(arch, cases_for(arch)[case]))
     except Exception as error:
         return [{"case": case, "error": f"{type(error).__name__}: {error}"}]
-    return [{"case": case, "kernel": b.name, "config": config, **resources(b)} for b, config in binaries.items()]
+    return [
+        {"case": case, "kernel": binary.name, "config": config, "races": races(binary), **resources(binary)}
+        for binary, config in binaries.items()
+    ]
 
 
 def faults(arch, rows):
@@ -117,6 +128,8 @@ def faults(arch, rows):
             continue
         if row["shared"] > EVERY_GPU[arch].shared_memory:
             yield f"{row['kernel']} ({row['case']}) takes {row['shared']:,} bytes of shared memory, which is too many"
+        if row["races"]:
+            yield f"{row['kernel']} ({row['case']}) touches memory before it waits for the previous kernel"
         if row["spills_in_main_loop"] > KNOWN_SPILLS.get((installed_triton(), arch, row["case"], row["kernel"]), 0):
             yield f"{row['kernel']} ({row['case']}) spills in its main loop"
 

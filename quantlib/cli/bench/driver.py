@@ -41,7 +41,7 @@ class Timing(NamedTuple):
 
     Args:
         suffix: Follows the case's name in these rows.
-        clock: "wall"; "gpu", which replays a CUDA graph; "busy", which adds up the kernels' times; or "host",
+        clock: "wall"; "gpu", which replays a CUDA graph; "busy", which counts while a kernel runs; or "host",
             which times the enqueueing alone.
         per: How many times a call does the work whose time is reported.
         work: What each candidate does in a call, to report a rate in `unit` and not a time.

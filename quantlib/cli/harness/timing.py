@@ -68,12 +68,20 @@ def benchmark_host(candidates: Mapping[Key, Thunk], rounds: int) -> dict[Key, fl
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def covered_length(spans: list[tuple[int, int]]) -> int:
+    """The length of their union. A kernel that starts early overlaps the one that it waits for."""
+    total = reached = 0
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
+
+
 def busy_seconds(call: Thunk) -> float:
-    """The sum of the times of one call's kernels and copies, by the profiler. It needs no memory for a CUDA graph."""
+    """How long one call keeps any kernel or copy running, by the profiler. It needs no memory for a CUDA graph."""
     with torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True) as profile:
         call()
     events: Any = profile.kineto_results.events()  # type: ignore[union-attr]
-    return sum(event.duration_ns() for event in events if event.device_type().name == "CUDA") / 1e9
+    return covered_length([(e.start_ns(), e.end_ns()) for e in events if e.device_type().name == "CUDA"]) / 1e9
 
 
 def repeat_call(call: Thunk, times: int) -> Thunk:

@@ -7,6 +7,7 @@ reads each back with the quantized axis running through a thread's own registers
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import ROW_MULTIPLE, TILE_SCALE_MULTIPLE, amax_bits, block_scale, round_up, row_scales, to_fp8
 from quantlib.jit.gluon import barrier, reinterpret
 from quantlib.ops.glu.triton_kernel import activated, slope
@@ -60,6 +61,7 @@ def _store_result(
             gl.store(sums + row_block * columns + column, gl.sum(x.to(gl.float32), 1), mask=column < columns)
 
 
+@dependent_launch
 @gluon.jit(do_not_specialize=["rows", "column_groups"])
 def hopper_backward_kernel(
     gate: gl.tensor,
@@ -86,6 +88,7 @@ def hopper_backward_kernel(
     PARTS: gl.constexpr,
 ) -> None:
     """One tile's three results. The width comes in groups of 16. `PARTS` is as in the Triton kernel."""
+    wait_for_previous_kernel()
     DTYPE: gl.constexpr = gate.dtype.element_ty
     steps, rows, columns = gl.cdiv(column_groups, 8), rows.to(gl.int64), column_groups.to(gl.int64) * 16
     row_block, column_block = (gl.program_id(0) // steps).to(gl.int64), (gl.program_id(0) % steps).to(gl.int64)

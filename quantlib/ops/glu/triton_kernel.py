@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div, format_named, kernel_flags
 from quantlib.jit.activations import gaussian_cdf, gelu_slope, sigmoid
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import interleaved, store_quantized
 from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
 from quantlib.launch import Launch, launch
@@ -95,6 +96,7 @@ def _store_result(
 
 
 # As in the quantizer, a size of 1 must not become a constant, and the width comes in units of `GROUP`.
+@dependent_launch
 @triton.jit(do_not_specialize=["rows", "column_groups"])
 def gated_kernel(
     gate: tl.tensor,
@@ -111,6 +113,7 @@ def gated_kernel(
     VIA_FP16: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     tile, columns = tl.program_id(0), column_groups.to(tl.int64) * GROUP
     _store_result(
         gate, up, None, data, scales, None, None, None,
@@ -118,6 +121,7 @@ def gated_kernel(
     )  # fmt: skip
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows", "column_groups"])
 def gated_backward_kernel(
     gate: tl.tensor,
@@ -151,6 +155,7 @@ def gated_backward_kernel(
     RESULTS: tl.constexpr,
 ) -> None:
     """Backward. Each result has its own programs, two to an SM. They are neighbours, so their inputs meet in L2."""
+    wait_for_previous_kernel()
     OF_GATE: tl.constexpr = d_gate is not None or d_gate_t is not None or d_gate_sums is not None
     OF_UP: tl.constexpr = d_up is not None or d_up_t is not None or d_up_sums is not None
     tile, result, columns = tl.program_id(0) // RESULTS, tl.program_id(0) % RESULTS, column_groups.to(tl.int64) * GROUP
@@ -172,6 +177,7 @@ def gated_backward_kernel(
         )  # fmt: skip
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows", "column_groups"])
 def gated_strip_kernel(
     gate: tl.tensor, up: tl.tensor, grad: tl.tensor, product: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor,
@@ -183,6 +189,7 @@ def gated_strip_kernel(
 
     With 2 `PARTS`, the gate and the value that it multiplies lie side by side, and so do their gradients.
     """
+    wait_for_previous_kernel()
     DTYPE: tl.constexpr = gate.dtype.element_ty
     columns = column_groups.to(tl.int64) * GROUP
     row, step, column, inside = locate_strip(rows, columns)

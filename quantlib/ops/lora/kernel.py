@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
+
 
 @triton.jit
 def _load(part: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
@@ -10,6 +12,7 @@ def _load(part: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) 
     return tl.load(matrix + row * row_stride + column * column_stride, inside, 0.0).to(tl.float32) * scale
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["first_end", "second_end", "rows"])
 def stack_factors_kernel(
     first: tl.tensor, second: tl.tensor, third: tl.tensor, out: tl.tensor,
@@ -19,6 +22,7 @@ def stack_factors_kernel(
     row_stride_2: tl.tensor, column_stride_2: tl.tensor, scale_2: tl.tensor,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     index = tl.program_id(0).to(tl.int64) * SPAN + tl.arange(0, SPAN)
     row, column = index // PADDED, index % PADDED
     real = column < WIDTH

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import interleaved, load_tile, store_orientations
 from quantlib.jit.strips import store_blocks
 
@@ -36,6 +37,7 @@ def _rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return x.to(tl.bfloat16 if DTYPE == "bfloat16" else tl.float16 if DTYPE == "float16" else tl.float32)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
     x: tl.tensor,
@@ -56,6 +58,7 @@ def rms_norm_kernel(
     SPAN: tl.constexpr,
 ) -> None:
     """Each row's `rstd`; given `out`, the norm added to any residual; and given `data`, the norm in 1x128 blocks."""
+    wait_for_previous_kernel()
     row, index, inside = _rows(tl.program_id(0), rows, WIDTH, ROWS, SPAN)
     values = tl.load(x + index, inside, 0.0).to(tl.float32)
     factor = inverse_rms(values, eps, WIDTH)
@@ -72,6 +75,7 @@ def rms_norm_kernel(
         tl.store(out + index, normed if residual is None else tl.load(residual + index, inside) + normed, inside)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows", "column_groups"])
 def rms_norm_quantize_kernel(
     source: tl.tensor,
@@ -91,6 +95,7 @@ def rms_norm_quantize_kernel(
     POW2: tl.constexpr,
     VIA_FP16: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     sizes = rows, column_groups, column_groups, 1
     x, row_block, column_block, columns = load_tile(source, tl.program_id(0), sizes, GROUP, WAYS)
     row, column = row_block * 128 + interleaved(WAYS), column_block * 128 + tl.arange(0, 128)
@@ -103,6 +108,7 @@ def rms_norm_quantize_kernel(
     store_orientations(normed, (data, scales, data_t, scales_t), place, WAYS, SHARING, POW2, SHARING, POW2, VIA_FP16)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_backward_kernel(
     grad: tl.tensor,
@@ -119,6 +125,7 @@ def rms_norm_backward_kernel(
     SPAN: tl.constexpr,
 ) -> None:
     """Each program also writes its rows' part of the weight's gradient. Atomics would give results that vary."""
+    wait_for_previous_kernel()
     factors, total = _load_weight(weight, offset, WIDTH, SPAN), tl.zeros((ROWS, SPAN), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         row, index, inside = _rows(tile, rows, WIDTH, ROWS, SPAN)
@@ -137,10 +144,12 @@ def rms_norm_backward_kernel(
         tl.store(partial_sums + tl.program_id(0) * WIDTH + column, tl.sum(total, 0), column < WIDTH)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["rows"])
 def column_sums_kernel(
     source: tl.tensor, out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr
 ) -> None:
+    wait_for_previous_kernel()
     column, total = tl.program_id(0) * SPAN + tl.arange(0, SPAN), tl.zeros((ROWS, SPAN), tl.float32)
     for first in range(0, rows, ROWS):
         row = first + tl.arange(0, ROWS)[:, None]

@@ -6,6 +6,7 @@ A head is `WIDTH` wide, and `SPAN` with its padding. Its first `ROTATED` values 
 import triton
 import triton.language as tl
 
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.ops.rms_norm.kernels import input_gradient, inverse_rms
 
 
@@ -68,6 +69,7 @@ def _forward_heads(
         tl.store(out + head * WIDTH + column, _turn(x, partners, factors, column, ROTATED), inside)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["positions"])
 def rotary_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
@@ -76,6 +78,7 @@ def rotary_kernel(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr,
     HEADS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_previous_kernel()
     token, column = tl.program_id(0).to(tl.int64), _columns(ROTATED, HEADS, SPAN)[0]
     table = (tl.program_id(0) % positions).to(tl.int64) * ROTATED
     factors = _factors(cos + table, sin + table, column, column, ROTATED)
@@ -109,6 +112,7 @@ def _backward_heads(
     return total
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["tokens", "positions"])
 def rotary_backward_kernel(
     q_grad: tl.tensor, k_grad: tl.tensor, v_grad: tl.tensor, q: tl.tensor, k: tl.tensor,
@@ -118,6 +122,7 @@ def rotary_backward_kernel(
     HEADS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """The three gradients side by side. Each program also writes its tokens' part of the two weights' gradients."""
+    wait_for_previous_kernel()
     column, partner = _columns(ROTATED, HEADS, SPAN)
     q_total, k_total = tl.zeros((HEADS, SPAN), tl.float32), tl.zeros((HEADS, SPAN), tl.float32)
     for index in range(tl.program_id(0), tokens, tl.num_programs(0)):

@@ -119,9 +119,9 @@ def test_compiled_decoding_follows_a_new_forward_and_a_new_recipe(monkeypatch):
     seen = [decode(model, True, step)]
 
     def check():
-        assert torch.equal(logits := decode(model, True, step), decode(model, True))
-        assert not torch.equal(logits, seen[-1])
-        seen.append(logits)
+        seen.append(decode(model, True, step))
+        assert torch.equal(seen[-1], decode(model, True))
+        assert not torch.equal(seen[-1], seen[-2])
 
     for part in (layer.mlp.act_fn, layer.self_attn.v_proj, layer.input_layernorm):
         part.forward = lambda x, own=part.forward: 3 * own(x)

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret
 from quantlib.matmul.backends.hopper.epilogue import MMA, finish, finish_group, load_bias, sum_rows
 from quantlib.matmul.backends.hopper.mainloop import STAGES, multiply_tile, slot
@@ -229,6 +230,7 @@ def _work(
     )
 
 
+@dependent_launch
 @gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "batch"])
 def gemm_kernel(
     a: tma.tensor_descriptor,
@@ -258,6 +260,7 @@ def gemm_kernel(
     EPILOGUE: gl.constexpr,
     TANH: gl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     all_steps = steps
     if live_rows is not None:
         m = gl.minimum(m, gl.load(live_rows))
@@ -278,6 +281,7 @@ def gemm_kernel(
     )
 
 
+@dependent_launch
 @gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "count", "pitch"])
 def grouped_kernel(
     a: tma.tensor_descriptor,
@@ -301,6 +305,7 @@ def grouped_kernel(
     pitch: gl.tensor,
 ) -> None:
     """The grouped GEMM: M-grouped with a `pitch`, and K-grouped with a `count` of groups."""
+    wait_for_previous_kernel()
     if pitch is not None:
         m = gl.load(table) * 256
     _work(
@@ -318,6 +323,7 @@ def grouped_kernel(
 _SPACING = ["length", "source", "source_pitch", "destination", "destination_pitch"]
 
 
+@dependent_launch
 @gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", *_SPACING])
 def spaced_kernel(
     a: tma.tensor_descriptor,
@@ -340,6 +346,7 @@ def spaced_kernel(
     destination_pitch: gl.tensor,
 ) -> None:
     """The GEMM of `m` rows in ranges of whole tiles. Reading their places from a table would stall each tile."""
+    wait_for_previous_kernel()
     _work(
         (a, b, row_scales, None, None),
         (None, None, b_scales, None, None),

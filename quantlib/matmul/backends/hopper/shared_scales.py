@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.launch import allocate, launch
 from quantlib.tensor import QuantizedTensor
 from quantlib.tuning import Config
@@ -14,10 +15,12 @@ _SPAN, _CONFIG = 128, Config(warps=4)
 _READ_AHEAD = 2
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["entries", "steps", "stride"])
 def shared_scales_kernel(
     scales: tl.tensor, table: tl.tensor, entries: tl.tensor, steps: tl.tensor, stride: tl.tensor, SPAN: tl.constexpr
 ) -> None:
+    wait_for_previous_kernel()
     index = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     marks, inside = scales + ((index % steps).to(tl.int64) * stride + index // steps * 128), index < entries
     scale = tl.load(marks, inside)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from quantlib.jit.activations import gaussian_cdf, gelu_slope
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import pick
 
 # Rows of tiles that sweep the columns together, so that both operands stay in L2.
@@ -157,6 +158,7 @@ def gemm_kernel(
             tl.store(aux_out + row, sums, mask=row < m)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["m", "span", "a_stride", "b_stride", "second_start", "third_start"])
 def small_m_kernel(
     a: tl.tensor,
@@ -193,6 +195,7 @@ def small_m_kernel(
     It multiplies `b @ a.T`, since tensor cores want 64 rows on the left and take 8 on the right. Given a `second`,
     that holds `b`'s rows from `second_start` on, and `third` likewise.
     """
+    wait_for_previous_kernel()
     tiles = tl.cdiv(n, TILE_N)
     part, first_column = tl.program_id(0) // tiles, (tl.program_id(0) % tiles).to(tl.int64) * TILE_N
     row, column = tl.arange(0, TILE_M).to(tl.int64), first_column + tl.arange(0, TILE_N)
@@ -217,6 +220,7 @@ def small_m_kernel(
     finish(tl.trans(total), (out, bias, aux_in, aux_out), 0, row, column, m, n, EPILOGUE, TANH)
 
 
+@dependent_launch
 @triton.jit(do_not_specialize=["m", "count"])
 def sum_parts_kernel(
     parts: tl.tensor,
@@ -234,6 +238,7 @@ def sum_parts_kernel(
     MOST: tl.constexpr,
 ) -> None:
     """Sums up to `MOST` parts in a fixed order. Atomics would make the result differ between runs."""
+    wait_for_previous_kernel()
     tile_m, tile_n = tile_at(tl.program_id(0), m, n, TILE_M, TILE_N)
     row, column = tile_m * TILE_M + tl.arange(0, TILE_M), tile_n * TILE_N + tl.arange(0, TILE_N)
     inside = (row[:, None] < m) & (column[None, :] < n)

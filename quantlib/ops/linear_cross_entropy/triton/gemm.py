@@ -41,6 +41,24 @@ def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def logits_tile(
+    hidden: tl.tensor, weight: tl.tensor, label: tl.tensor, place: tl.tuple, sizes: tl.tuple,
+    TMA: tl.constexpr, PRECISION: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A tile of logits in parts of 128 columns, and whether it holds a label or ends past the last class."""
+    row, column = place
+    rows, classes, width = sizes
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for start in range(0, width, TILE_K):
+        left = load_box(hidden, row, start, rows, width, TILE_M, TILE_K, TMA)
+        right = load_box(weight, column, start, classes, width, TILE_N, TILE_K, TMA)
+        total = tl.dot(left, right.T, total, PRECISION)
+    has_label = tl.max(((label >= column) & (label < column + TILE_N)).to(tl.int32)) > 0
+    masked = has_label | (column + TILE_N > classes)
+    return halves(total) if TILE_N == 256 else (total,), masked
+
+
+@triton.jit
 def _store_logits(
     logits: tl.tensor,
     first_row: tl.tensor,
@@ -110,16 +128,9 @@ def logits_kernel(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, column = corner(tile, m, classes, TILE_M, TILE_N)
         label = tl.load(target + row + tl.arange(0, TILE_M)).to(tl.int32)
-        total = tl.zeros((TILE_M, TILE_N), tl.float32)
-        for start in range(0, width, TILE_K):
-            left = load_box(hidden, row, start, m, width, TILE_M, TILE_K, TMA)
-            total = tl.dot(
-                left, load_box(weight, column, start, classes, width, TILE_N, TILE_K, TMA).T, total, PRECISION
-            )
-        masked = (tl.max(((label >= column) & (label < column + TILE_N)).to(tl.int32)) > 0) | (
-            column + TILE_N > classes
+        parts, masked = logits_tile(
+            hidden, weight, label, (row, column), (m, classes, width), TMA, PRECISION, TILE_M, TILE_N, TILE_K
         )
-        parts = halves(total) if TILE_N == 256 else (total,)
         for part in tl.static_range(TILE_N // 128):
             _store_logits(
                 parts[part], row, column + 128 * part, bias, class_weight, label, masked, stored, stored_t,

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from quantlib.jit.activations import LOG2_E
 from quantlib.ops.cross_entropy.kernels import LOWEST, capped
-from quantlib.ops.linear_cross_entropy.triton.gemm import corner, halves, load_box
+from quantlib.ops.linear_cross_entropy.triton.gemm import corner, logits_tile
 from quantlib.ops.linear_cross_entropy.triton.storage import stored_pointers
 
 # 2 to this power is 0 in float32. It stands in for a gap of -inf, which would give NaN when multiplied by that 0.
@@ -100,13 +100,9 @@ def block_sums_kernel(
     for tile in tl.range(tl.program_id(0), m // TILE_M * tl.cdiv(classes, TILE_N), tl.num_programs(0), flatten=True):
         row, column = corner(tile, m, classes, TILE_M, TILE_N)
         label = tl.load(target + row + tl.arange(0, TILE_M)).to(tl.int32) - first
-        total = tl.zeros((TILE_M, TILE_N), tl.float32)
-        for start in range(0, width, TILE_K):
-            left = load_box(hidden, row, start, m, width, TILE_M, TILE_K, TMA)
-            right = load_box(weight, column, start, classes, width, TILE_N, TILE_K, TMA)
-            total = tl.dot(left, right.T, total, PRECISION)
-        has_label = tl.max(((label >= column) & (label < column + TILE_N)).to(tl.int32)) > 0
-        masked, parts = has_label | (column + TILE_N > classes), halves(total) if TILE_N == 256 else (total,)
+        parts, masked = logits_tile(
+            hidden, weight, label, (row, column), (m, classes, width), TMA, PRECISION, TILE_M, TILE_N, TILE_K
+        )
         for part in tl.static_range(TILE_N // 128):
             _sum_up_block(
                 parts[part], (row, column + 128 * part), label, masked, bias, (own, sums, tops, stored),
