@@ -135,8 +135,8 @@ def experts_forward(original: Any) -> Callable[..., Tensor]:
             return original.forward(self, hidden_states)
         rows = hidden_states.reshape(-1, hidden_states.shape[-1])
         if expert_ids is None:  # Each expert has as many rows.
-            experts = torch.arange(self.num_experts, device=rows.device)
-            expert_ids = experts[:, None].expand(-1, rows.shape[0] // self.num_experts)
+            count = self.gate_up_proj.shape[0]  # `num_experts` is stale once the stacks are pruned or split.
+            expert_ids = torch.arange(count, device=rows.device)[:, None].expand(-1, rows.shape[0] // count)
         return self.grouped_forward(rows, expert_ids.reshape(-1, 1), rows.new_ones(rows.shape[0], 1), adapters)
 
     return forward

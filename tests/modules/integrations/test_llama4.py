@@ -93,6 +93,15 @@ def test_a_hook_sees_what_it_would_in_the_stock_mixture_and_that_is_said_once(ch
     assert f"every token, since the {child} ha" in str(convert(ours))
 
 
+def test_experts_on_their_own_take_their_number_from_the_stacks_as_transformers_does():
+    ours, stock, x = mixtures()
+    for experts in (ours.experts, stock.experts):
+        for name, stack in list(experts.named_parameters()):
+            setattr(experts, name, torch.nn.Parameter(stack[:2].clone()))
+    ql.convert(ours.experts, ql.BlockScaling())
+    assert_close(step(ours.experts, x), step(stock.experts, x), 0.1)
+
+
 def test_a_forward_that_is_patched_later_runs():
     ours, stock, x = mixtures()
     convert(ours)
