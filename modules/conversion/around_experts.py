@@ -12,6 +12,7 @@ from quantlib.modules.integrations.experts_parent import ExpertsParent, parent_c
 from quantlib.modules.integrations.huggingface import llama4
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
 from quantlib.modules.integrations.peft_experts import FactorsWrapper
+from quantlib.modules.integrations.registry import is_experts
 from quantlib.modules.patching.hooks import has_patched_forward
 
 
@@ -22,12 +23,11 @@ class AroundExpertsConverter(Converter):
         super().__init__(context)
         mixtures: Any = [module for module in context.module_filter.names if llama4.is_mixture(type(module))]
         self._mixtures = {part: mixture for mixture in mixtures for part in mixture.experts.modules()}
+        self._converts_any = any(map(self._is_converted, context.module_filter.names))
 
-    def _leads_to_experts(self, module: nn.Module) -> bool:
-        """Whether it will be converted experts, or is PEFT's wrapper of such."""
-        wrappers, layer = wrappers_and_layer(module)
-        converted = issubclass(self.context.new_classes.get(layer, type(layer)), ConvertedExperts)
-        return converted and peft_experts.unsupported_reason(layer, wrappers) is None
+    def _is_converted(self, module: nn.Module) -> bool:
+        """Whether it is converted experts, or will be."""
+        return issubclass(self.context.new_classes.get(module, type(module)), ConvertedExperts)
 
     def _llama4_note(self, experts: nn.Module) -> str:
         if (mixture := self._mixtures.get(experts)) is None:
@@ -41,10 +41,12 @@ class AroundExpertsConverter(Converter):
     def plan(self, module: Any) -> Change | None:
         if llama4.is_experts(module):
             return Change(note=self._llama4_note(module))
-        if hasattr(type(module), "original_class") or module in self.context.new_classes:
+        if not self._converts_any or hasattr(type(module), "original_class") or module in self.context.new_classes:
             return None
-        if wrappers_and_layer(module)[0]:
-            return Change(peft_experts.wrapper_class(module.__class__)) if self._leads_to_experts(module) else None
-        if is_fsdp2_unit(module) or not any(map(self._leads_to_experts, module.children())):
-            return None
-        return Change(parent_class(module.__class__))
+        wrappers, layer = wrappers_and_layer(module)
+        if wrappers:
+            takes_factors = self._is_converted(layer) and peft_experts.unsupported_reason(layer, wrappers) is None
+            return Change(peft_experts.wrapper_class(module.__class__)) if takes_factors else None
+        # Also around experts that are left: Accelerate finds a class to wrap by its name, and takes the first one.
+        holds_experts = any(is_experts(wrappers_and_layer(child)[1]) for child in module.children())
+        return Change(parent_class(module.__class__)) if holds_experts and not is_fsdp2_unit(module) else None

@@ -1,4 +1,4 @@
-"""The class of the module that holds converted experts."""
+"""The class of the module that holds experts, in a model with converted ones."""
 
 import functools
 from typing import Any

@@ -244,3 +244,13 @@ def test_bad_input(change, error, message):
     ql.convert(layer, ql.BlockScaling())
     with pytest.raises(error, match=message):
         layer(*change(*routed(layer)))
+
+
+def test_a_wrap_policy_that_goes_by_name_finds_every_mixture_if_some_are_skipped():
+    by_name = pytest.importorskip("accelerate.utils.dataclasses").get_module_class_from_name
+    model = mixture("mixtral")
+    stock = type(model.model.layers[0].mlp)
+    ql.convert(model, skip="experts", fuse=())
+    assert by_name(model, stock.__name__) is stock
+    ql.convert(model, skip="layers.1", fuse=())
+    assert [isinstance(layer.mlp, by_name(model, stock.__name__)) for layer in model.model.layers] == [True, True]
