@@ -176,10 +176,12 @@ def revert(model: nn.Module) -> None:
     """
     check_model("revert", model)
     originals = {ours: theirs for classes in (replacements(), frozen_classes()) for theirs, ours in classes.items()}
+    # Around stock experts, their parent and PEFT's wrappers do nothing of ours, so they may stay under another class.
+    must_revert = *(_FUSED.keys() - AroundExpertsConverter.markers.keys()), *originals
     for name, module in model.named_modules():
         if "original_class" in vars(type(module)) and issubclass(type(module), tuple(_FUSED)):
             originals[type(module)] = vars(type(module))["original_class"]
-        if isinstance(module, (*_FUSED, *originals)) and type(module) not in originals:
+        if isinstance(module, must_revert) and type(module) not in originals:
             raise UnsupportedError(
                 f"revert: {name or 'the model'} is a {type(module).__name__}, a subclass of a quantlib layer. Revert "
                 "before sharding or parametrizing a layer, or turn FP8 off with fp8_recipe(enabled=False)."

@@ -180,6 +180,22 @@ def test_hugging_face_models_with_weights_gathered_in_fp8(world, kind, layout):
     assert_matches(records[:1], train_model(None, model, world.size, world.device), world.bound)
 
 
+def revert_sharded_mixture(mesh, stock):
+    """The logits of a model that is reverted once its mixture is an FSDP2 unit."""
+    model = own_copy(stock, mesh)
+    ql.convert(model, ql.BlockScaling())
+    for module in (model.model.layers[0].mlp, model):
+        fully_shard(module, mesh=mesh)
+    ql.revert(model)
+    return model(TOKENS).logits.detach()
+
+
+def test_a_mixture_that_is_an_fsdp2_unit_reverts():
+    stock = mixture("mixtral", num_hidden_layers=1)
+    (logits,) = World("gloo", 1).run(revert_sharded_mixture, stock)
+    torch.testing.assert_close(logits, stock(TOKENS).logits)
+
+
 class Rectified(ql.GroupedLinear):
     def forward(self, x, offsets):
         return super().forward(x, offsets).relu()
