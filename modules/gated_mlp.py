@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from quantlib._compat.dynamo import class_of
 from quantlib.formats import BLOCKWISE
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
-from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.functions import run_mlp
 from quantlib.modules.core.programs import NO_WEIGHT, MLPPlan, can_pack_gates, plan_mlp, split_weights
@@ -42,7 +41,7 @@ def _plan(recipe: Recipe, activation: str, x: Tensor, *parameters: Any) -> MLPPl
             )
     check_linear_shapes("GatedMLP", down.values.shape[1:], down.values, down.bias)
     common_dtype("GatedMLP", x, down.values, down.bias, down.scale is not None)
-    return plan_mlp(recipe, dtype, DENSE, x, weights, activation)
+    return plan_mlp(recipe, dtype, x, weights, activation)
 
 
 def fusable_weights(x: Tensor, *layers: Any) -> tuple[Recipe | None, list[Any]]:

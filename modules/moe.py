@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantlib._compat.dispatch import assert_async
 from quantlib.custom_ops import refuse_double_backward
 from quantlib.formats import BLOCK, check_high_precision
-from quantlib.modules.core.functions import GatedMLPFn, release_on_out_of_memory
-from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, Routing, grouped_gemms
-from quantlib.modules.core.programs import NO_WEIGHT, plan_mlp
+from quantlib.modules.core.eager import EagerCall, remembered_plan, unwrapping_call
+from quantlib.modules.core.experts import ExpertsPlan, plan_experts
+from quantlib.modules.core.functions import release_on_out_of_memory
+from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, Routing, grouped_gemms, sort_topk_ids
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.grouped_linear import run_grouped
 from quantlib.ops.moe_combine.op import combine, combine_backward
-from quantlib.quantize.grouped.metadata import OUT_ROW, ROW, plan_groups
 
 
 class Adapter(NamedTuple):
@@ -43,15 +42,12 @@ class Experts(NamedTuple):
 
 @release_on_out_of_memory
 class CombineFn(torch.autograd.Function):
-    """The weighted sum of each token's rows. A `grad_accumulator`, which has no values, gets the sum's gradient."""
+    """The weighted sum of each token's rows."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, grad_accumulator: Tensor | None, weights: Tensor, inverse: Tensor, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, inverse: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(rows if weights.requires_grad else None, weights if rows.requires_grad else None, inverse)
         ctx.dtypes = rows.dtype, weights.dtype
-        ctx.accumulates = grad_accumulator is not None and grad_accumulator.requires_grad
         return combine(rows, inverse, weights, dtype)
 
     @staticmethod
@@ -59,13 +55,7 @@ class CombineFn(torch.autograd.Function):
         refuse_double_backward("experts")
         rows, weights, inverse = ctx.saved_tensors
         dots, rows_grad = combine_backward(grad, rows, inverse, weights, ctx.dtypes[0])
-        return (
-            rows_grad,
-            grad if ctx.accumulates else None,
-            None if dots is None else dots.to(ctx.dtypes[1]),
-            None,
-            None,
-        )
+        return rows_grad, None if dots is None else dots.to(ctx.dtypes[1]), None, None
 
 
 def fuses(experts: Experts, recipe: GemmRecipe) -> bool:
@@ -99,14 +89,6 @@ def check_experts_call(x: Tensor, topk_ids: Tensor, weights: Tensor, up: Tensor)
     return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
-def sort_topk_ids(topk_ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The sorted expert ids, their permutation, and each expert's end offset. Ids past the last expert come last."""
-    expert_ids, permutation = topk_ids.flatten().long().clamp(-1, count).int().sort(stable=True)
-    assert_async((expert_ids[:1] >= 0).all(), "experts: the router chose a negative expert. Number them from 0.")
-    experts = torch.arange(count, device=topk_ids.device, dtype=torch.int32)
-    return expert_ids, permutation, torch.searchsorted(expert_ids, experts, right=True)
-
-
 def _add_adapters(
     y: Tensor, x: Tensor, adapters: Sequence[Adapter], offsets: Tensor, routing: Routing | None = None
 ) -> Tensor:
@@ -123,26 +105,28 @@ def _add_adapters(
     return y
 
 
-def run_experts(experts: Experts, x: Tensor, topk_ids: Tensor, weights: Tensor, recipe: GemmRecipe) -> Tensor:
-    """The experts' weighted sum. An id past the last expert, which marks another rank's, adds nothing."""
+def _plan(_: None, settings: Any, x: Tensor, topk_ids: Tensor, weights: Tensor, *parameters: Any) -> ExpertsPlan:
+    (recipe, activation), up, down = settings, Weight(*parameters[:5]), Weight(*parameters[5:])
+    return plan_experts(recipe, check_experts_call(x, topk_ids, weights, up.values), activation, x, weights, up, down)
+
+
+def run_experts(
+    experts: Experts, x: Tensor, topk_ids: Tensor, weights: Tensor, recipe: GemmRecipe, shape_recurs: bool = True
+) -> Tensor:
+    """The experts' weighted sum. An id past the last expert, which marks another rank's, adds nothing.
+
+    A launch plan costs more than it saves unless the input's `shape_recurs`.
+    """
+    if fuses(experts, recipe):
+        settings, tensors = (recipe, experts.activation), (x, topk_ids, weights, *experts.up, *experts.down)
+        if torch.compiler.is_compiling() or not shape_recurs:
+            plan = _plan(None, settings, *tensors)
+            return EagerCall(plan, plan.trains)(*tensors)
+        plan, call = remembered_plan(_plan, None, settings, *tensors)
+        return (call or unwrapping_call(plan))(*tensors)
     dtype, count = check_experts_call(x, topk_ids, weights, experts.up.values), experts.up.values.shape[0]
     expert_ids, permutation, offsets = sort_topk_ids(topk_ids, count)
-    rows = torch.arange(permutation.shape[0], device=x.device)
-
-    def routing(targets: Tensor) -> Routing:
-        inverse = torch.empty_like(permutation).scatter_(0, permutation, targets)
-        return Routing(permutation, inverse.view(topk_ids.shape))
-
-    if fuses(experts, recipe):
-        # All its rows are aligned, so the dense gated kernels' blocks restart at each expert.
-        metadata = plan_groups(offsets, permutation.shape[0], aligned_out=True)
-        aligned = routing(rows + (metadata.groups[:, OUT_ROW] - metadata.groups[:, ROW])[expert_ids])
-        gemms = GroupedGemms(metadata, None, aligned)
-        plan = plan_mlp(recipe, dtype, gemms, x, (experts.up, NO_WEIGHT, experts.down), experts.activation or "")
-        parameters = *experts.up, *NO_WEIGHT, *experts.down
-        results, grad_accumulator = GatedMLPFn.apply(plan, gemms, weights.detach(), x, *parameters)
-        return CombineFn.apply(results, grad_accumulator, weights, aligned.inverse, x.dtype)
-    packed = routing(rows)
+    packed = Routing.of(permutation, topk_ids.shape)
     gemms = grouped_gemms(offsets, permutation.shape[0], recipe, packed)
     hidden = run_grouped(recipe, dtype, gemms, x, experts.up)
     hidden = experts.activation_fn(_add_adapters(hidden, x, experts.up_adapters, offsets, packed))
@@ -150,4 +134,4 @@ def run_experts(experts: Experts, x: Tensor, topk_ids: Tensor, weights: Tensor, 
     results = _add_adapters(results, hidden, experts.down_adapters, offsets)
     if experts.post_expert_fn is not None:
         results = experts.post_expert_fn(results, expert_ids.clamp(max=count - 1).long())
-    return CombineFn.apply(results, None, weights, packed.inverse, x.dtype)
+    return CombineFn.apply(results, weights, packed.inverse, x.dtype)

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import quantlib as ql
+from quantlib._compat.dispatch import assert_async
 from quantlib.formats import round_up
 from quantlib.launch import Launch, allocate, call_opaque, intercept_launches, launches, this_thread
 from quantlib.launch_plan import cache, memory, plan, plans_of, recorder, run_program, several_streams
@@ -98,6 +99,17 @@ def mlp(**options):
     return ql.GatedMLP(144, 128, bias=True, **options)
 
 
+class Mixture(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.experts = pytest.importorskip("tests.support.experts").layer_of("mixtral").to(**options)
+
+    def forward(self, x):
+        rows = x.flatten(0, -2)
+        weights, choices = rows[:, :4].topk(2)
+        return self.experts(rows, choices, weights)
+
+
 # Each layer, and the programs in a step of it.
 LAYERS = {
     "linear": (lambda **options: converted(linear(**options)), 2),
@@ -107,6 +119,8 @@ LAYERS = {
     "frozen mlp": (lambda **options: frozen(mlp(**options)), 2),
     "LoRA mlp": (lambda **options: adapted(mlp(**options)), 2),
     "qkv": (lambda **options: converted(Attention().to(**options), fuse="qkv"), 6),
+    "experts": (lambda **options: converted(Mixture(**options)), 2),
+    "frozen experts": (lambda **options: frozen(Mixture(**options)), 2),
 }
 
 
@@ -133,12 +147,25 @@ def test_another_layer_of_the_same_shape_replays_the_plan(untuned_device, replay
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize("shape", [(3, 144), (2, 333, 144), (2048, 144)], ids=str)
-@pytest.mark.parametrize("layer", ["linear", "mlp", "LoRA mlp", "qkv"])
+@pytest.mark.parametrize("layer", ["linear", "mlp", "LoRA mlp", "qkv", "experts", "frozen experts"])
 @pytest.mark.usefixtures("each_gpu_backend")
 def test_so_it_does_on_each_backend(layer, shape):
     make, programs = LAYERS[layer]
     with mock.patch.object(plan.LaunchPlan, "__call__", autospec=True, side_effect=plan.LaunchPlan.__call__) as replays:
         check_replay(make, programs, "cuda", shape, replays)
+
+
+def test_a_replay_keeps_an_assert(untuned_device, replays):
+    def program(_, x):
+        assert_async(x.min() > 0, "not positive")
+        return [x + 1]
+
+    if untuned_device.type != "cpu":
+        pytest.skip("a device-side assert ends the process")
+    run_program(program, None, torch.ones(3))
+    with pytest.raises(RuntimeError, match="not positive"):
+        run_program(program, None, torch.zeros(3))
+    assert replays.call_count == 1
 
 
 class Mirror:

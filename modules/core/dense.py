@@ -19,9 +19,6 @@ class Gemms(Protocol):
     def run(self, program: Program, plan: Any, *tensors: Tensor | None) -> Sequence[Any]:
         """`program(plan, *tensors, gemms=self)`."""
 
-    def unrouted(self) -> "Gemms":
-        """The `Gemms` of a layer that takes this one's output."""
-
     def quantized_rows(self, rows: int) -> int:
         """How many rows a columnwise operand holds of such an input, with its padding."""
 
@@ -48,9 +45,6 @@ class Gemms(Protocol):
 class DenseGemms:
     def run(self, program: Program, plan: Any, *tensors: Tensor | None) -> Sequence[Any]:
         return program(plan, *tensors) if torch.compiler.is_compiling() else run_program(program, plan, *tensors)
-
-    def unrouted(self) -> "DenseGemms":
-        return self
 
     def quantized_rows(self, rows: int) -> int:
         return round_up(rows, BLOCK)

@@ -1,4 +1,4 @@
-"""Eager calls of dense layers, which are checked and planned once for each layout of their tensors, and then replayed.
+"""Eager calls of layers, which are checked and planned once for each layout of their tensors, and then replayed.
 
 At usual sizes the host sets a step's time, and each Python call between a module and its launches counts.
 """
@@ -15,7 +15,7 @@ from quantlib._compat.dispatch import is_any_autocast_enabled
 from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
 from quantlib.launch_plan import Program, plans_of, replay_or_record, run_program
 from quantlib.launch_plan.cache import REMEMBERED_KEYS, add_entry, find_entries
-from quantlib.modules.core import halves
+from quantlib.modules.core import experts, halves
 from quantlib.modules.core.fsdp import GatheredWeight
 from quantlib.modules.core.plan import LinearPlan
 from quantlib.modules.core.programs import (
@@ -58,17 +58,21 @@ _PROGRAMS: dict[type, tuple[Program, Program]] = {
     halves.ProjectionPlan: (halves.projection_forward, halves.projection_backward),
     halves.OutputPlan: (halves.output_forward, halves.output_backward),
     halves.MLPHalfPlan: (halves.mlp_half_forward, halves.mlp_half_backward),
+    experts.ExpertsPlan: (experts.experts_forward, experts.experts_backward),
 }
 
 
 class EagerCall(NamedTuple):
-    """One kind of call. Each direction is a function from its program's tensors to its results."""
+    """One kind of call. Each direction is a function from its program's tensors to its results.
+
+    Without those the programs run as themselves, for a compiler to trace, or where no shape comes twice.
+    """
 
     plan: Any
     trains: bool
-    outputs: int
-    forward: Callable[[Sequence[Any]], Sequence[Any]]
-    backward: Callable[[Sequence[Any]], Sequence[Any]]
+    outputs: int = 1
+    forward: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+    backward: Callable[[Sequence[Any]], Sequence[Any]] | None = None
 
     @classmethod
     def of(cls, plan: Any, runner: Callable[[Program], Any]) -> "EagerCall":
@@ -77,7 +81,8 @@ class EagerCall(NamedTuple):
     def __call__(self, *tensors: Any) -> Any:
         if self.trains or are_transforms_active():
             return apply_function(EagerFn, self, *tensors)
-        return self.forward(tensors)[0 if self.outputs == 1 else slice(self.outputs)]
+        results = _run_directly(self.plan, 0, tensors) if self.forward is None else self.forward(tensors)
+        return results[0 if self.outputs == 1 else slice(self.outputs)]
 
 
 class EagerFn(torch.autograd.Function):
@@ -86,9 +91,10 @@ class EagerFn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: EagerCall, *tensors: Any) -> Any:
         try:
-            results, count = call.forward(tensors), call.outputs
+            results = _run_directly(call.plan, 0, tensors) if call.forward is None else call.forward(tensors)
         except torch.OutOfMemoryError as error:
             raise error.with_traceback(None) from None
+        count = call.outputs
         ctx.save_for_backward(*results[count:])
         ctx.call = call
         return results[0] if count == 1 else tuple(results[:count])
@@ -97,8 +103,8 @@ class EagerFn(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         call, tensors = ctx.call, grads + ctx.saved_tensors
         try:
-            if torch.is_grad_enabled() or torch.compiler.is_compiling():
-                return None, *_PROGRAMS[type(call.plan)][1](call.plan, *_unwrapped(tensors))
+            if call.backward is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
+                return None, *_run_directly(call.plan, 1, tensors)
             return None, *call.backward(tensors)
         except torch.OutOfMemoryError as error:
             raise error.with_traceback(None) from None
@@ -114,14 +120,24 @@ def _unwrapped(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _run_unwrapped(program: Program, plan: Any, tensors: Sequence[Any]) -> Sequence[Any]:
+    """The program's results. Where it gives back a gathered weight's entries for backward, they are as they came."""
     inner = _unwrapped(tensors)
-    outer = {id(part): tensor for part, tensor in zip(inner, tensors, strict=True) if part is not tensor}
-    return [outer.get(id(result), result) for result in run_program(program, plan, *inner)]
+    results = list(program(plan, *inner))
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, GatheredWeight):
+            results = [tensor if r is inner[index] else None if r is inner[index + 1] else r for r in results]
+    return results
+
+
+def _run_directly(plan: Any, direction: int, tensors: Sequence[Any]) -> Sequence[Any]:
+    return _run_unwrapped(_PROGRAMS[type(plan)][direction], plan, tensors)
 
 
 def unwrapping_call(plan: Any) -> EagerCall:
     """The call for tensors to which `remembered_plan` gives none: gathered weights, or any under a dispatch mode."""
-    return EagerCall.of(plan, lambda program: functools.partial(_run_unwrapped, program, plan))
+    return EagerCall.of(
+        plan, lambda program: functools.partial(_run_unwrapped, functools.partial(run_program, program), plan)
+    )
 
 
 def trace_forward(plan: Any, *tensors: Any) -> Any:

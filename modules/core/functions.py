@@ -1,4 +1,4 @@
-"""The autograd Functions of linear layers and gated MLPs, dense or grouped, and the calls that reach them."""
+"""The autograd Functions of linear layers, dense or grouped, and of gated MLPs; and the calls that reach them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,6 @@ from torch import Tensor
 from quantlib._compat.autograd import apply_function, are_transforms_active
 from quantlib.custom_ops import refuse_double_backward
 from quantlib.modules.core.dense import DENSE, Gemms
-from quantlib.modules.core.grouped import GroupedGemms
 from quantlib.modules.core.mlp_op import run_mlp_backward, run_mlp_forward
 from quantlib.modules.core.operands import Saved
 from quantlib.modules.core.plan import LinearPlan
@@ -106,34 +105,22 @@ def _unwrap_all(plan: MLPPlan, parameters: Sequence[Any]) -> Sequence[Any]:
 
 @release_on_out_of_memory
 class GatedMLPFn(torch.autograd.Function):
-    """A gated MLP. Experts take routing `factors`, and return their unweighted rows and a tensor without values.
-
-    That one gets the gradient of the rows' weighted sum, so the rows are freed before this backward starts.
-    """
+    @staticmethod
+    def forward(ctx: Any, plan: MLPPlan, x: Tensor, *parameters: Any) -> Any:
+        y, *saved = run_mlp_forward(plan, x, *_unwrap_all(plan, parameters))
+        ctx.save_for_backward(*saved, *plan.saved_inputs(x, *parameters))
+        ctx.plan = plan
+        return y
 
     @staticmethod
-    def forward(ctx: Any, plan: MLPPlan, gemms: Any, factors: Tensor | None, x: Tensor, *parameters: Any) -> Any:
-        y, *saved = run_mlp_forward(plan, gemms, x, *_unwrap_all(plan, parameters))
-        ctx.save_for_backward(factors, *saved, *plan.saved_inputs(x, *parameters))
-        ctx.plan, ctx.gemms = plan, gemms
-        if factors is None:
-            return y
-        ctx.mark_non_differentiable(y)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-        return y, x.new_empty_strided((x.shape[0], y.shape[1]), (0, 0))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        plan, gemms, (factors, *saved) = ctx.plan, ctx.gemms, ctx.saved_tensors
-        refuse_double_backward("GatedMLP" if factors is None else "experts")
-        if factors is not None:
-            gemms = GroupedGemms(gemms.metadata, gemms.ends, gemms.routing, factors)
-        tensors = grads[-1], saved[7], *saved[:7], *_unwrap_all(plan, saved[8:])
-        return None, None, None, *run_mlp_backward(plan, gemms, ctx.needs_input_grad[3:], *tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward("GatedMLP")
+        plan, saved = ctx.plan, ctx.saved_tensors
+        tensors = grad, saved[7], *saved[:7], *_unwrap_all(plan, saved[8:])
+        return None, *run_mlp_backward(plan, ctx.needs_input_grad[1:], *tensors)
 
 
 def run_mlp(plan: MLPPlan, x: Tensor, *parameters: Any) -> Tensor:
     if plan.trains or are_transforms_active():
-        return apply_function(GatedMLPFn, plan, DENSE, None, x, *parameters)
-    return run_mlp_forward(plan, DENSE, x, *_unwrap_all(plan, parameters))[0]
+        return apply_function(GatedMLPFn, plan, x, *parameters)
+    return run_mlp_forward(plan, x, *_unwrap_all(plan, parameters))[0]

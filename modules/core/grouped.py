@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantlib._compat.dispatch import assert_async
 from quantlib.formats import BLOCK, COARSE, FP8_DTYPES, round_up
 from quantlib.launch_plan import Program
 from quantlib.matmul.epilogues import EpilogueArgs
@@ -66,8 +67,24 @@ class Routing(NamedTuple):
     permutation: Tensor
     inverse: Tensor
 
-    def row_permutation(self, factors: Tensor | None = None) -> RowPermutation:
-        return RowPermutation(self.permutation, None if factors is None else factors.flatten(), self.inverse.shape[1])
+    @classmethod
+    def of(cls, permutation: Tensor, shape: torch.Size, shifts: Tensor | None = None) -> "Routing":
+        """The routing of (tokens, top_k) pairs to packed rows, or to rows that lie `shifts` further."""
+        rows = torch.arange(permutation.shape[0], device=permutation.device)
+        inverse = torch.empty_like(permutation).scatter_(0, permutation, rows if shifts is None else rows + shifts)
+        return cls(permutation, inverse.view(shape))
+
+    def row_permutation(self) -> RowPermutation:
+        return RowPermutation(self.permutation, self.inverse.shape[1])
+
+
+def sort_topk_ids(topk_ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted expert ids, their permutation, and each expert's end offset. Ids past the last expert come last."""
+    narrow = torch.int16 if count < 2**15 else torch.int32  # A radix sort takes a pass for each byte.
+    expert_ids, permutation = topk_ids.flatten().long().clamp(-1, count).to(narrow).sort(stable=True)
+    ends = torch.searchsorted(expert_ids, torch.arange(count + 1, device=topk_ids.device, dtype=narrow))
+    assert_async(ends[0] == 0, "experts: the router chose a negative expert. Number them from 0.")
+    return expert_ids, permutation, ends[1:]
 
 
 def grouped_weight_operand(source: WeightSource, weight: Weight, use: WeightUse) -> GroupedOperand | Tensor:
@@ -97,14 +114,12 @@ def grouped_weight_operand(source: WeightSource, weight: Weight, use: WeightUse)
 class GroupedGemms(NamedTuple):
     """Grouped GEMMs. `metadata` says where the groups lie for those in FP8, and `ends` for those in high precision.
 
-    With a `routing` the input holds tokens, which are gathered as they are quantized. With `factors` too, so does the
-    output's gradient, and each of its rows is weighted.
+    With a `routing` the input holds tokens, which are gathered as they are quantized.
     """
 
     metadata: Any
     ends: Tensor | None
     routing: Routing | None = None
-    factors: Tensor | None = None
 
     def run(self, program: Program, plan: Any, *tensors: Tensor | None) -> Sequence[Any]:
         return program(plan, *tensors, gemms=self)
@@ -141,9 +156,7 @@ class GroupedGemms(NamedTuple):
     def grad_operands(
         self, grad: Tensor, rowwise: OperandSpec, columnwise: OperandSpec, bias_dtype: torch.dtype | None
     ) -> tuple[Any, Any, Tensor | None]:
-        routing, factors = self.routing, self.factors
-        permutation = IN_ORDER if routing is None or factors is None else routing.row_permutation(factors)
-        first, second, sums = self._operands(grad, rowwise, columnwise, permutation, bias_dtype is not None)
+        first, second, sums = self._operands(grad, rowwise, columnwise, IN_ORDER, bias_dtype is not None)
         return first, second, None if sums is None else sums.to(bias_dtype)
 
     def apply_row_scales(self, grad: Tensor, scale: Tensor) -> Tensor:

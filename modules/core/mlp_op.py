@@ -13,7 +13,7 @@ from quantlib._compat.dynamo import assume_constant_result, is_exporting
 from quantlib.custom_ops import define_op
 from quantlib.launch_plan import Program
 from quantlib.launch_plan.cache import REMEMBERED_KEYS
-from quantlib.modules.core.dense import DENSE, Gemms
+from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.operands import spec_name, spec_named
 from quantlib.modules.core.plan import LinearPlan
 from quantlib.modules.core.programs import MLPPlan, mlp_backward, mlp_forward
@@ -53,9 +53,9 @@ def _define(name: str, program: Program) -> Any:
 _forward_op, _backward_op = _define("gated_mlp", mlp_forward), _define("gated_mlp_backward", mlp_backward)
 
 
-def _is_one_op(gemms: Gemms) -> bool:
+def _is_one_op() -> bool:
     """Whether the MLP is one op. An exported program keeps the separate ones, whose schemas never change."""
-    return torch.compiler.is_compiling() and gemms is DENSE and not is_exporting()
+    return torch.compiler.is_compiling() and not is_exporting()
 
 
 def _call(op: Any, plan: MLPPlan, tensors: Sequence[Tensor | None], present: Sequence[bool]) -> list[Any]:
@@ -65,16 +65,16 @@ def _call(op: Any, plan: MLPPlan, tensors: Sequence[Tensor | None], present: Seq
     return [results.pop(0) if given else None for given in present]
 
 
-def run_mlp_forward(plan: MLPPlan, gemms: Gemms, *tensors: Tensor | None) -> Sequence[Any]:
-    if not _is_one_op(gemms):
-        return gemms.run(mlp_forward, plan, *tensors)
+def run_mlp_forward(plan: MLPPlan, *tensors: Tensor | None) -> Sequence[Any]:
+    if not _is_one_op():
+        return DENSE.run(mlp_forward, plan, *tensors)
     saves_input = plan.reader.wgrad[1] is not None
     adapters = [layer is not None and layer.lora is not None for layer in plan[:3]]
     gates = plan.keeps_gates, plan.keeps_gates and plan.up is not None
     return _call(_forward_op, plan, tensors, [True, *gates, *[saves_input] * 2, *adapters])
 
 
-def run_mlp_backward(plan: MLPPlan, gemms: Gemms, wanted: Sequence[bool], *tensors: Tensor | None) -> Sequence[Any]:
-    if not _is_one_op(gemms):
-        return gemms.run(mlp_backward, plan, *tensors)
+def run_mlp_backward(plan: MLPPlan, wanted: Sequence[bool], *tensors: Tensor | None) -> Sequence[Any]:
+    if not _is_one_op():
+        return DENSE.run(mlp_backward, plan, *tensors)
     return _call(_backward_op, plan, tensors, wanted)

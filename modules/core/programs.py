@@ -135,14 +135,12 @@ def can_pack_gates(weight: Weight) -> bool:
     return plain and weight.values.shape[-2] % (2 * BLOCK) == 0
 
 
-def plan_mlp(
-    recipe: Any, dtype: torch.dtype, gemms: Gemms, x: Tensor, weights: Sequence[Weight], activation: str
-) -> MLPPlan:
-    of_input = x.dtype, x.requires_grad, is_smaller_unquantized(gemms, recipe, x)
+def plan_mlp(recipe: Any, dtype: torch.dtype, x: Tensor, weights: Sequence[Weight], activation: str) -> MLPPlan:
+    of_input = x.dtype, x.requires_grad, is_smaller_unquantized(DENSE, recipe, x)
     gate = plan_linear(recipe, dtype, weights[0], *of_input)
     up = None if weights[1].values is None else plan_linear(recipe, dtype, weights[1], *of_input)
     down = plan_linear(recipe, dtype, weights[2], dtype, gate.trains or (up is not None and up.trains))
-    return MLPPlan(gate, up, down, activation, gemms is DENSE and getattr(recipe, "fp8_activations", False))
+    return MLPPlan(gate, up, down, activation, getattr(recipe, "fp8_activations", False))
 
 
 def split_weights(parameters: Sequence[Any]) -> tuple[Weight, Weight, Weight]:
@@ -158,9 +156,10 @@ def activation_forward(plan: MLPPlan, gemms: Gemms, gates: Tensor, ups: Any) -> 
     return gemms.input_operands(hidden, spec, None)[0] if operand is None else operand, hidden
 
 
-def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any, gemms: Gemms = DENSE) -> Results:
+def mlp_forward(plan: MLPPlan, x: Tensor, *parameters: Any) -> Results:
     """The output, and what backward takes."""
     (gate, up, down), rows = split_weights(parameters), as_matrix(x)
+    gemms: Gemms = DENSE
     if plan.up is not None and plan.reader is plan.gate:
         gemms = quantize_ahead(gemms, rows, plan[:3], (gate, up, down), backward=False)
     rowwise, saved = plan.reader.prepare_input(gemms, rows)
@@ -206,20 +205,21 @@ def activation_backward(
     return d_gate, d_up, gemms.input_operands(hidden, None, spec)[1], hidden
 
 
-def mlp_backward(plan: MLPPlan, grad: Tensor, x: Any, *tensors: Any, gemms: Gemms = DENSE) -> Results:
+def mlp_backward(plan: MLPPlan, grad: Tensor, x: Any, *tensors: Any) -> Results:
     """The gradients of `x` and of the parameters. `tensors` start with what `mlp_forward` gave for backward."""
     (gates, ups, data, scale, gate_lora, up_lora, down_lora), grad_rows = tensors[:7], as_matrix(grad)
     (gate, up, down), rows = split_weights(tensors[7:]), None if x is None else as_matrix(x)
+    gemms: Gemms = DENSE
     if plan.up is not None:
         gemms = quantize_ahead(gemms, grad_rows, (plan.down, plan.gate, plan.up), (down, gate, up), backward=True)
-    d_down, inner = plan.down.prepare_grad(gemms, grad_rows, down), gemms.unrouted()
+    d_down = plan.down.prepare_grad(gemms, grad_rows, down)
     del grad_rows
     if gates is None:
-        return None, *NO_WEIGHT, *NO_WEIGHT, *plan.down.parameter_grads(inner, d_down, None)
-    d_hidden = plan.down.input_grad(inner, d_down, down, grad)
-    d_gate, d_up, hidden_t, hidden = activation_backward(plan, inner, d_hidden, gates, ups, gate, up)
+        return None, *NO_WEIGHT, *NO_WEIGHT, *plan.down.parameter_grads(gemms, d_down, None)
+    d_hidden = plan.down.input_grad(gemms, d_down, down, grad)
+    d_gate, d_up, hidden_t, hidden = activation_backward(plan, gemms, d_hidden, gates, ups, gate, up)
     del d_hidden
-    down_grads = plan.down.parameter_grads(inner, d_down, hidden_t, hidden, down_lora)
+    down_grads = plan.down.parameter_grads(gemms, d_down, hidden_t, hidden, down_lora)
     del hidden_t, hidden
     x_grad = plan.gate.input_grad(gemms, d_gate, gate, grad)
     x_grad = x_grad if plan.up is None else plan.up.input_grad(gemms, d_up, up, grad, x_grad)

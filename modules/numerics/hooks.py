@@ -94,7 +94,7 @@ def _rows_by_expert(x: Tensor, topk_ids: Tensor, count: int) -> tuple[Tensor, li
     with unobserved():
         expert_ids, permutation = topk_ids.flatten().sort(stable=True)
         ends = torch.searchsorted(expert_ids, torch.arange(count, device=expert_ids.device), right=True).tolist()
-        rows = RowPermutation(permutation, None, topk_ids.shape[1]).packed(x.detach())
+        rows = RowPermutation(permutation, topk_ids.shape[1]).packed(x.detach())
         return rows.requires_grad_(x.requires_grad), ends
 
 

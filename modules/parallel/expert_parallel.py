@@ -16,7 +16,7 @@ from quantlib.formats import check_high_precision
 from quantlib.matmul.grouped.high_precision import checked_ends
 from quantlib.modules.core.collectives import Collectives
 from quantlib.modules.core.dtensor import shard_ranges
-from quantlib.modules.core.grouped import GemmRecipe, Routing, grouped_recipe
+from quantlib.modules.core.grouped import GemmRecipe, Routing, grouped_recipe, sort_topk_ids
 from quantlib.modules.core.operands import operand_specs
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import FrozenWeights
@@ -27,7 +27,7 @@ from quantlib.modules.integrations.huggingface import llama4
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
 from quantlib.modules.integrations.registry import experts_integration, is_experts
 from quantlib.modules.linear import has_fp8
-from quantlib.modules.moe import CombineFn, check_experts_call, run_experts, sort_topk_ids
+from quantlib.modules.moe import CombineFn, check_experts_call, fuses, run_experts
 from quantlib.modules.parallel.all_to_all import AllToAllCombine, AllToAllDispatch, plan_all_to_all, transfer_quantizer
 from quantlib.modules.parallel.common import check_styleable, distribute
 from quantlib.modules.patching.hooks import ParallelForward, has_hooks
@@ -152,13 +152,18 @@ class _StackedExperts(_ExpertShardForward):
         dtype = check_experts_call(hidden_states, top_k_index, top_k_weights, experts.up.values)
         fwd_quantizer, bwd_quantizer = _rows_quantizer(recipe, experts.up), _gradient_quantizer(recipe, experts.down)
         _, permutation, offsets = sort_topk_ids(top_k_index, len(experts.up.values))
-        routing = Routing(permutation, permutation.argsort().view(top_k_index.shape))
+        routing = Routing.of(permutation, top_k_index.shape)
         plan = plan_all_to_all(offsets, Collectives(self.group), fwd_quantizer, bwd_quantizer)
         rows = AllToAllDispatch.apply(hidden_states, routing, plan, dtype)
         experts = experts._replace(up=self.own(experts.up), down=self.own(experts.down))
-        results = run_experts(experts, rows, plan.experts[:, None], rows.new_ones(len(rows), 1), recipe)
+        weights = rows.new_ones(len(rows), 1)
+        if fuses(experts, recipe):  # They weight their own rows, so that no rank saves a result.
+            pairs, exact = Routing(permutation, routing.inverse.view(-1, 1)), plan._replace(fwd_quantizer=None)
+            weights = AllToAllDispatch.apply(top_k_weights.reshape(-1, 1), pairs, exact, top_k_weights.dtype)
+            top_k_weights = torch.ones_like(top_k_weights)
+        results = run_experts(experts, rows, plan.experts[:, None], weights, recipe, shape_recurs=False)
         results = AllToAllCombine.apply(results, plan, len(permutation))
-        return CombineFn.apply(results, None, top_k_weights, routing.inverse, hidden_states.dtype)
+        return CombineFn.apply(results, top_k_weights, routing.inverse, hidden_states.dtype)
 
 
 def _weight(layer: Any) -> Weight:

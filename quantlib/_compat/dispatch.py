@@ -41,6 +41,11 @@ def innermost_function_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
 
+def returns_nothing(op: Any) -> bool:
+    """Whether an op is called only for its effect, as an assert is."""
+    return not op._schema.returns
+
+
 def writes_values(op: Any) -> bool:
     """Whether an op writes to an argument's memory."""
     return op._schema.is_mutable and torch.Tag.inplace_view not in op.tags

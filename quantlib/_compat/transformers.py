@@ -199,7 +199,8 @@ def gate_function(experts: Any) -> Callable[[Tensor], Tensor]:
 def has_default_gate(experts: Any) -> bool:
     """Whether that is `act_fn` of a row's first half, times its second half."""
     default = sys.modules["transformers.integrations.moe"]._default_apply_gate
-    return getattr(experts._apply_gate, "__func__", None) is default
+    # To Dynamo, `getattr` finds no `__func__` on a method.
+    return type(experts)._apply_gate is default and "_apply_gate" not in vars(experts)
 
 
 def post_expert_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:

@@ -40,6 +40,21 @@ def gelu_slope(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    return x * (sigmoid(x) if ACTIVATION == "silu" else gaussian_cdf(x, ACTIVATION == "gelu_tanh"))
+
+
+@triton.jit
+def slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        share = sigmoid(x)
+        result = share * (1.0 + x * (1.0 - share))
+    else:
+        result = gelu_slope(x, ACTIVATION == "gelu_tanh")
+    return result
+
+
+@triton.jit
 def gate_backward(grad: tl.tensor, value: tl.tensor, gate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of `value` and of the sigmoid's argument, given that of `value * gate`."""
     value_grad = grad * gate

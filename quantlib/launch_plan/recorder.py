@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlib._compat.dispatch import DispatchMode, writes_values
+from quantlib._compat.dispatch import DispatchMode, returns_nothing, writes_values
 from quantlib._compat.triton import descriptor_encoder, direct_launcher
 from quantlib.launch import Bind, Request, this_thread
 from quantlib.launch_plan.memory import Buffer, Pointer, View, alignment_of, span_of
@@ -102,7 +102,7 @@ class Recorder(DispatchMode):
         if func in _EMPTY:
             self.add_allocations([result := func(*args, **(kwargs or {}))])
             return result
-        return self.call(func, args, kwargs or {}, writes_values(func))
+        return self.call(func, args, kwargs or {}, writes_values(func) or returns_nothing(func))
 
     def launch(self, request: Request) -> None:
         launch, tensors, descriptors = request

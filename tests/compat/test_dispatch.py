@@ -127,6 +127,7 @@ def test_a_schema_says_which_arguments_are_written():
     assert [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write] == ["out"]
     ops = aten.add_.Tensor, aten.add.Tensor, aten.t_.default, aten.resize_.default
     assert [dispatch.writes_values(op) for op in ops] == [True, False, False, False]
+    assert [dispatch.returns_nothing(op) for op in (aten._assert_async.msg, aten.add.Tensor)] == [True, False]
 
 
 def test_trees_keep_their_containers():

@@ -4,11 +4,12 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import E5M2
 from quantlib.ops.glu import reference
-from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
+from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision, weighted_gated_backward
 from quantlib.quantize.quantizer import QuantizeSpec
 from tests.support.data import ROWS, SHARED, TILES, assert_same_bytes, label, reference_quantize, varied, with_outliers
 
@@ -162,6 +163,35 @@ def test_both_halves_in_one_matrix(kernel_device, request_):
     for actual, expected, quantizer in zip(answer[:2], (wide, wide.T), request_[:2], strict=True):
         if quantizer is not None:
             assert_nearly_same_bytes(actual, expected, quantizer)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("of_gates", "product_t", "of_weights", "dtype"),
+    [
+        (QuantizeSpec(ROWS, ROWS), SHARED, True, torch.bfloat16),
+        (QuantizeSpec(), None, True, torch.float32),
+        (QuantizeSpec(ROWS), None, False, torch.float16),
+        (QuantizeSpec(), TILES, False, torch.bfloat16),
+    ],
+    ids=["all", "the weights alone", "frozen", "only down"],
+)
+def test_weighted_rows_have_autograd_s_gradients(kernel_device, of_gates, product_t, of_weights, dtype):
+    grad, gate, up = inputs(150, 256, dtype, "cpu")
+    gates, weights = torch.cat([gate, up], 1), torch.randn(150)
+    leaves = [tensor.double().requires_grad_() for tensor in (gates, weights)]
+    product = leaves[1][:, None] * F.silu(leaves[0][:, :256]) * leaves[0][:, 256:]
+    d_gates, d_weights = torch.autograd.grad(product, leaves, grad.double())
+    given = [tensor.to(kernel_device) for tensor in (grad, gates, weights)]
+    given[0] = given[0] if of_weights or of_gates.rowwise else None
+    answer, again, dots = weighted_gated_backward(*given, "silu", of_gates, product_t, of_weights)
+    wides = d_gates, d_gates.T, product.detach().T
+    for actual, wide, quantizer in zip((*answer[:2], again), wides, (*of_gates[:2], product_t), strict=True):
+        assert (actual is None) == (quantizer is None)
+        if quantizer is not None:
+            assert_nearly_same_bytes(actual, wide.to(dtype), quantizer)
+    assert (dots is not None) == of_weights
+    assert dots is None or ((dots.cpu() - d_weights).abs() <= 1e-5 * (grad * gate * up).abs().sum(1)).all()
 
 
 @pytest.mark.ragged

@@ -93,14 +93,14 @@ def assert_gathered(actual, expected):
         (40, torch.half, None, ql.SubchannelQuantizer(pow2=False, dtype=torch.float8_e5m2)),
     ],
 )
-def test_picked_and_weighted_rows(loss_device, columns, dtype, plain, transposed):
+def test_picked_rows(loss_device, columns, dtype, plain, transposed):
     x = varied(70, columns + 8, dtype, loss_device, spread=2)[:, :columns]
-    picks = gather.RowPermutation(torch.randperm(140, device=loss_device), torch.rand(140, device=loss_device), 2)
+    picks = gather.RowPermutation(torch.randperm(140, device=loss_device), 2)
     plan = metadata.plan_groups(offsets_of((0, 130, 3), loss_device), 140)
     names = [quantizer and quantizer._scheme for quantizer in (plain, transposed)]
-    for chosen, sums in ((picks, False), (picks._replace(factors=None), True)):
-        expected = gather.reference(x, plan.blocks, chosen, 1, *names, sums)
-        actual = gather.gather(x, plan, plain, transposed, chosen, sums)
+    for sums in (False, True):
+        expected = gather.reference(x, plan.blocks, picks, 1, *names, sums)
+        actual = gather.gather(x, plan, plain, transposed, picks, sums)
         assert_gathered(actual, expected)
     torch.testing.assert_close(actual.sums, expected[-1], rtol=1e-5, atol=1e-3)
 

@@ -25,16 +25,19 @@ from tests.support.targets import EVERY_GPU, pretend
 # The most instructions that may spill in a main loop, by release, GPU, case and kernel. Any other kernel may have none.
 # Triton 3.9 assembles for Hopper with ptxas 13.4, and the configs were tuned with ptxas 12.
 KNOWN_SPILLS = {
+    ((3, 6), "sm_90", "gated, weighted, on hopper", "hopper_backward_kernel"): 12,
     ((3, 6), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 2,
     ((3, 6), "sm_90", "log-probs in FP8, every option", "block_sums_kernel"): 3,
     ((3, 6), "sm_100", "log-probs in FP8, every option", "block_sums_kernel"): 8,
     ((3, 6), "sm_100", "log-probs in FP8, every option", "score_gradient_kernel"): 2,
+    ((3, 8), "sm_90", "gated, weighted, on hopper", "hopper_backward_kernel"): 4,
     ((3, 8), "sm_90", "log-probs", "block_sums_kernel"): 2,
     ((3, 8), "sm_90", "log-probs in FP8", "block_sums_kernel"): 2,
     ((3, 8), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 2,
     ((3, 9), "sm_90", "gemm on hopper, Accumulate", "gemm_kernel"): 2,
     ((3, 9), "sm_90", "gated SiLU, on hopper", "hopper_backward_kernel"): 2,
     ((3, 9), "sm_90", "gated GELU, tiles and biases, on hopper", "hopper_backward_kernel"): 24,
+    ((3, 9), "sm_90", "gated, weighted, on hopper", "hopper_backward_kernel"): 6,
     ((3, 9), "sm_90", "head in FP8", "gradient_kernel"): 14,
     ((3, 9), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 6,
     ((3, 9), "sm_90", "log-probs in float32", "block_sums_kernel"): 2,

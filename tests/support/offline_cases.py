@@ -15,7 +15,7 @@ from quantlib.matmul.op import run_gemm
 from quantlib.matmul.problem import StridedRanges, describe
 from quantlib.matmul.stacked import gemm_stacked
 from quantlib.modules.token_log_probs import token_statistics
-from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
+from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision, weighted_gated_backward
 from quantlib.ops.lora.op import stack_factors
 from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.ops.rms_norm.op import (
@@ -158,7 +158,7 @@ def grouped_launches(arch):
     x, offsets = torch.zeros(256, 512, dtype=torch.bfloat16), torch.tensor([100, 256], dtype=torch.int32)
     plan = Groups(*reference_plan([100, 256], 256, True, False), 256, 256)
     rows, tiles, shared = (quantize(x, format_named(quantizer._scheme)) for quantizer in (ROWS, TILES, SHARED))
-    picks, stack = RowPermutation(torch.arange(256), torch.ones(256), 2), GroupedOperand(tiles, 128, 128)
+    picks, stack = RowPermutation(torch.arange(256), 2), GroupedOperand(tiles, 128, 128)
 
     places, weights = torch.arange(256).view(32, 8), torch.ones(32, 8)
 
@@ -182,8 +182,10 @@ def grouped_launches(arch):
         "grouped plan": lambda: plan_groups(offsets, 256),
         "grouped rows and tiles": lambda: gather(x, plan, ROWS, TILES),
         "grouped rows and shared scales": lambda: gather(x, plan, ROWS, SHARED),
-        "grouped picks, weighted": lambda: gather(x, plan, ROWS, ROWS, picks),
-        "grouped float32 picks": lambda: gather(x.float(), plan, ROWS, SHARED, picks._replace(factors=None)),
+        "grouped picks": lambda: [
+            gather(x, plan, *both, picks) for both in ((ROWS, ROWS), (ROWS, None), (None, SHARED))
+        ],
+        "grouped float32 picks": lambda: gather(x.float(), plan, ROWS, SHARED, picks),
         "grouped sums": lambda: gather(x, plan, ROWS, ROWS, sums=True),
         "grouped combine": lambda: (
             combine(x, places, weights, x.dtype),
@@ -210,12 +212,15 @@ def gated_launches(arch):
 
     cases = {"gated SiLU": step("silu", SHARED, False), "gated GELU, tiles and biases": step("gelu", TILES, True)}
     cases["gated, side by side"] = side_by_side
+    cases["gated, weighted"] = lambda: weighted_gated_backward(
+        x[:, :256], x, torch.ones(256), "silu", QuantizeSpec(ROWS, ROWS), SHARED, True
+    )
     cases["gated in high precision"] = lambda: [gated_high_precision(x, x, grad, "gelu", ROWS) for grad in (None, x)]
     if arch != "sm_90":
         return cases
     without_gluon = pretend(EVERY_GPU[arch]._replace(disabled=frozenset(["hopper"])))
     return {f"{name}, on hopper": case for name, case in cases.items()} | {
-        "gated SiLU": without_gluon(cases["gated SiLU"])
+        name: without_gluon(cases[name]) for name in ("gated SiLU", "gated, weighted")
     }
 
 

@@ -7,10 +7,10 @@ reads each back with the quantized axis running through a thread's own registers
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from quantlib.jit.activations import activated, slope
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import ROW_MULTIPLE, TILE_SCALE_MULTIPLE, amax_bits, block_scale, round_up, row_scales, to_fp8
 from quantlib.jit.gluon import barrier, reinterpret
-from quantlib.ops.glu.triton_kernel import activated, slope
 
 _LOADED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0]))
 _RUNS = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
@@ -67,6 +67,7 @@ def hopper_backward_kernel(
     gate: gl.tensor,
     up: gl.tensor,
     grad: gl.tensor,
+    weights: gl.tensor,
     d_gate: gl.tensor,
     d_gate_scales: gl.tensor,
     d_gate_t: gl.tensor,
@@ -79,6 +80,7 @@ def hopper_backward_kernel(
     product_scales_t: gl.tensor,
     d_gate_sums: gl.tensor,
     d_up_sums: gl.tensor,
+    d_weights: gl.tensor,
     rows: gl.tensor,
     column_groups: gl.tensor,
     ACTIVATION: gl.constexpr,
@@ -87,7 +89,7 @@ def hopper_backward_kernel(
     PRODUCT_SHARING: gl.constexpr,
     PARTS: gl.constexpr,
 ) -> None:
-    """One tile's three results. The width comes in groups of 16. `PARTS` is as in the Triton kernel."""
+    """One tile's three results. The width comes in groups of 16. The rest is as in the Triton kernel."""
     wait_for_previous_kernel()
     DTYPE: gl.constexpr = gate.dtype.element_ty
     steps, rows, columns = gl.cdiv(column_groups, 8), rows.to(gl.int64), column_groups.to(gl.int64) * 16
@@ -103,11 +105,15 @@ def hopper_backward_kernel(
         far = offsets if PARTS == 1 else offsets + (row_block * 128 + row) * columns
         before = gl.load(gate + far, inside, 0.0).to(gl.float32)
         factor, after = gl.load(up + far, inside, 0.0).to(gl.float32), activated(before, ACTIVATION)
+        weight = 1.0 if weights is None else gl.load(weights + row_block * 128 + row, row < height.to(gl.int32), 0.0)
         if grad is not None:
             upstream = gl.load(grad + offsets, inside, 0.0).to(gl.float32)
-            of_gate.index(half).store((factor * upstream * slope(before, ACTIVATION)).to(DTYPE))
-            of_up.index(half).store((upstream * after).to(DTYPE))
-        product.index(half).store((factor * after).to(DTYPE))
+            of_gate.index(half).store((factor * (upstream * weight) * slope(before, ACTIVATION)).to(DTYPE))
+            of_up.index(half).store((upstream * weight * after).to(DTYPE))
+        product.index(half).store((factor * after * weight).to(DTYPE))
+        if d_weights is not None:  # Any earlier, this spills more.
+            dots = gl.sum(upstream * (factor * after), 1)[:, None]
+            gl.store(d_weights + (column_block * rows + row_block * 128) + row, dots, row < height.to(gl.int32))
     barrier()
     place = row_block, column_block, rows, columns
     left = row_block, column_block, rows, columns * PARTS

@@ -41,14 +41,21 @@ def _backward_layout(shape: torch.Size, parts: int, wanted: Wanted) -> Layout:
         *layout_of(shape, *wanted[2:4]),
         *layout_of(_half(shape, parts), None, wanted.product_t),
         *sums,
+        *[((ceil_div(shape[1] // parts, BLOCK), shape[0]), torch.float32)] * wanted.d_weights,
     ]
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
 def _plan(
-    shape: torch.Size, parts: int, dtype: torch.dtype, activation: str, wanted: str | Wanted, target: Target
+    shape: torch.Size,
+    parts: int,
+    dtype: torch.dtype,
+    activation: str,
+    wanted: str | Wanted,
+    target: Target,
+    weighted: bool = False,
 ) -> tuple[Layout, Callable[..., None]]:
-    """The results' layout and their launcher. For forward, `wanted` names the result's format."""
+    """The results' layout and launcher. For forward, `wanted` names the format. `weighted` is only for the cache."""
     from quantlib.ops.glu import triton_kernel  # Triton may be absent.
 
     half = _half(shape, parts)
@@ -76,13 +83,15 @@ def _forward(gate: Tensor, up: Tensor | None, activation: str, format_name: str)
     return buffers
 
 
-def _backward(grad: Tensor | None, gate: Tensor, up: Tensor | None, activation: str, *fields: Any) -> list[Tensor]:
+def _backward(
+    grad: Tensor | None, gate: Tensor, up: Tensor | None, weights: Tensor | None, activation: str, *fields: Any
+) -> list[Tensor]:
     target, wanted = target_of(gate.device), Wanted(*fields)
     if target.vendor == "cpu":
-        return reference.backward(grad, gate, up, activation, wanted)
-    layout, fill = _plan(gate.shape, _parts(up), gate.dtype, activation, wanted, target)
+        return reference.backward(grad, gate, up, activation, wanted, weights)
+    layout, fill = _plan(gate.shape, _parts(up), gate.dtype, activation, wanted, target, weights is not None)
     buffers = allocate(layout, gate.device)
-    fill(*_inputs(gate, up), *contiguous(grad), *buffers)
+    fill(*_inputs(gate, up), *contiguous(grad, weights), *buffers)
     return buffers
 
 
@@ -90,7 +99,9 @@ def _forward_fake(gate: Tensor, up: Tensor | None, activation: str, format_name:
     return empty_buffers(gate, layout_of(_half(gate.shape, _parts(up)), format_name, None))
 
 
-def _backward_fake(grad: Tensor | None, gate: Tensor, up: Tensor | None, activation: str, *fields: Any) -> list[Tensor]:
+def _backward_fake(
+    grad: Tensor | None, gate: Tensor, up: Tensor | None, weights: Tensor | None, activation: str, *fields: Any
+) -> list[Tensor]:
     return empty_buffers(gate, _backward_layout(gate.shape, _parts(up), Wanted(*fields)))
 
 
@@ -98,8 +109,9 @@ _forward_op = direct_op(
     "gated(Tensor gate, Tensor? up, str activation, str scheme) -> Tensor[]", _forward, _forward_fake
 )
 _backward_op = direct_op(
-    "gated_backward(Tensor? grad, Tensor gate, Tensor? up, str activation, str? d_gate, str? d_gate_t, str? d_up, "
-    "str? d_up_t, str? product_t, bool d_gate_sums, bool d_up_sums) -> Tensor[]",
+    "gated_backward(Tensor? grad, Tensor gate, Tensor? up, Tensor? weights, str activation, str? d_gate, "
+    "str? d_gate_t, str? d_up, str? d_up_t, str? product_t, bool d_gate_sums, bool d_up_sums, bool d_weights) "
+    "-> Tensor[]",
     _backward,
     _backward_fake,
 )
@@ -123,11 +135,28 @@ def gated_backward(
     """The gradients of `gate` and `up`, and the transposed product again. `grad` is None if neither is requested."""
     of_product, (rows, columns) = QuantizeSpec(None, product_t), gate.shape
     names = *of_gate.format_names, *of_up.format_names, of_product.format_names[1]
-    buffers = list(_backward_op(grad, gate, up, activation, *names, of_gate.sums, of_up.sums))
+    buffers = list(_backward_op(grad, gate, up, None, activation, *names, of_gate.sums, of_up.sums, False))
     d_gate, d_up = of_gate.take(buffers, rows, columns), of_up.take(buffers, rows, columns)
     hidden_t = of_product.take(buffers, rows, columns // _parts(up))[1]
     sums = [buffers.pop(0).sum(0) if spec.sums else None for spec in (of_gate, of_up)]
     return Quantized(d_gate[0], d_gate[1], sums[0]), Quantized(d_up[0], d_up[1], sums[1]), hidden_t
+
+
+def weighted_gated_backward(
+    grad: Tensor | None,
+    gates: Tensor,
+    weights: Tensor,
+    activation: str,
+    of_gates: QuantizeSpec,
+    product_t: Quantizer | None,
+    of_weights: bool,
+) -> tuple[Quantized, QuantizedTensor | None, Tensor | None]:
+    """`gated_backward` of `weights[:, None] * activation(gate) * up`, and the gradient of the float32 `weights`."""
+    of_product, (rows, columns) = QuantizeSpec(None, product_t), gates.shape
+    names = *of_gates.format_names, None, None, of_product.format_names[1]
+    buffers = list(_backward_op(grad, gates, None, weights, activation, *names, False, False, of_weights))
+    d_gates, hidden_t = of_gates.take(buffers, rows, columns), of_product.take(buffers, rows, columns // 2)[1]
+    return Quantized(d_gates[0], d_gates[1], None), hidden_t, buffers[0].sum(0) if of_weights else None
 
 
 def _high_precision_layout(gate: Tensor, up: Tensor | None, grad: Tensor | None, name: str | None) -> Layout:

@@ -21,7 +21,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Wanted(NamedTuple):
     """The results of backward, in their order. A quantized one has its format's name, and is two buffers.
 
-    The gradients of `gate` and `up` share a format in each orientation. Sums have a row for every 128 rows.
+    The gradients of `gate` and `up` share a format in each orientation. Sums have a row for every 128 rows, and
+    `d_weights`, the gradient of the rows' weights, one for every 128 columns.
     """
 
     d_gate: str | None = None
@@ -31,6 +32,7 @@ class Wanted(NamedTuple):
     product_t: str | None = None
     d_gate_sums: bool = False
     d_up_sums: bool = False
+    d_weights: bool = False
 
 
 def product(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -74,11 +76,17 @@ def high_precision(
 
 
 @torch.no_grad()
-def backward(grad: Tensor | None, gate: Tensor, up: Tensor | None, activation: str, wanted: Wanted) -> list[Tensor]:
-    last = reference_buffers(product(*halves(gate, up), activation), None, wanted.product_t)
+def backward(
+    grad: Tensor | None, gate: Tensor, up: Tensor | None, activation: str, wanted: Wanted, weights: Tensor | None = None
+) -> list[Tensor]:
+    """The `wanted` results, for a product whose rows are multiplied by the float32 `weights`, if there are any."""
+    packed, (gate, up), factor = up is None, halves(gate, up), 1.0 if weights is None else weights[:, None]
+    exact = product(gate.float(), up, activation)
+    last = reference_buffers((exact * factor).to(gate.dtype), None, wanted.product_t)
     if grad is None:
         return last
-    d_gate, d_up = gradients(grad, *halves(gate, up), activation)
-    d_gate = torch.cat([d_gate, d_up], 1) if up is None else d_gate
+    d_gate, d_up = gradients(grad.float() * factor, gate, up, activation)
+    d_gate = torch.cat([d_gate, d_up], 1) if packed else d_gate
     sums = [_block_sums(x) for x, asked in ((d_gate, wanted.d_gate_sums), (d_up, wanted.d_up_sums)) if asked]
+    sums += [_block_sums((grad * exact).T)] if wanted.d_weights else []
     return reference_buffers(d_gate, *wanted[:2]) + reference_buffers(d_up, *wanted[2:4]) + last + sums

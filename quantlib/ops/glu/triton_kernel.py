@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div, format_named, kernel_flags
-from quantlib.jit.activations import gaussian_cdf, gelu_slope, sigmoid
+from quantlib.jit.activations import activated, slope
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import interleaved, store_quantized
 from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
@@ -22,30 +22,17 @@ from quantlib.tuning import Config, config_for
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    return x * (sigmoid(x) if ACTIVATION == "silu" else gaussian_cdf(x, ACTIVATION == "gelu_tanh"))
-
-
-@triton.jit
-def slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        share = sigmoid(x)
-        result = share * (1.0 + x * (1.0 - share))
-    else:
-        result = gelu_slope(x, ACTIVATION == "gelu_tanh")
-    return result
-
-
-@triton.jit
 def _store_result(
     gate: tl.tensor,
     factor: tl.tensor,
     grad: tl.tensor,
+    weights: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     data_t: tl.tensor,
     scales_t: tl.tensor,
     sums: tl.tensor,
+    d_weights: tl.tensor,
     tile: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -61,7 +48,8 @@ def _store_result(
 ) -> None:
     """One tile of `activation(gate) * factor`; or, given `grad`, of `grad * factor * activation'(gate)`.
 
-    With 2 `PARTS`, the gate and the value that it multiplies lie side by side, and so do their gradients.
+    Each row is multiplied by its entry of `weights`. With 2 `PARTS`, the gate and the value that it multiplies lie side
+    by side, and so do their gradients.
     """
     steps = tl.cdiv(columns, 128).to(tl.int32)
     row_block, column_block = (tile // steps).to(tl.int64), (tile % steps).to(tl.int64)
@@ -80,7 +68,12 @@ def _store_result(
         result *= activated(before, ACTIVATION)
     else:
         result = result * tl.load(grad + corner + within, mask=inside, other=0.0).to(tl.float32)
+        if d_weights is not None:
+            dots = tl.sum(result * activated(before, ACTIVATION), 1, keep_dims=True)
+            tl.store(d_weights + (column_block * rows + row_block * 128) + row, dots, row < height)
         result *= slope(before, ACTIVATION)
+    if weights is not None:
+        result *= tl.load(weights + row_block * 128 + row, row < height, 0.0)
     x = result.to(gate.dtype.element_ty)
 
     if sums is not None:
@@ -116,7 +109,7 @@ def gated_kernel(
     wait_for_previous_kernel()
     tile, columns = tl.program_id(0), column_groups.to(tl.int64) * GROUP
     _store_result(
-        gate, up, None, data, scales, None, None, None,
+        gate, up, None, None, data, scales, None, None, None, None,
         tile, rows, columns, ACTIVATION, WAYS, SHARING, POW2, "none", True, VIA_FP16, PARTS, "product",
     )  # fmt: skip
 
@@ -127,6 +120,7 @@ def gated_backward_kernel(
     gate: tl.tensor,
     up: tl.tensor,
     grad: tl.tensor,
+    weights: tl.tensor,
     d_gate: tl.tensor,
     d_gate_scales: tl.tensor,
     d_gate_t: tl.tensor,
@@ -139,6 +133,7 @@ def gated_backward_kernel(
     product_scales_t: tl.tensor,
     d_gate_sums: tl.tensor,
     d_up_sums: tl.tensor,
+    d_weights: tl.tensor,
     rows: tl.tensor,
     column_groups: tl.tensor,
     GROUP: tl.constexpr,
@@ -156,22 +151,24 @@ def gated_backward_kernel(
 ) -> None:
     """Backward. Each result has its own programs, two to an SM. They are neighbours, so their inputs meet in L2."""
     wait_for_previous_kernel()
-    OF_GATE: tl.constexpr = d_gate is not None or d_gate_t is not None or d_gate_sums is not None
+    OF_GATE: tl.constexpr = (
+        d_gate is not None or d_gate_t is not None or d_gate_sums is not None or d_weights is not None
+    )
     OF_UP: tl.constexpr = d_up is not None or d_up_t is not None or d_up_sums is not None
     tile, result, columns = tl.program_id(0) // RESULTS, tl.program_id(0) % RESULTS, column_groups.to(tl.int64) * GROUP
     if OF_GATE and result == 0:
         _store_result(
-            gate, up, grad, d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums,
+            gate, up, grad, weights, d_gate, d_gate_scales, d_gate_t, d_gate_scales_t, d_gate_sums, d_weights,
             tile, rows, columns, ACTIVATION, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16, PARTS, "d_gate",
         )  # fmt: skip
     if OF_UP and result == (1 if OF_GATE else 0):
         _store_result(
-            gate, grad, None, d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums,
+            gate, grad, None, weights, d_up, d_up_scales, d_up_t, d_up_scales_t, d_up_sums, None,
             tile, rows, columns, ACTIVATION, WAYS, SHARING, POW2, SHARING_T, POW2_T, VIA_FP16, PARTS, "d_up",
         )  # fmt: skip
     if product_t is not None and result == RESULTS - 1:
         _store_result(
-            gate, up, None, None, None, product_t, product_scales_t, None,
+            gate, up, None, weights, None, None, product_t, product_scales_t, None, None,
             tile, rows, columns, ACTIVATION, WAYS, "none", True, PRODUCT_SHARING, PRODUCT_POW2, VIA_FP16,
             PARTS, "product",
         )  # fmt: skip
@@ -256,7 +253,8 @@ def _backward_launch(
         sizes = shape[0], shape[1] // 16
         return Launch(hopper_backward_kernel, _tiles(shape), (*sizes, activation, *sharing, parts), _HOPPER)
     config = config_for("gated_backward", target)
-    results = any((*wanted[:2], wanted.d_gate_sums)) + any((*wanted[2:4], wanted.d_up_sums)) + bool(wanted.product_t)
+    of_gate, of_up = (*wanted[:2], wanted.d_gate_sums, wanted.d_weights), (*wanted[2:4], wanted.d_up_sums)
+    results = any(of_gate) + any(of_up) + bool(wanted.product_t)
     scalars = *_scalars(shape, activation, names, config, target), parts, results
     return Launch(gated_backward_kernel, results * _tiles(shape), scalars, config)
 
@@ -264,14 +262,14 @@ def _backward_launch(
 def backward_launcher(
     shape: torch.Size, parts: int, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target
 ) -> Callable[..., None]:
-    """A function of `gate`, `up` and contiguous `grad`, and the buffers that are wanted."""
+    """A function of `gate`, `up`, contiguous `grad` and `weights`, and the buffers that are wanted."""
     both = wanted._replace(d_up=wanted.d_gate, d_up_t=wanted.d_gate_t) if parts == 2 else wanted
     launch = _backward_launch(shape, parts, dtype, activation, both, target)
-    present = [name is not None for name in wanted[:5] for _ in range(2)] + [wanted.d_gate_sums, wanted.d_up_sums]
+    present = [name is not None for name in wanted[:5] for _ in range(2)] + [*wanted[5:]]
 
-    def fill(gate: Tensor, up: Tensor, grad: Tensor | None, *buffers: Tensor) -> None:
+    def fill(gate: Tensor, up: Tensor, grad: Tensor | None, weights: Tensor | None, *buffers: Tensor) -> None:
         remaining = iter(buffers)
         outputs = [next(remaining) if given else None for given in present]
-        launch(gate, up, grad, *outputs[:4], *(outputs[:4] if parts == 2 else outputs[4:8]), *outputs[8:])
+        launch(gate, up, grad, weights, *outputs[:4], *(outputs[:4] if parts == 2 else outputs[4:8]), *outputs[8:])
 
     return fill

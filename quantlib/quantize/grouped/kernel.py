@@ -20,7 +20,6 @@ def gather_kernel(
     source: tl.tensor,
     blocks: tl.tensor,
     order: tl.tensor,
-    factors: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     data_t: tl.tensor,
@@ -53,15 +52,11 @@ def gather_kernel(
         first, left = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
     row, kept = first + interleaved(WAYS), interleaved(WAYS) < left
     if order is not None:
-        pick = tl.load(order + row, kept, 0).to(tl.int32)
-        row = pick // repeats
+        row = tl.load(order + row, kept, 0).to(tl.int32) // repeats
     column = tl.arange(0, 128)
     in_row = column < tl.minimum(columns - column_block * 128, 128).to(tl.int32)
     starts = source + column_block * 128 + row.to(tl.int64) * row_stride_groups * GROUP
     x = tl.load(starts[:, None] + column[None, :], kept[:, None] & in_row[None, :], 0)
-    if factors is not None:
-        factor = tl.load(factors + pick, kept, 0).to(tl.float32)
-        x = tl.where(in_row[None, :], x.to(tl.float32) * factor[:, None], 0.0).to(x.dtype)
 
     row_block = block.to(tl.int64)
     if sums is not None:
@@ -77,7 +72,7 @@ def gather_kernel(
 def launcher(
     sizes: tuple[int, ...], rowwise: str | None, columnwise: str | None, sums: bool, target: Target
 ) -> Callable[[Sequence[Tensor | None], list[Tensor]], None]:
-    """A function of the kernel's four inputs, and the buffers that are wanted."""
+    """A function of the kernel's three inputs, and the buffers that are wanted."""
     count, columns, stride, repeats, height = sizes
     group, formats = group_of(columns, stride), formats_named(rowwise, columnwise)
     light = group == 16 and not sums and (None in formats or all(s and s.pow2 for s in formats))

@@ -20,17 +20,13 @@ from quantlib.tensor import QuantizedTensor
 
 
 class RowPermutation(NamedTuple):
-    """A gather: packed row `i` is the source's row `order[i] // repeats` times `factors[order[i]]`, in its dtype."""
+    """A gather: packed row `i` is the source's row `order[i] // repeats`."""
 
     order: Tensor | None = None
-    factors: Tensor | None = None
     repeats: int = 1
 
     def packed(self, x: Tensor) -> Tensor:
-        if self.order is None:
-            return x
-        rows = x[self.order // self.repeats]
-        return rows if self.factors is None else (rows.float() * self.factors[self.order, None].float()).to(x.dtype)
+        return x if self.order is None else x[self.order // self.repeats]
 
 
 IN_ORDER = RowPermutation()
@@ -91,7 +87,6 @@ def _run(
     x: Tensor,
     blocks: Tensor | None,
     order: Tensor | None,
-    factors: Tensor | None,
     repeats: int,
     height: int,
     rowwise: str | None,
@@ -100,9 +95,9 @@ def _run(
 ) -> list[Tensor]:
     target = target_of(x.device)
     if target.vendor == "cpu":
-        return reference(x, blocks, RowPermutation(order, factors, repeats), height, rowwise, columnwise, sums)
+        return reference(x, blocks, RowPermutation(order, repeats), height, rowwise, columnwise, sums)
     x = x if x.stride(1) == 1 else x.contiguous()
-    tensors = x, *contiguous(blocks, order, factors)
+    tensors = x, *contiguous(blocks, order)
     sizes = _block_count(x, blocks, height), x.shape[1], x.stride(0), repeats, height
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
     layout, fill = _plan(sizes, dtypes, rowwise, columnwise, sums, target)
@@ -112,12 +107,12 @@ def _run(
 
 
 def _fake(x: Tensor, blocks: Tensor | None, *rest: Any) -> list[Tensor]:
-    return empty_buffers(x, _layout(_block_count(x, blocks, rest[3]), x.shape[1], *rest[4:]))
+    return empty_buffers(x, _layout(_block_count(x, blocks, rest[2]), x.shape[1], *rest[3:]))
 
 
 _op = direct_op(
-    "gather(Tensor x, Tensor? blocks, Tensor? order, Tensor? factors, SymInt repeats, SymInt height, str? plain, "
-    "str? transposed, bool sums) -> Tensor[]",
+    "gather(Tensor x, Tensor? blocks, Tensor? order, SymInt repeats, SymInt height, str? plain, str? transposed, "
+    "bool sums) -> Tensor[]",
     _run,
     _fake,
 )

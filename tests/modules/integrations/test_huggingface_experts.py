@@ -17,11 +17,12 @@ from tests.support.hugging_face import MIXTURES, TOKENS, mixture, train_once, tr
 from tests.support.training import expect_gemms, notes
 
 moe = pytest.importorskip("transformers.integrations.moe")
+integration = pytest.importorskip("quantlib.modules.integrations.huggingface.experts")
 each_kind = pytest.mark.parametrize("kind", MIXTURES)
 
 
 def one_by_one(layer):
-    """The same arithmetic from `linear`, an expert at a time."""
+    """The same arithmetic from `linear`, an expert at a time. Fused experts weight the activation in backward."""
 
     def project(name, expert, x):
         weight, bias = getattr(layer, name)[expert], getattr(layer, f"{name}_bias")[expert] if layer.has_bias else None
@@ -32,8 +33,13 @@ def one_by_one(layer):
         with ql.fp8_recipe(layer.recipe):
             for expert in range(layer.num_experts):
                 token, pick = torch.where(choices == expert)
-                rows = project("down_proj", expert, layer._apply_gate(project("gate_up_proj", expert, x[token])))
-                y = y.index_add(0, token, rows * weights[token, pick, None])
+                gates, weight = project("gate_up_proj", expert, x[token]), weights[token, pick, None]
+                hidden = layer._apply_gate(gates.float())
+                rows = project("down_proj", expert, hidden.to(x.dtype)) * weight
+                if integration.fuses_activation(layer, layer.recipe):
+                    in_backward = project("down_proj", expert, (hidden * weight).to(x.dtype))
+                    rows = rows.detach() + (in_backward - in_backward.detach())
+                y = y.index_add(0, token, rows)
         return y
 
     return forward
@@ -58,13 +64,36 @@ def test_it_is_linear_on_each_experts_tokens_and_close_to_the_stock_layer(real_d
 
 
 @pytest.mark.ragged
-def test_the_fused_path_in_bfloat16_is_the_unfused_one(device):
+def test_the_fused_path_in_bfloat16(device):
     layer = layer_of("mixtral", device, num_local_experts=3, hidden_act="gelu_pytorch_tanh").bfloat16()
     assert "fused with their activation" in str(ql.convert(layer, ql.BlockScaling(tile_wgrad=True)))
     inputs = routed(layer, 9, 1)
     actual = step(layer, *inputs)
+    assert_close(actual, step(layer, *inputs, one_by_one(layer)), 0.03)
     with mock.patch.object(ours, "fuses", return_value=False):
-        assert_close(actual, step(layer, *inputs), 0.03)
+        assert_close(actual[:1], [layer(*inputs)], 0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_routing_weight_of_zero_has_its_gradient_and_gives_the_expert_none(loss_device, dtype):
+    layer = layer_of("mixtral", loss_device, num_local_experts=3).to(dtype)
+    x, choices, weights = routed(layer, 20)
+    stock = step(layer, x, choices, weights := weights * (choices != 0))
+    ql.convert(layer, ql.BlockScaling())
+    assert_close(actual := step(layer, x, choices, weights), stock, 0.08)
+    assert relative_error(actual[-1][choices == 0], stock[-1][choices == 0]) < 0.08
+    assert not any(parameter.grad[0].any() for parameter in layer.parameters())
+
+
+def test_fused_experts_save_only_their_gates_for_each_row():
+    layer, saved = layer_of("mixtral").bfloat16(), []
+    ql.convert(layer, ql.BlockScaling())
+    x, choices, weights = routed(layer)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        layer(x.requires_grad_(), choices, weights.requires_grad_())
+    given = {tensor.data_ptr() for tensor in (x, weights, *layer.parameters())}
+    (gates,) = (tensor for tensor in saved if tensor.data_ptr() not in given and tensor.is_floating_point())
+    assert (gates.dtype, gates.shape[1]) == (torch.bfloat16, layer.gate_up_proj.shape[1])
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -87,8 +116,11 @@ def test_choices_of_any_integer_dtype(dtype):
     assert torch.equal(layer(x, choices.to(dtype), weights), layer(x, choices, weights))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
-@pytest.mark.parametrize(("trained", "gemms"), [("x", 4), ("weights", 2), ("down_proj", 3), ("gate_up_proj", 4)])
+@pytest.mark.parametrize(
+    ("kind", "trained", "gemms"),
+    [(kind, *case) for kind in ("mixtral", "gpt_oss") for case in (("x", 4), ("down_proj", 3), ("gate_up_proj", 4))]
+    + [("mixtral", "weights", 3), ("gpt_oss", "weights", 2)],
+)
 def test_only_the_needed_products_run(kind, trained, gemms):
     layer = layer_of(kind)
     ql.convert(layer, ql.BlockScaling())
@@ -211,6 +243,14 @@ def test_compiled_under_autocast_with_changing_tokens(plain_device, kind):
     for tokens in (150, 7):
         inputs = routed(layer, tokens)
         assert_close(step(layer, *inputs, autocast(compiled)), step(layer, *inputs, autocast(layer)), 0.04)
+
+
+def test_compiled_experts_are_fused_too():
+    torch.compiler.reset()
+    layer = layer_of("mixtral")
+    ql.convert(layer, ql.BlockScaling())
+    inputs, compiled = routed(layer, 20), torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
+    assert_all_equal(step(layer, *inputs, compiled), step(layer, *inputs))
 
 
 @pytest.mark.gpu

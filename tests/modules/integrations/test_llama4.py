@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import quantlib as ql
-from quantlib.modules import moe
 from quantlib.modules.core.checks import warn_once
 from tests.support.data import assert_all_equal, relative_error
 from tests.support.experts import assert_close
@@ -17,6 +16,7 @@ from tests.support.groups import poisoned_results
 from tests.support.hugging_face import TOKENS, build, train_once
 from tests.support.training import expect_gemms, notes, step
 
+experts = pytest.importorskip("quantlib.modules.integrations.huggingface.experts")
 pytestmark = pytest.mark.filterwarnings("error:Llama 4's mixture", "ignore:Experts that have got LoRA")
 SIZES = {"num_local_experts": 4, "intermediate_size": 128, "intermediate_size_mlp": 128, "head_dim": 16}
 
@@ -44,16 +44,16 @@ def run(mixture, x):
 
 
 def count_rows():
-    return mock.patch.object(moe, "sort_topk_ids", wraps=moe.sort_topk_ids)
+    return mock.patch.object(experts, "run_experts", wraps=experts.run_experts)
 
 
 @pytest.mark.parametrize(("top_k", "width", "dtype"), [(1, 128, torch.bfloat16), (2, 72, torch.float32)])
 def test_only_the_routed_rows_run_and_give_the_stock_result(real_device, top_k, width, dtype):
     ours, stock, x = mixtures(real_device, dtype, num_experts_per_tok=top_k, intermediate_size=width)
     assert "only the routed rows run" in str(convert(ours))
-    with poisoned_results(), expect_gemms(6), count_rows() as sort:
+    with poisoned_results(), expect_gemms(6), count_rows() as routed:
         actual = run(ours, x)
-    assert sort.call_args.args[0].numel() == 40 * top_k
+    assert routed.call_args.args[2].numel() == 40 * top_k
     assert_close(actual, run(stock, x), 0.1)
 
 
@@ -130,9 +130,9 @@ def test_frozen_it_is_the_converted_model_and_comes_back_from_a_pickle_and_a_fol
     loaded = llama4(plain_device).eval()
     assert "model.layers.0.feed_forward.experts" in ql.load_fp8(loaded, tmp_path, fuse=()).frozen
     tokens = TOKENS.to(plain_device)
-    with count_rows() as sort:
+    with count_rows() as routed:
         logits = [model(tokens).logits for model in (frozen, pickle.loads(pickle.dumps(frozen)), loaded)]
-    assert {call.args[0].numel() for call in sort.call_args_list} == {tokens.numel()}
+    assert {call.args[2].numel() for call in routed.call_args_list} == {tokens.numel()}
     assert_all_equal(logits, [converted(tokens).logits] * 3)
     omitted = ql.numerics_report(converted, lambda: converted(tokens)).omitted
     assert "registry" in omitted["model.layers.0.feed_forward.experts"]

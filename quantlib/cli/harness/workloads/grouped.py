@@ -29,7 +29,7 @@ from quantlib.matmul.grouped.op import k_grouped_gemm, m_grouped_gemm
 from quantlib.matmul.problem import Grouping, Problem
 from quantlib.modules.core.grouped import grouped_weight_operand
 from quantlib.modules.core.weights import SOURCES, Weight, WeightUse
-from quantlib.ops.glu.op import gated, gated_backward
+from quantlib.ops.glu.op import gated, weighted_gated_backward
 from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.quantize.grouped.metadata import TILE_ROWS, plan_groups
 from quantlib.quantize.grouped.op import RowPermutation, gather
@@ -94,13 +94,11 @@ def _routed_inputs(lengths: tuple[int, ...], n: int, k: int) -> list[Tensor]:
 
 
 def _gather(target: Target, offsets: Tensor, x: Tensor, inverse: Tensor, weights: Tensor, rows: Tensor) -> list[Tensor]:
-    metadata, permutation = (
-        plan_groups(offsets, len(rows)),
-        RowPermutation(inverse.flatten(), weights.flatten(), _TOP_K),
-    )
+    metadata, permutation = plan_groups(offsets, len(rows)), RowPermutation(inverse.flatten(), _TOP_K)
     results = (
         *gather(x, metadata, BY_1X128, BY_1X128, permutation),
-        *gather(x, metadata, BY_1X128, SHARED, permutation._replace(factors=None)),
+        *gather(x, metadata, BY_1X128, None, permutation),
+        *gather(x, metadata, None, SHARED, permutation),
         *gather(rows, metadata, BY_1X128, BY_128X128),
         gather(rows, metadata, None, None, sums=True).sums,
     )
@@ -112,15 +110,15 @@ def _combine(target: Target, offsets: Tensor, x: Tensor, inverse: Tensor, weight
 
 
 def _gated_inputs(tokens: int, width: int) -> list[Tensor]:
-    return [varied_matrix(tokens, width), varied_matrix(tokens, 2 * width)]
+    return [varied_matrix(tokens, width), varied_matrix(tokens, 2 * width), torch.rand(tokens)]
 
 
-def _gated(target: Target, grad: Tensor, both: Tensor) -> list[Tensor]:
-    answer, _, hidden_t = gated_backward(
-        grad, both, None, "silu", QuantizeSpec(BY_1X128, BY_1X128), QuantizeSpec(), SHARED
+def _gated(target: Target, grad: Tensor, both: Tensor, weights: Tensor) -> list[Any]:
+    answer, hidden_t, d_weights = weighted_gated_backward(
+        grad, both, weights.float(), "silu", QuantizeSpec(BY_1X128, BY_1X128), SHARED, True
     )
     results = gated(both, None, "silu", BY_1X128), *answer[:2], hidden_t
-    return dequantize_all(results, both.dtype)
+    return [*dequantize_all(results, both.dtype), d_weights]
 
 
 _workload = partial(Workload, family="grouped", checked=_CHECKED, way_around=_WAY_AROUND)

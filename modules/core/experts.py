@@ -1,0 +1,86 @@
+"""A mixture's gated experts, from the tokens and the router's top-k to their weighted sum, as two programs.
+
+Each expert's rows start at a multiple of 128, so the dense gated kernels' blocks restart at each expert. Only the gates
+and the ups are saved. Backward gathers the tokens again, and needs no expert's output: it weights the activation in
+place of the output, so a routing weight's gradient is that of the activation times the activation itself.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.custom_ops import refuse_double_backward
+from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, Routing, sort_topk_ids
+from quantlib.modules.core.plan import Gradient, LinearPlan, plan_linear, trains
+from quantlib.modules.core.programs import Results
+from quantlib.modules.core.weights import Weight
+from quantlib.ops.glu.op import gated, weighted_gated_backward
+from quantlib.ops.moe_combine.op import combine
+from quantlib.quantize.grouped.metadata import OUT_ROW, ROW, GroupMetadata, plan_groups
+from quantlib.quantize.quantizer import QuantizeSpec
+
+
+class ExpertsPlan(NamedTuple):
+    """The experts' plan, with all GEMMs in blockwise FP8. `up` gives the gates and the ups side by side."""
+
+    up: LinearPlan
+    down: LinearPlan
+    activation: str
+    router_trains: bool
+
+    @property
+    def trains(self) -> bool:
+        return self.down.trains
+
+
+def plan_experts(
+    recipe: GemmRecipe, dtype: torch.dtype, activation: str, x: Tensor, weights: Tensor, up: Weight, down: Weight
+) -> ExpertsPlan:
+    first = plan_linear(recipe, dtype, up, x.dtype, x.requires_grad)
+    second = plan_linear(recipe, dtype, down, dtype, first.trains or trains(weights))
+    return ExpertsPlan(first, second, activation, trains(weights))
+
+
+def _route(topk_ids: Tensor, count: int) -> tuple[GroupMetadata, Routing]:
+    expert_ids, permutation, offsets = sort_topk_ids(topk_ids, count)
+    metadata = plan_groups(offsets, permutation.shape[0], aligned_out=True)
+    shifts = metadata.groups[:, OUT_ROW] - metadata.groups[:, ROW]
+    return metadata, Routing.of(permutation, topk_ids.shape, shifts[expert_ids.int()])
+
+
+def experts_forward(plan: ExpertsPlan, x: Tensor, topk_ids: Tensor, weights: Tensor, *parameters: Any) -> Results:
+    """The weighted sum, and what backward takes."""
+    up, down = Weight(*parameters[:5]), Weight(*parameters[5:])
+    metadata, routing = _route(topk_ids, up.values.shape[0])
+    gemms, spec = GroupedGemms(metadata, None, routing), plan.down.fprop[0]
+    gates = plan.up.base_output(gemms, gemms.input_operands(x, plan.up.fprop[0], None)[0], up)
+    hidden = gated(gates, None, plan.activation, spec)  # type: ignore[arg-type]
+    y = combine(plan.down.base_output(gemms, hidden, down), routing.inverse, weights, x.dtype)
+    if not plan.trains:
+        return (y,)
+    saved = None if plan.up.wgrad[1] is None else x, weights, gates, *routing, *metadata[:3]
+    return y, *saved, *plan.up.saved_weight(up), *plan.down.saved_weight(down)
+
+
+def experts_backward(plan: ExpertsPlan, grad: Tensor, x: Any, weights: Tensor, gates: Tensor, *saved: Any) -> Results:
+    """The gradients of `experts_forward`'s inputs."""
+    refuse_double_backward("experts")
+    routing, up, down = Routing(*saved[:2]), Weight(*saved[5:10]), Weight(*saved[10:])
+    metadata = GroupMetadata(saved[2], saved[3], saved[4], routing.permutation.shape[0], gates.shape[0])
+    gemms, rows = GroupedGemms(metadata, None, routing), routing.inverse.flatten()
+    d_down = Gradient(*gemms.input_operands(grad, plan.down.dgrad[0], plan.down.wgrad[0]), None)
+    d_hidden = plan.down.input_grad(gemms.unrouted(), d_down, down, grad)
+    row_weights = gates.new_zeros(gates.shape[0], dtype=torch.float32).scatter_(0, rows, weights.flatten().float())
+    specs: Any = QuantizeSpec(plan.up.dgrad[0], plan.up.wgrad[0]), plan.down.wgrad[1]  # type: ignore[arg-type]
+    d_gates, hidden_t, d_weights = weighted_gated_backward(
+        d_hidden, gates, row_weights, plan.activation, specs[0], specs[1], plan.router_trains
+    )
+    d_up = Gradient(*d_gates)
+    del d_hidden, d_gates
+    down_grads = plan.down.parameter_grads(gemms, d_down, hidden_t)
+    del hidden_t
+    x_grad = plan.up.input_grad(gemms, d_up, up, grad)
+    x_t = None if x is None else gemms.input_operands(x, None, plan.up.wgrad[1])[1]
+    weights_grad = None if d_weights is None else d_weights[routing.inverse].to(weights.dtype)
+    return x_grad, None, weights_grad, *plan.up.parameter_grads(gemms, d_up, x_t), *down_grads
