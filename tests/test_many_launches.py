@@ -9,8 +9,12 @@ import torch.nn.functional as F
 import quantlib as ql
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name, ceil_div
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, low_rank
+from quantlib.matmul.grouped.op import GroupedOperand, m_grouped_gemm
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import DynamicBounds
+from quantlib.ops.glu.grouped import gated_grouped_gemm
+from quantlib.ops.glu.op import gated
+from quantlib.quantize.grouped.metadata import plan_groups
 from tests.support import triangle
 from tests.support.data import ROWS, TILES, assert_within, exact_product
 from tests.support.groups import offsets_of, poisoned_results, spans
@@ -138,8 +142,25 @@ def test_the_grouped_gemm(saved):
         by_rows = F.pad(torch.cat(products), (0, 0, 0, rows - sum(lengths))).bfloat16()
         by_terms = torch.stack([g[span].T @ signs[span] for span in spans(lengths)]).bfloat16()
         with poisoned_results():
-            outs = [ql.grouped_gemm(*pair, offsets, backend="hopper") for pair in 3 * [(a, b), terms]]
-        assert all(map(torch.equal, outs, 3 * [by_rows, by_terms]))
+            outs = [ql.grouped_gemm(*pair, offsets, backend="hopper") for pair in 5 * [(a, b), terms]]
+        assert all(map(torch.equal, outs, 5 * [by_rows, by_terms]))
+
+
+@pytest.mark.parametrize("keeps_gates", [True, False])
+def test_the_grouped_gemm_with_its_activation(keeps_gates):
+    draw = random.Random(keeps_gates).randint
+    for _ in range(100):
+        lengths = [draw(0, 1) * draw(0, 3 ** draw(1, 7)) for _ in range(draw(1, 30))]
+        n, k, rows = 256 * draw(1, 8), 16 * draw(1, 90), sum(lengths) + draw(1, 600)
+        metadata = plan_groups(offsets_of(lengths, "cuda"), rows, aligned_out=True)
+        a, b = operand(metadata.out_rows, k, SUBCHANNEL), GroupedOperand(operand(len(lengths) * n, k, TILE), n, n)
+        skip_if_refused(a, b.matrix, "hopper")
+        expected = m_grouped_gemm(a, b, metadata, torch.bfloat16, backend="triton")
+        product = gated(expected, None, "silu", ROWS)
+        arguments = a, b, metadata, torch.bfloat16, "silu", ROWS, keeps_gates, "hopper"
+        for gates, hidden in [gated_grouped_gemm(*arguments) for _ in range(5)]:
+            assert not keeps_gates or torch.equal(gates, expected)
+            assert torch.equal(hidden.dequantize(), product.dequantize())
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -14,8 +14,9 @@ from quantlib.custom_ops import refuse_double_backward
 from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, Routing, sort_topk_ids
 from quantlib.modules.core.plan import Gradient, LinearPlan, plan_linear, trains
 from quantlib.modules.core.programs import Results
-from quantlib.modules.core.weights import Weight
-from quantlib.ops.glu.op import gated, weighted_gated_backward
+from quantlib.modules.core.weights import SOURCES, Weight, WeightUse
+from quantlib.ops.glu.grouped import gated_grouped_gemm
+from quantlib.ops.glu.op import weighted_gated_backward
 from quantlib.ops.moe_combine.op import combine
 from quantlib.quantize.grouped.metadata import OUT_ROW, ROW, GroupMetadata, plan_groups
 from quantlib.quantize.quantizer import QuantizeSpec
@@ -53,9 +54,12 @@ def experts_forward(plan: ExpertsPlan, x: Tensor, topk_ids: Tensor, weights: Ten
     """The weighted sum, and what backward takes."""
     up, down = Weight(*parameters[:5]), Weight(*parameters[5:])
     metadata, routing = _route(topk_ids, up.values.shape[0])
-    gemms, spec = GroupedGemms(metadata, None, routing), plan.down.fprop[0]
-    gates = plan.up.base_output(gemms, gemms.input_operands(x, plan.up.fprop[0], None)[0], up)
-    hidden = gated(gates, None, plan.activation, spec)  # type: ignore[arg-type]
+    gemms = GroupedGemms(metadata, None, routing)
+    specs: Any = *plan.up.fprop, plan.down.fprop[0]
+    rows = gemms.input_operands(x, specs[0], None)[0]
+    operand = gemms.weight_operand(SOURCES[plan.up.source], up, WeightUse(specs[1]))
+    gates, hidden = gated_grouped_gemm(rows, operand, metadata, plan.up.dtype, plan.activation, specs[2], plan.trains)
+    del rows, operand
     y = combine(plan.down.base_output(gemms, hidden, down), routing.inverse, weights, x.dtype)
     if not plan.trains:
         return (y,)

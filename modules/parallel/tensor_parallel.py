@@ -15,6 +15,7 @@ from quantlib._compat.autograd import apply_function
 from quantlib._compat.dynamo_tracing import allow_side_effects, traced_version_of
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.formats import ceil_div
+from quantlib.matmul.problem import RANGE_ROWS
 from quantlib.modules.core.collectives import Collectives
 from quantlib.modules.core.dtensor import from_local, shard_ranges, to_local, to_local_partial_grad
 from quantlib.modules.core.outputs import reshape_output
@@ -25,7 +26,6 @@ from quantlib.modules.parallel.overlap.concat_weights import concat_rows, pad_ax
 from quantlib.modules.parallel.overlap.functions import OverlapFn, OverlapPlan, plan_shards
 from quantlib.modules.parallel.unstyled import SummingForward, call_with_summed_gradients
 from quantlib.modules.patching.hooks import ParallelForward, has_hooks
-from quantlib.quantize.grouped.metadata import TILE_ROWS
 from quantlib.recipes.context import active_recipe
 from quantlib.target import target_of
 from quantlib.tensor import matrix_shape
@@ -243,7 +243,7 @@ class _OverlapStyle(ParallelStyle):
         else:
             gathers = scatters = self.chunks
         where = mesh, group, mesh.size(), mesh.get_local_rank(), self.sequence_dim
-        least = TILE_ROWS if self.chunks is None else 1
+        least = RANGE_ROWS if self.chunks is None else 1
         return _StyleSettings(type(self).__name__, *where, (gathers, scatters), least, self.use_local_output)
 
 

@@ -32,8 +32,11 @@ class Grouping(NamedTuple):
     scale_strides: tuple[int, int]
 
 
+RANGE_ROWS = 256
+
+
 class StridedRanges(NamedTuple):
-    """Ranges of rows, each a multiple of 256 long, that start at even distances in `a` and in the result."""
+    """Ranges of rows, each a multiple of `RANGE_ROWS` long, that start at even distances in `a` and in the result."""
 
     ranges: int
     length: int

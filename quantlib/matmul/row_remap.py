@@ -15,7 +15,7 @@ from quantlib.launch import count_gemm
 from quantlib.matmul.backends.hopper import launch as hopper
 from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
-from quantlib.matmul.problem import Grouping, StridedRanges, describe
+from quantlib.matmul.problem import RANGE_ROWS, Grouping, StridedRanges, describe
 from quantlib.quantize.grouped.metadata import TABLE_WIDTH, TILE_ROWS, TILE_START
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor
@@ -52,7 +52,7 @@ def _as_strided(ranges: Sequence[RowRange]) -> StridedRanges | None:
     even = [
         RowRange(source + index * pitches[0], destination + index * pitches[1], length) for index in range(len(ranges))
     ]
-    if length % TILE_ROWS or list(ranges) != even:
+    if length % RANGE_ROWS or list(ranges) != even:
         return None
     return StridedRanges(len(ranges), length, source, pitches[0], destination, pitches[1])
 

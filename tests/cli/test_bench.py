@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from torch._dynamo.testing import CompileCounter
 from quantlib.cli import bench, main
 from quantlib.cli.bench import (
     baselines,
+    deep_gemm,
     driver,
     gemm,
     host,
@@ -26,9 +28,12 @@ from quantlib.cli.bench import (
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, Timing
 from quantlib.cli.harness import timing
 
+MIXTURE = "Qwen3-30B-A3B, 16 layers"
 TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+TINY_EXPERTS = {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 SMALL = {
     baselines: {"_BASELINES": {}},
+    deep_gemm: {"LARGE_SHAPES": [(256, 256, 256)]},
     gemm: {
         **{"QUANTIZE_SHAPE": (256, 256), "GEMM_SHAPES": [(256, 256, 256)]},
         **{"FORWARD_SHAPES": {"forward": (256, 256, 256)}, "GRADIENT_SHAPES": {"gradient": (256, 256, 1024)}},
@@ -51,16 +56,16 @@ SMALL = {
         "LLAMA_SIZES": TINY_LLAMA | {"num_hidden_layers": 2, "vocab_size": 512},
     },
     moe: {
-        **{"ROWS": 300, "N": 128, "K": 48, "TOKENS": 64},
-        "QWEN3": {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
+        **{"ROWS": 300, "N": 128, "K": 48, "TOKENS": [64]},
+        "QWEN3": TINY_EXPERTS | {"hidden_size": 128},
     },
     parallel: {"LLAMA_70B": parallel.LlamaSizes(width=1024, hidden=1024)},
     published: {
         "MODELS": {
-            name: published.Sizes(sizes.family, 128, 256, 2, 2, 512, True, 1, 64)
+            name: published.Sizes(sizes.family, 128, 256, 2, 2, 512, True, 1, 64, sizes.experts and TINY_EXPERTS)
             for name, sizes in published.MODELS.items()
         },
-        **{"CONTEXT": 64, "ROWS": {"Qwen3-1.7B": {1: False}, "Llama 8B": {2: True}}},
+        **{"CONTEXT": 64, "ROWS": {"Qwen3-1.7B": {1: False}, "Llama 8B": {2: True}, MIXTURE: {1: False}}},
     },
     triangle: {"SIZES": [(48,)], "OTHER_CASES": [(48, 128, "incoming", True)], "ERROR_N": 48, "DEPTHS": [1, 2]},
 }
@@ -163,6 +168,7 @@ def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch
         "llama",
         "lora",
         "experts",
+        "deep_gemm",
         "ranks",
     }
     assert "pip install transformers" in capsys.readouterr().err
@@ -189,6 +195,7 @@ def test_published_models_are_compared_with_their_fastest_bf16_candidate(monkeyp
     with torch.compiler.set_stance("force_eager"):
         ratios = {(row.case, row.candidate): row.ratio for row in on_cpu("models")}
     assert ratios["Qwen3-1.7B, 64 tokens, over bf16", "quantlib"] == 1.5
+    assert ratios[f"{MIXTURE}, 64 tokens, over bf16", "quantlib"] == 1.5
     assert ratios["geometric mean of 1 rows", 'quantlib, fuse="all"'] == pytest.approx(3)
 
 
@@ -217,9 +224,24 @@ def test_both_models_generate_with_a_static_cache(monkeypatch, on_cpu):
 
 
 @pytest.mark.parametrize("suite", ["grouped_linear", "experts"])
-def test_the_suites_for_experts_pass_their_checks(on_cpu, suite):
+def test_the_suites_for_experts_pass_their_checks(monkeypatch, on_cpu, suite):
     pytest.importorskip("transformers")
-    assert "tile_wgrad" in [row.candidate for row in on_cpu(suite)]
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 0)
+    with torch.compiler.set_stance("force_eager"):
+        assert "tile_wgrad" in [row.candidate for row in on_cpu(suite)]
+
+
+def test_deep_gemm_gets_the_same_operands_in_its_own_layouts(monkeypatch, on_cpu):
+    def multiply(a, b, out, owners=None, *, compiled_dims):
+        assert (a[1].T.is_contiguous(), b[1].is_contiguous()) == (True, True)
+        left = a[0].float() * a[1].repeat_interleave(128, 1)
+        right = b[0].float() * b[1].repeat_interleave(128, -1).repeat_interleave(128, -2)
+        out.copy_(left @ right.T if owners is None else (right[owners] @ left[:, :, None])[:, :, 0])
+
+    calls = {"fp8_gemm_nt": multiply, "m_grouped_fp8_gemm_nt_contiguous": multiply, "set_pdl": bool}
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(**calls))
+    means = [row.case for row in on_cpu("deep_gemm") if row.case.startswith("geometric")]
+    assert means == [f"geometric mean of those {count}" for count in (1, 4, 2)]
 
 
 @pytest.mark.parametrize(("suite", "last"), [("lora", "frozen, fused adapters and FP8 head"), ("once", "frozen")])
@@ -268,6 +290,8 @@ def test_the_host_suite_stops_when_no_token_count_is_new(monkeypatch):
 @pytest.mark.usefixtures("small")
 @pytest.mark.parametrize("suite", [name for name in bench.SUITES if name != "ranks"])
 def test_each_suite_prints_json(capsys, suite):
+    if suite == "deep_gemm":
+        pytest.importorskip(suite)
     assert main(["bench", suite, "--json", "--rounds", "1"]) == 0
     rows = json.loads(capsys.readouterr().out)["suites"][suite]
     assert rows[0]["ratio"] == 1

@@ -25,6 +25,7 @@ def stacked(matrix, groups):
     ("blocks", "lengths", "n", "k", "out_dtype"),
     [
         ((SUBCHANNEL, TILE), LENGTHS, 128, 130, torch.bfloat16),
+        ((SUBCHANNEL, TILE), LENGTHS, 384, 520, torch.bfloat16),
         ((SUBCHANNEL, SUBCHANNEL), LENGTHS, 136, 40, torch.float32),
         ((SUBCHANNEL, TILE), (130,), 136, 40, torch.float32),
         ((TILE, SUBCHANNEL), (0, 128, 0, 256), 20, 130, torch.float16),

@@ -8,10 +8,16 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import E5M2
+from quantlib.matmul.grouped.op import GroupedOperand, m_grouped_gemm
 from quantlib.ops.glu import reference
+from quantlib.ops.glu.grouped import gated_grouped_gemm
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision, weighted_gated_backward
+from quantlib.quantize.grouped.metadata import plan_groups
+from quantlib.quantize.grouped.op import gather
 from quantlib.quantize.quantizer import QuantizeSpec
 from tests.support.data import ROWS, SHARED, TILES, assert_same_bytes, label, reference_quantize, varied, with_outliers
+from tests.support.groups import LENGTHS, offsets_of
+from tests.support.training import expect_gemms
 
 EVERYTHING = QuantizeSpec(ROWS, ROWS, True)
 
@@ -192,6 +198,29 @@ def test_weighted_rows_have_autograd_s_gradients(kernel_device, of_gates, produc
             assert_nearly_same_bytes(actual, wide.to(dtype), quantizer)
     assert (dots is not None) == of_weights
     assert dots is None or ((dots.cpu() - d_weights).abs() <= 1e-5 * (grad * gate * up).abs().sum(1)).all()
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("activation", "dtype", "quantizer", "keeps_gates"),
+    [
+        ("silu", torch.bfloat16, ROWS, True),
+        ("gelu", torch.float16, ql.SubchannelQuantizer(pow2=False), False),
+        ("gelu_tanh", torch.bfloat16, ql.SubchannelQuantizer(dtype=E5M2), False),
+        ("silu", torch.float32, ROWS, True),
+        ("silu", torch.bfloat16, TILES, False),
+    ],
+    ids=label,
+)
+def test_the_activation_after_a_grouped_gemm(real_device, activation, dtype, quantizer, keeps_gates):
+    x, w = torch.randn(sum(LENGTHS) + 9, 272, device=real_device), torch.randn(len(LENGTHS) * 512, 272) / 32
+    metadata = plan_groups(offsets_of(LENGTHS, real_device), len(x), aligned_out=True)
+    operands = gather(x, metadata, ROWS, None).rowwise, GroupedOperand(TILES.quantize(w.to(real_device)), 512, 512)
+    expected = m_grouped_gemm(*operands, metadata, dtype)
+    with expect_gemms(1):
+        gates, hidden = gated_grouped_gemm(*operands, metadata, dtype, activation, quantizer, keeps_gates)
+    assert torch.equal(gates, expected) if keeps_gates else gates is None
+    assert_nearly_same_bytes(hidden, reference.product(*expected.cpu().chunk(2, 1), activation), quantizer)
 
 
 @pytest.mark.ragged

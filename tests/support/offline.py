@@ -90,8 +90,9 @@ def races(binary):
     """Whether it may start before the previous kernel has ended, and touches memory before it waits for that."""
     if not getattr(binary.metadata, "launch_pdl", False):
         return False
-    first = re.search(r"griddepcontrol\.wait|tt\.(load|store|atomic)|async_(tma_)?copy", binary.asm["ttgir"])
-    return first is None or first[0] != "griddepcontrol.wait"
+    waits, touches = r"griddepcontrol\.wait|grid_dependency_wait", r"tt\.(load|store|atomic)|async_(tma_)?copy"
+    first = re.search(f"({waits})|{touches}", binary.asm["ttgir"])
+    return first is None or first[1] is None
 
 
 def _compile(arch, launch):
@@ -152,7 +153,7 @@ def omissions(arch, rows):
     )
     kernels |= (
         {"project", "finish", "finish_backward", "project_backward", "hopper_backward", "grouped", "spaced"}
-        | {"shared_scales"}
+        | {"shared_scales", "wide"}
         if arch == "sm_90"
         else set()
     )

@@ -15,6 +15,7 @@ from quantlib.matmul.op import run_gemm
 from quantlib.matmul.problem import StridedRanges, describe
 from quantlib.matmul.stacked import gemm_stacked
 from quantlib.modules.token_log_probs import token_statistics
+from quantlib.ops.glu.grouped import gated_grouped_gemm
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision, weighted_gated_backward
 from quantlib.ops.lora.op import stack_factors
 from quantlib.ops.moe_combine.op import combine, combine_backward
@@ -177,7 +178,20 @@ def grouped_launches(arch):
             out = x.new_empty(256, 256)
             hopper.strided_launcher(problem, rows, tiles, bias, out, EVERY_GPU[arch])(StridedRanges(1, 256, 0, 0, 0, 0))
 
-    return (products("hopper") | {"spaced rows on hopper": spaced} if arch == "sm_90" else {}) | {
+    def activation(name, dtype, quantizer, keeps_gates):
+        aligned, weight = Groups(*reference_plan([256], 256, True, True), 256, 256), GroupedOperand(tiles, 256, 256)
+        return lambda: gated_grouped_gemm(rows, weight, aligned, dtype, name, quantizer, keeps_gates, "hopper")
+
+    on_hopper = products("hopper") | {
+        "spaced rows on hopper": spaced,
+        "grouped rows on hopper, other scales": lambda: [
+            m_grouped_gemm(a, stack._replace(matrix=rows), plan, dtype, None, "hopper")
+            for a, dtype in ((rows, torch.float32), (rows, x.dtype), (tiles, x.dtype))
+        ],
+        "grouped rows on hopper, SiLU": activation("silu", x.dtype, ROWS, True),
+        "grouped rows on hopper, GELU alone": activation("gelu", torch.half, ql.SubchannelQuantizer(pow2=False), False),
+    }
+    return (on_hopper if arch == "sm_90" else {}) | {
         **products("triton"),
         "grouped plan": lambda: plan_groups(offsets, 256),
         "grouped rows and tiles": lambda: gather(x, plan, ROWS, TILES),

@@ -1,4 +1,4 @@
-"""Runs the triangle update's ragged cases under racecheck, as `python -m tests.support.racecheck`.
+"""Runs the Gluon kernels' ragged cases under racecheck, as `python -m tests.support.racecheck`.
 
 It is also the pytest plugin that works around two faults of that tool; docs/design.md describes them.
 """
@@ -41,6 +41,7 @@ if __name__ == "__main__":
     sources = "".join(path.read_text() for path in (ROOT / "quantlib").glob("**/*.py"))
     ours = [f"--kernel-name=kne={name}" for name in set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))]
     command = ["compute-sanitizer", "--tool=racecheck", "--error-exitcode=1", *ours, sys.executable, "-m", "pytest"]
-    command += ["-q", "-p", "tests.support.racecheck", "-m", "ragged and gpu", "tests/modules/test_triangle.py"]
+    command += ["-q", "-p", "tests.support.racecheck", "-m", "ragged and gpu", "-k", "hopper or triangle"]
+    command += sys.argv[1:] or ["tests/modules/test_triangle.py", "tests/matmul", "tests/ops/test_glu.py"]
     with tempfile.TemporaryDirectory() as cache:  # These binaries must not reach Triton's own cache.
-        sys.exit(subprocess.call(command + sys.argv[1:], cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache}))
+        sys.exit(subprocess.call(command, cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache}))

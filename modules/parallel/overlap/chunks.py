@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import ROW_MULTIPLE, ceil_div, round_up
+from quantlib.matmul.problem import RANGE_ROWS
 from quantlib.matmul.row_remap import RowRange, RowRemap, can_remap, make_row_remap
-from quantlib.quantize.grouped.metadata import TILE_ROWS
 
 
 class Chunks(NamedTuple):
@@ -42,7 +42,7 @@ class Chunks(NamedTuple):
 
 def edges_of(rows: int, count: int) -> tuple[int, ...]:
     """The edges of at most `count` chunks, of whole GEMM tiles if there are enough."""
-    count, unit = max(min(count, rows), 1), TILE_ROWS if rows >= count * TILE_ROWS else 1
+    count, unit = max(min(count, rows), 1), RANGE_ROWS if rows >= count * RANGE_ROWS else 1
     return tuple(min(ceil_div(rows, unit) * chunk // count * unit, rows) for chunk in range(count + 1))
 
 

@@ -14,7 +14,19 @@ from tqdm import tqdm
 
 from quantlib._table import format_table
 from quantlib.cli import common
-from quantlib.cli.bench import baselines, gemm, host, layers, losses, models, moe, parallel, published, triangle
+from quantlib.cli.bench import (
+    baselines,
+    deep_gemm,
+    gemm,
+    host,
+    layers,
+    losses,
+    models,
+    moe,
+    parallel,
+    published,
+    triangle,
+)
 from quantlib.cli.bench.driver import Measurement, Suite, run_suite
 from quantlib.cli.common import UsageError, fp8_gpu, positive
 from quantlib.target import Target
@@ -22,6 +34,7 @@ from quantlib.target import Target
 SUITES: dict[str, Callable[[], Suite]] = {
     "quantize": gemm.quantize_suite,
     "gemm": gemm.gemm_suite,
+    "deep_gemm": deep_gemm.deep_gemm_suite,
     "wgrad": gemm.wgrad_suite,
     "gemm_shapes": gemm.shapes_suite,
     "epilogues": gemm.epilogue_suite,
@@ -53,9 +66,10 @@ SUITES: dict[str, Callable[[], Suite]] = {
     "models": published.models_suite,  # It ends with the profiler, which may slow any suite after it.
     "ranks": parallel.ranks_suite,
 }
-_NEEDS = {"lora": "peft", "frozen": "peft"} | dict.fromkeys(
+_NEEDS = {"lora": "peft", "frozen": "peft", "deep_gemm": "deep_gemm"} | dict.fromkeys(
     ("models", "model_variants", "static_cache", "llama", "experts"), "transformers"
 )
+_DISTRIBUTIONS = {"deep_gemm": "sgl-deep-gemm"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _runnable(named: list[str]) -> list[str]:
     lacking = {name: package for name, package in _NEEDS.items() if importlib.util.find_spec(package) is None}
     for name, package in lacking.items():
-        reason = f"the suite {name!r} needs {package} (`pip install {package}`)"
+        reason = f"the suite {name!r} needs {package} (`pip install {_DISTRIBUTIONS.get(package, package)}`)"
         if name in named:
             raise UsageError(f"{reason}.")
         if not named:

@@ -28,8 +28,9 @@ def _torchao_compiled(recipe: str, layer: nn.Linear) -> Any:
 
 
 def _liger_layers(model: Any) -> Any:
-    """Give the model Liger's norms and SwiGLU. The result is a block, inside which it has Liger's rotation too."""
+    """Give the model Liger's norms, SwiGLU and experts. The result is a block, inside which it has its rotation too."""
     from liger_kernel.transformers.functional import liger_rms_norm, liger_rope, liger_swiglu
+    from liger_kernel.transformers.swiglu import LigerExperts
 
     def mlp(module: Any, x: Tensor) -> Tensor:
         return module.down_proj(liger_swiglu(module.gate_proj(x), module.up_proj(x)))
@@ -39,6 +40,8 @@ def _liger_layers(model: Any) -> Any:
             module.forward = partial(liger_rms_norm, W=module.weight, eps=module.variance_epsilon)
         elif type(module).__name__.endswith("MLP"):
             module.forward = partial(mlp, module)
+        elif type(module).__name__.endswith("Experts"):
+            module.forward = partial(LigerExperts.forward, module)
     return mock.patch.object(sys.modules[type(model).__module__], "apply_rotary_pos_emb", liger_rope)
 
 

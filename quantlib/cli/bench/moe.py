@@ -1,6 +1,7 @@
 """Suites for mixtures of experts: the grouped GEMM, `GroupedLinear`, and one expert block of Qwen3-30B-A3B."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from quantlib._compat.transformers import (
 )
 from quantlib.cli.bench import inputs
 from quantlib.cli.bench.baselines import may_fail
-from quantlib.cli.bench.driver import MEMORY_AND_SPEED, Case, Suite, Timing
+from quantlib.cli.bench.driver import MEMORY_AND_SPEED, Case, Suite, Timing, compare
 from quantlib.cli.bench.inputs import bf16, random, training_step
 from quantlib.cli.bench.models import shared_copy
 from quantlib.cli.harness.timing import Thunk
@@ -23,7 +24,7 @@ from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128
 from quantlib.formats import E4M3
 
 ROWS, N, K = 32768, 2816, 2048
-TOKENS = 16384
+TOKENS = 16384, 4096
 QWEN3 = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 
 _RECIPES = {"BlockScaling": ql.BlockScaling(), "tile_wgrad": ql.BlockScaling(tile_wgrad=True)}
@@ -86,18 +87,30 @@ def linear_suite() -> Suite:
         yield Case("the same, as a CUDA graph", steps, metrics=[Timing(clock="gpu", only=("bf16", *_RECIPES))])
 
 
+def _saved_mebibytes(forward: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    """What a forward leaves allocated besides its output."""
+    before = torch.cuda.memory_allocated()
+    y = forward(x)
+    return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
+
+
 def block_suite() -> Suite:
-    """transformers' block with its router, in bf16 and eager, under the implementation that a loaded model gets."""
+    """transformers' block with its router, in bf16, under the implementation that a loaded model gets."""
     from transformers import AutoModel, Qwen3MoeConfig
 
     config = Qwen3MoeConfig(**QWEN3, norm_topk_prob=True, num_hidden_layers=1, vocab_size=8, num_attention_heads=16)
     with torch.device(inputs.DEVICE):
         original = AutoModel.from_config(config, dtype=torch.bfloat16).train()
-        x, grad = torch.randn(2, 1, TOKENS, config.hidden_size, dtype=torch.bfloat16)
-    models = {f"transformers' {experts_implementation(config)}": original}
-    for name, recipe in _RECIPES.items():
-        models[name] = shared_copy(original)
-        ql.convert(models[name], recipe)
-    leaves = [x.requires_grad_(), *original.layers[0].mlp.parameters()]
-    steps = {name: training_step(model.layers[0].mlp, [x], leaves, grad) for name, model in models.items()}
-    yield Case(f"Qwen3-30B-A3B's block, {TOKENS} tokens", steps, 0.1, MEMORY_AND_SPEED)
+    torch.compiler.reset()
+    stock, name = original.layers[0].mlp, f"transformers' {experts_implementation(config)}"
+    blocks = {f"{name}, compiled": torch.compile(stock, fullgraph=True, dynamic=False), name: stock}
+    for key, recipe in _RECIPES.items():
+        ql.convert(model := shared_copy(original), recipe)
+        blocks[key] = model.layers[0].mlp
+    for tokens in TOKENS:
+        x, grad = (random(1, tokens, config.hidden_size) for _ in range(2))
+        leaves, case = [x.requires_grad_(), *stock.parameters()], f"Qwen3-30B-A3B's block, {tokens} tokens"
+        steps = {key: training_step(block, [x], leaves, grad) for key, block in blocks.items()}
+        yield Case(case, steps, 0.1, MEMORY_AND_SPEED, steps[name])
+        saved = {key: _saved_mebibytes(block, x) for key, block in blocks.items()}
+        yield from compare(f"{case}, saved for backward", saved, "MiB", "memory")

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import quantlib as ql
-from quantlib.cli.bench import inputs
+from quantlib.cli.bench import inputs, moe
 from quantlib.cli.bench.baselines import baselines_for, may_fail
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, PeakMemory, Suite, Timing, compare
 from quantlib.cli.bench.models import (
@@ -37,13 +37,17 @@ class Sizes(NamedTuple):
     tie_word_embeddings: bool
     num_key_value_heads: int = 8
     head_dim: int = 128
+    experts: Mapping[str, int] = {}  # A mixture's own settings.
 
 
+_EXPERTS = moe.QWEN3 | {"norm_topk_prob": True}
 MODELS = {
     "Qwen3-0.6B": Sizes("qwen3", 1024, 3072, 28, 16, 151936, True),
     "Qwen3-1.7B": Sizes("qwen3", 2048, 6144, 28, 16, 151936, True),
     "Qwen3-4B": Sizes("qwen3", 2560, 9728, 36, 32, 151936, True),
     "Llama 8B": Sizes("llama", 4096, 14336, 32, 32, 128256, False),
+    # As many of its 48 layers as fit in 80 GB with each candidate.
+    "Qwen3-30B-A3B, 16 layers": Sizes("qwen3_moe", 2048, 6144, 16, 32, 151936, False, 4, experts=_EXPERTS),
 }
 CONTEXT = 2048
 # Each model's numbers of sequences, and whether the row counts in the geometric mean.
@@ -52,6 +56,7 @@ ROWS = {
     "Qwen3-1.7B": {1: False, 2: True, 4: True},
     "Qwen3-4B": {1: False, 2: True},
     "Llama 8B": {1: True, 2: True},
+    "Qwen3-30B-A3B, 16 layers": {2: False},
 }
 # With random weights, FP8 leaves a gradient of Llama 8B 86% from bf16's, fused or not. An unrelated one is 141% off.
 _TOLERANCE = 1.0
@@ -65,7 +70,8 @@ def _model(name: str, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> An
 
     gc.collect()
     settings = MODELS[name]._asdict() | changes
-    config = AutoConfig.for_model(settings.pop("family"), **settings, use_cache=False)
+    family, experts = settings.pop("family"), settings.pop("experts")
+    config = AutoConfig.for_model(family, **settings | experts, use_cache=False)
     with torch.device(inputs.DEVICE):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).train()
 

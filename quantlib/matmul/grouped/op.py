@@ -26,6 +26,22 @@ class GroupedOperand(NamedTuple):
     pitch: int
 
 
+def describe_grouped(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: Tensor | None,
+    tables: tuple[Tensor, Tensor],
+    sizes: tuple[int, int, int | None],
+    out_dtype: torch.dtype,
+) -> Problem:
+    """`tables` are the metadata's `groups` and `tiles`, and `sizes` are M, N and the pitch."""
+    m, n, pitch = sizes
+    grouping = Grouping(tables[0].shape[0] - 1, pitch, tables[1].shape[0] - 1, (a._scale.shape[1], b._scale.shape[1]))
+    epilogue, bias_dtype = (None, None) if bias is None else ("Bias", bias.dtype)
+    formats = (a._block, b._block), (a.dtype, b.dtype), out_dtype
+    return Problem(m, n, a.shape[1], *formats, epilogue, bias_dtype, grouping=grouping, shared=b._shared)
+
+
 def _dispatch_and_run(
     a: QuantizedTensor,
     b: QuantizedTensor,
@@ -35,11 +51,7 @@ def _dispatch_and_run(
     out_dtype: torch.dtype,
     requested: str | None,
 ) -> Tensor:
-    (m, n, pitch), target = sizes, target_of(a.device)
-    grouping = Grouping(tables[0].shape[0] - 1, pitch, tables[1].shape[0] - 1, (a._scale.shape[1], b._scale.shape[1]))
-    epilogue, bias_dtype = (None, None) if bias is None else ("Bias", bias.dtype)
-    formats = (a._block, b._block), (a.dtype, b.dtype), out_dtype
-    problem = Problem(m, n, a.shape[1], *formats, epilogue, bias_dtype, grouping=grouping, shared=b._shared)
+    problem, pitch, target = describe_grouped(a, b, bias, tables, sizes, out_dtype), sizes[2], target_of(a.device)
     backend = choose(problem, target, requested)
     count_gemm(backend)
     bias = None if bias is None else bias.detach().contiguous()

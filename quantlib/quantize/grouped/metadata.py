@@ -21,7 +21,7 @@ from quantlib.quantize.op import check_target
 from quantlib.target import Target, target_of
 from quantlib.tuning import Config
 
-TILE_ROWS = 256
+TILE_ROWS = 128
 # TMA reads 1x128 scales from addresses that are multiples of 16 bytes, so a tile may start a little before its group.
 TILE_START = 4
 TABLE_WIDTH = 8

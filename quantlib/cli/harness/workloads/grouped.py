@@ -29,6 +29,7 @@ from quantlib.matmul.grouped.op import k_grouped_gemm, m_grouped_gemm
 from quantlib.matmul.problem import Grouping, Problem
 from quantlib.modules.core.grouped import grouped_weight_operand
 from quantlib.modules.core.weights import SOURCES, Weight, WeightUse
+from quantlib.ops.glu.grouped import gated_grouped_gemm
 from quantlib.ops.glu.op import gated, weighted_gated_backward
 from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.quantize.grouped.metadata import TILE_ROWS, plan_groups
@@ -72,6 +73,14 @@ def _gemms(
         k_grouped_gemm(operands[3], operands[1], metadata, x.dtype, requested).flatten(0, 1),
         k_grouped_gemm(operands[3], shared, metadata, x.dtype, requested).flatten(0, 1),
     ]
+
+
+def _gated_gemm(target: Target, offsets: Tensor, x: Tensor, g: Tensor, w: Tensor, bias: Tensor) -> list[Tensor]:
+    metadata = plan_groups(offsets, len(x), aligned_out=True)
+    rows: Any = gather(x, metadata, BY_1X128, None).rowwise
+    weight: Any = grouped_weight_operand(SOURCES["trainable"], Weight(w), WeightUse(BY_128X128))
+    results = gated_grouped_gemm(rows, weight, metadata, x.dtype, "silu", BY_1X128, True, backend_on("hopper", target))
+    return dequantize_all(results, x.dtype)
 
 
 def _high_precision_gemms(
@@ -136,6 +145,14 @@ WORKLOADS = [
         call=partial(_gemms, "hopper"),
         timed=_TIMED,
         tunes={"gemm_grouped": candidates("group", (1,), (2,), (8,), (16,))},
+    ),
+    hopper_workload(
+        name="grouped gemm and activation on hopper",
+        inputs=_inputs,
+        call=_gated_gemm,
+        checked=(_CHECKED[0], 512, _CHECKED[2]),
+        checks=("gemm_grouped",),
+        tolerance=FP8_TOLERANCE,
     ),
     _workload(
         name="grouped gemm on triton",

@@ -21,7 +21,7 @@ def _locate(tensor: gl.tensor, half: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _store(
+def store(
     values: gl.tensor,
     tensor: gl.tensor,
     boxes: tma.tensor_descriptor,
@@ -72,13 +72,13 @@ def finish(
     if first_row < m:
         if EPILOGUE == "Gelu":
             if aux_out is not None:
-                _store(total, aux_out, boxes[1], boxes[2], half)
+                store(total, aux_out, boxes[1], boxes[2], half)
             total *= gaussian_cdf(total, TANH)
         elif EPILOGUE == "DGelu":
             total *= gelu_slope(gl.convert_layout(loaded, MMA).to(gl.float32), TANH)
         elif ADDS:
             total += gl.convert_layout(loaded, MMA).to(gl.float32)
-        _store(total, out, boxes[0], boxes[2], half)
+        store(total, out, boxes[0], boxes[2], half)
         if EPILOGUE == "DGelu" and aux_out is not None:
             row = first_row + gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
             column = first_column + gl.arange(0, 128, gl.SliceLayout(0, MMA))
@@ -91,7 +91,7 @@ def finish_group(total: gl.tensor, out: gl.tensor, boxes: gl.tuple, half: gl.tup
     """Store the rows from `begin` on. TMA cannot stop where a group does, so the edges go through pointers."""
     first_row, _, end, _ = half
     if boxes[0] is not None and (first_row >= begin) & (first_row + 64 <= end):
-        _store(total, out, boxes[0], boxes[2], half)
+        store(total, out, boxes[0], boxes[2], half)
     elif first_row < end:
         pointers, inside = _locate(out, half)
         LAYOUT: gl.constexpr = pointers.type.layout

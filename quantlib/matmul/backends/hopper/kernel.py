@@ -18,22 +18,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret
 from quantlib.matmul.backends.hopper.epilogue import MMA, finish, finish_group, load_bias, sum_rows
-from quantlib.matmul.backends.hopper.mainloop import STAGES, multiply_tile, slot
+from quantlib.matmul.backends.hopper.mainloop import STAGES, claim, multiply_tile, slot
 from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
 
 # The same registers as `MMA`, for 16-bit operands.
 _MMA_16_BIT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
-
-
-@gluon.jit
-def _claim(
-    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, BYTES: gl.constexpr
-) -> gl.tuple:
-    """Wait until a stage is free. Returns it, and the barrier that its loads complete."""
-    stage, phase = slot(count)
-    mbarrier.wait(empty.index(stage), phase ^ 1)
-    mbarrier.expect(full.index(stage), BYTES)
-    return stage, full.index(stage)
 
 
 @gluon.jit
@@ -85,7 +74,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, E
     for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
         row, column, a_step, b_step, steps = locate(tile, sizes, split)[0]
         for step in range(steps):
-            stage, arrived = _claim(full, empty, count, (256 + 128) * 128 + SCALES * 4)
+            stage, arrived = claim(full, empty, count, (256 + 128) * 128 + SCALES * 4)
             # Past an edge, data reads as zeros and scales as those of the next step. No such row or column is stored.
             async_load(a, [row, (a_step + step) * 128], arrived, a_tiles.index(stage))
             async_load(b, [column, (b_step + step) * 128], arrived, b_tiles.index(stage))
@@ -97,7 +86,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, E
             count += 1
         if EPILOGUE == "LowRank":
             for first in range(0, aux_in.shape[1], aux_in.block_shape[1]):
-                stage, arrived = _claim(full, empty, count, (256 + 128) * 2 * aux_in.block_shape[1])
+                stage, arrived = claim(full, empty, count, (256 + 128) * 2 * aux_in.block_shape[1])
                 for group in gl.static_range(2):
                     async_load(aux_in, [row + 128 * group, first], arrived, _factor_room(a_tiles, aux_in, stage, group))
                 async_load(aux_in, [m + column, first], arrived, _factor_room(b_tiles, aux_in, stage, 0))
@@ -105,7 +94,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, E
         elif aux_in is not None:
             # What the epilogue reads follows as two more steps, so that it arrives during the last MMAs.
             for half in range(2):
-                stage, arrived = _claim(full, empty, count, 256 * 128)
+                stage, arrived = claim(full, empty, count, 256 * 128)
                 for group in gl.static_range(2):
                     corner = row + 128 * group + 64 * half, column
                     async_load(aux_in, corner, arrived, _room(a_tiles, aux_in, stage, group))
@@ -159,7 +148,7 @@ def _multiply(
     for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
         read_at, written_at = locate(tile, sizes, split)
         a_row, b_row, a_step, b_step, steps = read_at
-        row, column, begin, end, group = written_at
+        row, column, begin, end = written_at
         if GROUPED:  # noqa: SIM102
             if row + FIRST >= end:
                 count, steps = _pass_over(full, empty, count, steps), 0
@@ -168,8 +157,8 @@ def _multiply(
         top, bottom, count = multiply_tile(ring, rows, columns, count, steps, FIRST, GROUPED, SHARED)
         if EPILOGUE == "LowRank":
             top, bottom, count = _add_low_rank((top, bottom), aux_in, ring, count, FIRST // 128)
-        if tensors[1] is not None and (not GROUPED or group >= 0):
-            bias = load_bias(tensors[1] + group.to(gl.int64) * n if GROUPED else tensors[1], column, n)
+        if tensors[1] is not None:
+            bias = load_bias(tensors[1], column, n)
             top, bottom = top + bias, bottom + bias
         if GROUPED:
             for half in range(2):
@@ -282,7 +271,7 @@ def gemm_kernel(
 
 
 @dependent_launch
-@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "count", "pitch"])
+@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "count"])
 def grouped_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -293,7 +282,6 @@ def grouped_kernel(
     b_scales: gl.tensor,
     shared_scales: gl.tensor,
     out: gl.tensor,
-    bias: gl.tensor,
     table: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
@@ -302,19 +290,16 @@ def grouped_kernel(
     b_stride: gl.tensor,
     group: gl.tensor,
     count: gl.tensor,
-    pitch: gl.tensor,
 ) -> None:
-    """The grouped GEMM: M-grouped with a `pitch`, and K-grouped with a `count` of groups."""
+    """The K-grouped GEMM of `count` groups."""
     wait_for_previous_kernel()
-    if pitch is not None:
-        m = gl.load(table) * 256
     _work(
         (a, b, row_scales, column_scales, None),
         (None, a_scales, b_scales, shared_scales, steps),
-        (out, bias, None, None),
+        (out, None, None, None),
         (out_boxes, None),
         (m, n, steps, a_stride, b_stride, group),
-        (count, table, pitch),
+        (count, table, None),
         "",
         False,
     )

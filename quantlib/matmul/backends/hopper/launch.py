@@ -1,9 +1,11 @@
 """The "hopper" backend: a persistent, warp-specialized kernel for large GEMMs on sm_90."""
 
 import functools
-from collections.abc import Callable, Hashable
+import os
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div, next_power_of_2
@@ -11,7 +13,7 @@ from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.backends.outputs import Outputs
 from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.matmul.problem import DynamicBounds, Grouping, Problem, StridedRanges, kernel_unsupported_reason
-from quantlib.quantize.grouped.metadata import TILE_START
+from quantlib.quantize.grouped.metadata import TILE_ROWS, TILE_START
 from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tensor import QuantizedTensor, kernel_scales
 from quantlib.tuning import config_for
@@ -48,11 +50,12 @@ def _grouped_unsupported_reason(problem: Problem, grouping: Grouping) -> str | N
 
 
 def _tiles(problem: Problem, height: int) -> int:
-    """The number of tiles. For an M-grouped GEMM, the most that there can be."""
-    rows = problem.batch * ceil_div(problem.m, height)
-    if problem.grouping is not None:
-        rows = problem.grouping.groups * rows if problem.grouping.pitch is None else problem.grouping.tiles
-    return rows * ceil_div(problem.n, _TILE_N)
+    """The number of tiles. An M-grouped GEMM has its own shape of them, and this is the most that there can be."""
+    grouping = problem.grouping
+    if grouping is not None and grouping.pitch is not None:
+        return grouping.tiles * ceil_div(problem.n, 2 * _TILE_N)
+    matrices = problem.batch if grouping is None else grouping.groups
+    return matrices * ceil_div(problem.m, height) * ceil_div(problem.n, _TILE_N)
 
 
 def _reads_marks(problem: Problem) -> bool:
@@ -111,11 +114,13 @@ def _aux_in_boxes(problem: Problem, out: Tensor | None, aux_in: Tensor | None) -
     return _boxes(out if problem.epilogue == "Accumulate" else aux_in, problem.n, _TILE_N)
 
 
-def _operands(a: QuantizedTensor, a_scales: Tensor, b: QuantizedTensor, b_scales: Tensor) -> tuple[Any, ...]:
+def _operands(
+    a: QuantizedTensor, a_scales: Tensor, b: QuantizedTensor, b_scales: Tensor, height: int = _TILE_M
+) -> tuple[Any, ...]:
     return (
-        descriptor(a._data, _TILE_M, BLOCK),
+        descriptor(a._data, height, BLOCK),
         descriptor(b._data, _TILE_N, BLOCK),
-        None if a._block == TILE else descriptor(a_scales, _TILE_M),
+        None if a._block == TILE else descriptor(a_scales, height),
         None if b._block == TILE else descriptor(b_scales, _TILE_N),
     )
 
@@ -144,22 +149,65 @@ def run(
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _grouped_launch(problem: Problem, target: Target) -> Launch:
+def _k_grouped_launch(problem: Problem, target: Target) -> Launch:
     from quantlib.matmul.backends.hopper.kernel import grouped_kernel
 
     assert problem.grouping is not None
-    (m, n, k), (count, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
-    sizes = m, n, ceil_div(k, BLOCK), *strides, config.group, count if pitch is None else None, pitch
-    programs = min(_tiles(problem, _TILE_M), target.sms)
-    return Launch(grouped_kernel, programs, sizes, config)
+    (m, n, k), (count, _, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
+    sizes = m, n, ceil_div(k, BLOCK), *strides, config.group, count
+    return Launch(grouped_kernel, min(_tiles(problem, _TILE_M), target.sms), sizes, config)
+
+
+ORDERED = os.environ.get("ORDERED") == "1"
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _m_grouped_launch(
+    problem: Problem, target: Target, activation: str = "", pow2: bool = True, variant: Hashable = None
+) -> Launch:
+    """`variant` is only part of the cache's key."""
+    from quantlib.matmul.backends.hopper.wide_kernel import wide_kernel
+
+    assert problem.grouping is not None
+    (m, n, k), (_, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
+    sizes = m, n, ceil_div(k, BLOCK), *strides, config.group * _TILE_M // TILE_ROWS, pitch
+    flags = activation, problem.out_dtype == torch.float16, pow2, ORDERED
+    return Launch(wide_kernel, min(_tiles(problem, TILE_ROWS), target.sms), (*sizes, *flags), config)
 
 
 def grouped_launcher(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
 ) -> Callable[[Tensor], None]:
-    descriptors = *_operands(a, a._scale, b, b._scale), _boxes(out, problem.n, _TILE_N // 2)
-    tensors = a._scale, b._scale, _shared_scales(problem, b), out, bias
-    return functools.partial(_grouped_launch(problem, target), *tensors, descriptors=descriptors)
+    assert problem.grouping is not None
+    boxes = _boxes(out, problem.n, _TILE_N // 2)
+    if problem.grouping.pitch is None:
+        launch, tensors = _k_grouped_launch(problem, target), (_shared_scales(problem, b), out)
+        descriptors = *_operands(a, a._scale, b, b._scale), boxes
+        return functools.partial(launch, a._scale, b._scale, *tensors, descriptors=descriptors)
+    launch = _m_grouped_launch(problem, target, variant=boxes is None)
+    descriptors = *_operands(a, a._scale, b, b._scale, TILE_ROWS), boxes, None
+    return functools.partial(launch, a._scale, b._scale, out, bias, None, descriptors=descriptors)
+
+
+def run_gated(
+    problem: Problem,
+    operands: tuple[QuantizedTensor, QuantizedTensor],
+    tiles: Tensor,
+    out: Tensor | None,
+    hidden: Sequence[Tensor],
+    activation: str,
+    pow2: bool,
+    target: Target,
+) -> None:
+    """An M-grouped GEMM into aligned 16-bit rows, each a gate and then the value that it multiplies, of whole blocks.
+
+    It fills `out`, if there is one, and the `hidden` data and 1x128 scales of their product.
+    """
+    (a, b), (data, scales) = operands, hidden
+    boxes = _boxes(out, problem.n, _TILE_N // 2), descriptor(data, _HALF, BLOCK)
+    launch = _m_grouped_launch(problem, target, activation, pow2, (out is None, data.dtype))
+    descriptors = _operands(a, a._scale, b, b._scale, TILE_ROWS) + boxes
+    launch(a._scale, b._scale, out, None, scales, tiles, descriptors=descriptors)
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)

@@ -21,7 +21,18 @@ def slot(count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _promote(partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor) -> gl.tensor:
+def claim(
+    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, BYTES: gl.constexpr
+) -> gl.tuple:
+    """Wait until a stage is free. Returns it, and the barrier that its loads complete."""
+    stage, phase = slot(count)
+    mbarrier.wait(empty.index(stage), phase ^ 1)
+    mbarrier.expect(full.index(stage), BYTES)
+    return stage, full.index(stage)
+
+
+@gluon.jit
+def promote(partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor) -> gl.tensor:
     """`total + partial * rows * columns`, in cuBLASLt's order. Multiplying two vectors of scales first is 10% slower.
 
     Impure assembly, so that the compiler cannot sink it past the next MMA: that keeps two partials and spills.
@@ -52,7 +63,7 @@ def _step(
     rows = row_scales.index(stage).slice(FIRST, 64).load(gl.SliceLayout(1, MMA)) if row_scale is None else row_scale
     columns = column_scales.index(stage).load(gl.SliceLayout(0, MMA)) if column_scale is None else column_scale
     partial = warpgroup_mma_wait(0, deps=[pending])
-    top = _promote(partial, rows, columns, top)
+    top = promote(partial, rows, columns, top)
 
     pending = warpgroup_mma(a.slice(FIRST + 64, 64), b, partial, use_acc=False, is_async=True)
     if row_scale is None:
@@ -63,7 +74,7 @@ def _step(
     partial = warpgroup_mma_wait(0, deps=[pending])
     barrier()  # One thread frees the stage for all four warps.
     mbarrier.arrive(empty.index(stage))
-    return partial, top, _promote(partial, rows, columns, bottom)
+    return partial, top, promote(partial, rows, columns, bottom)
 
 
 @gluon.jit
