@@ -37,10 +37,8 @@ def model_shapes() -> Iterator[tuple[str, tuple[int, int, int]]]:
 def _case(name: str, theirs: Any, a: ql.QuantizedTensor, b: ql.QuantizedTensor, ours: Thunk, *groups: Tensor) -> Case:
     """DeepGEMM gets its scales in the layouts that it reads, so that it has no pass of its own over them."""
     out = torch.empty(a.shape[0], b.shape[-2], **inputs.bf16())
-    left, right = (
-        (a.data, a.scale.T.contiguous().T),
-        (b.data, b.scale.contiguous().view(*b.shape[:-2], -1, a.scale.shape[1])),
-    )
+    left = a.data, a.scale.T.contiguous().T
+    right = b.data, b.scale.contiguous().view(*b.shape[:-2], -1, a.scale.shape[1])
 
     def run_theirs() -> Tensor:
         theirs(left, right, out, *groups, compiled_dims="nk")

@@ -149,16 +149,14 @@ def _multiply(
         read_at, written_at = _locate(tile, table, sizes, ACTIVATION != "")
         a_row, b_rows, b_step, steps = read_at
         row, columns, begin, end, owner = written_at
-        of_rows = None if a_scales is None else a_scales + a_row // 128 * a_stride
-        of_left = None if b_scales is None else b_scales + (b_rows[0] // 128 * b_stride + b_step)
-        of_right = None if b_scales is None else b_scales + (b_rows[1] // 128 * b_stride + b_step)
+        firsts = a_row // 128 * a_stride, b_rows[0] // 128 * b_stride + b_step, b_rows[1] // 128 * b_stride + b_step
         zeros = gl.zeros((64, 128), gl.float32, MMA)
         sums, stage, phase = (zeros, zeros, zeros), slot(count)[0], slot(count)[1]
         mbarrier.wait(ring[4].index(stage), phase, pred=steps > 0)
         for step in range(steps):
-            row_scale = None if a_scales is None else gl.load(of_rows + step)
-            left_scale = None if b_scales is None else gl.load(of_left + step)
-            right_scale = None if b_scales is None else gl.load(of_right + step)
+            row_scale = None if a_scales is None else gl.load(a_scales + firsts[0] + step)
+            left_scale = None if b_scales is None else gl.load(b_scales + firsts[1] + step)
+            right_scale = None if b_scales is None else gl.load(b_scales + firsts[2] + step)
             sums = _step(ring, sums, row_scale, left_scale, right_scale, count, step + 1 < steps, FIRST, ORDERED)
             count += 1
         if ACTIVATION != "":
