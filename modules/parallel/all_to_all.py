@@ -27,26 +27,32 @@ class AllToAllPlan(NamedTuple):
     experts: Tensor
     fwd_quantizer: Quantizer | None  # of the rows
     bwd_quantizer: Quantizer | None  # of their results' gradient
+    sends_weights: bool  # whether each row's routing weight goes with it
 
 
 def plan_all_to_all(
-    ends: Tensor, collectives: Collectives, fwd_quantizer: Quantizer | None, bwd_quantizer: Quantizer | None
+    ends: Tensor,
+    collectives: Collectives,
+    fwd_quantizer: Quantizer | None,
+    bwd_quantizer: Quantizer | None,
+    sends_weights: bool = False,
 ) -> AllToAllPlan:
     """Plan from the row at which each expert ends on this rank. The host waits here, to learn the transfers' sizes.
 
-    A transfer is in high precision if any rank needs that, such as the only rank that has a hook.
+    A transfer is in high precision, and no weights are sent, if any rank needs that, such as the only one with a hook.
     """
-    lengths, unquantized = ends.diff(prepend=ends.new_zeros(1)), (fwd_quantizer is None) + 2 * (bwd_quantizer is None)
-    table = collectives.all_gather(F.pad(lengths.long(), (0, 1), value=unquantized))
+    lengths = ends.diff(prepend=ends.new_zeros(1))
+    refusals = (fwd_quantizer is None) + 2 * (bwd_quantizer is None) + 4 * (not sends_weights)
+    table = collectives.all_gather(F.pad(lengths.long(), (0, 1), value=refusals))
     counts, parts = table.tolist(), shard_ranges(len(lengths), collectives.size)
     own = parts[collectives.rank]
     sent = [sum(counts[collectives.rank][part.start : part.stop]) for part in parts]
     received = [sum(row[own.start : own.stop]) for row in counts]
     experts = torch.arange(len(own), device=lengths.device).repeat(collectives.size)
     experts = experts.repeat_interleave(table[:, own.start : own.stop].flatten(), output_size=sum(received))
-    wanted = (1, fwd_quantizer), (2, bwd_quantizer)
-    agreed = (None if any(row[-1] & bit for row in counts) else quantizer for bit, quantizer in wanted)
-    return AllToAllPlan(collectives, sent, received, experts, *agreed)
+    refused = [any(row[-1] & bit for row in counts) for bit in (1, 2, 4)]
+    quantizers = None if refused[0] else fwd_quantizer, None if refused[1] else bwd_quantizer
+    return AllToAllPlan(collectives, sent, received, experts, *quantizers, not refused[2])
 
 
 def transfer_quantizer(gemm: GemmQuantizers, wgrad_spec: Quantizer | torch.dtype | None) -> Quantizer | None:

@@ -153,11 +153,11 @@ class _StackedExperts(_ExpertShardForward):
         fwd_quantizer, bwd_quantizer = _rows_quantizer(recipe, experts.up), _gradient_quantizer(recipe, experts.down)
         _, permutation, offsets = sort_topk_ids(top_k_index, len(experts.up.values))
         routing = Routing.of(permutation, top_k_index.shape)
-        plan = plan_all_to_all(offsets, Collectives(self.group), fwd_quantizer, bwd_quantizer)
+        plan = plan_all_to_all(offsets, Collectives(self.group), fwd_quantizer, bwd_quantizer, fuses(experts, recipe))
         rows = AllToAllDispatch.apply(hidden_states, routing, plan, dtype)
         experts = experts._replace(up=self.own(experts.up), down=self.own(experts.down))
         weights = rows.new_ones(len(rows), 1)
-        if fuses(experts, recipe):  # They weight their own rows, so that no rank saves a result.
+        if plan.sends_weights:  # Fused experts weight their own rows, so that no rank saves a result.
             pairs, exact = Routing(permutation, routing.inverse.view(-1, 1)), plan._replace(fwd_quantizer=None)
             weights = AllToAllDispatch.apply(top_k_weights.reshape(-1, 1), pairs, exact, top_k_weights.dtype)
             top_k_weights = torch.ones_like(top_k_weights)

@@ -81,6 +81,22 @@ def test_other_experts_and_recipes(world, kind, recipe):
     check(world, layer, steps=1)
 
 
+def train_with_a_hook_on_one_rank(mesh, layer, size, device):
+    if mesh.get_rank() == 1:
+        (layer := copy.deepcopy(layer)).act_fn.register_forward_hook(lambda *_: None)
+    return train_experts(mesh, layer, size, device, 1)
+
+
+@on_ranks(2)
+def test_the_only_rank_whose_experts_do_not_fuse_takes_part_in_the_same_transfers(world):
+    layer = experts_of("mixtral")
+    ql.convert(layer, ql.BlockScaling())
+    (hooked := copy.deepcopy(layer)).act_fn.register_forward_hook(lambda *_: None)
+    expected = train_experts(None, hooked, world.size, world.device, 1)
+    actual = world.run(train_with_a_hook_on_one_rank, layer, world.size, world.device)[0]
+    assert_matches([actual], expected, world.bound)
+
+
 class Grouped(nn.Module):
     def __init__(self, groups):
         super().__init__()

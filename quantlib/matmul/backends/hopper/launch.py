@@ -172,7 +172,7 @@ def _m_grouped_launch(
     (m, n, k), (_, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
     sizes = m, n, ceil_div(k, BLOCK), *strides, config.group * _TILE_M // TILE_ROWS, pitch
     flags = activation, problem.out_dtype == torch.float16, pow2, ORDERED
-    return Launch(wide_kernel, min(_tiles(problem, TILE_ROWS), target.sms), (*sizes, *flags), config)
+    return Launch(wide_kernel, min(_tiles(problem, _TILE_M), target.sms), (*sizes, *flags), config)
 
 
 def grouped_launcher(
