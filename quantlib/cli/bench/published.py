@@ -46,7 +46,7 @@ MODELS = {
     "Qwen3-1.7B": Sizes("qwen3", 2048, 6144, 28, 16, 151936, True),
     "Qwen3-4B": Sizes("qwen3", 2560, 9728, 36, 32, 151936, True),
     "Llama 8B": Sizes("llama", 4096, 14336, 32, 32, 128256, False),
-    # As many of its 48 layers as fit in 80 GB with each candidate.
+    # A third of its layers, which take 42 GB with their gradients.
     "Qwen3-30B-A3B, 16 layers": Sizes("qwen3_moe", 2048, 6144, 16, 32, 151936, False, 4, experts=_EXPERTS),
 }
 CONTEXT = 2048

@@ -1,7 +1,6 @@
 """The "hopper" backend: a persistent, warp-specialized kernel for large GEMMs on sm_90."""
 
 import functools
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -158,9 +157,6 @@ def _k_grouped_launch(problem: Problem, target: Target) -> Launch:
     return Launch(grouped_kernel, min(_tiles(problem, _TILE_M), target.sms), sizes, config)
 
 
-ORDERED = os.environ.get("ORDERED") == "1"
-
-
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
 def _m_grouped_launch(
     problem: Problem, target: Target, activation: str = "", pow2: bool = True, variant: Hashable = None
@@ -171,7 +167,7 @@ def _m_grouped_launch(
     assert problem.grouping is not None
     (m, n, k), (_, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
     sizes = m, n, ceil_div(k, BLOCK), *strides, config.group * _TILE_M // TILE_ROWS, pitch
-    flags = activation, problem.out_dtype == torch.float16, pow2, ORDERED
+    flags = activation, problem.out_dtype == torch.float16, pow2
     return Launch(wide_kernel, min(_tiles(problem, _TILE_M), target.sms), (*sizes, *flags), config)
 
 

@@ -66,23 +66,9 @@ def _load(sources: gl.tuple, ring: gl.tuple, table: gl.tensor, sizes: gl.tuple, 
 
 
 @gluon.jit
-def _wait_turn(FIRST: gl.constexpr, ORDERED: gl.constexpr) -> None:
-    if ORDERED:
-        CODE: gl.constexpr = "bar.sync 8, 256; // $0" if FIRST == 0 else "bar.sync 9, 256; // $0"
-        gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def _pass_turn(FIRST: gl.constexpr, ORDERED: gl.constexpr) -> None:
-    if ORDERED:
-        CODE: gl.constexpr = "bar.arrive 9, 256; // $0" if FIRST == 0 else "bar.arrive 8, 256; // $0"
-        gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def _step(
     ring: gl.tuple, sums: gl.tuple, row_scale: gl.tensor, left_scale: gl.tensor, right_scale: gl.tensor,
-    count: gl.tensor, more: gl.tensor, FIRST: gl.constexpr, ORDERED: gl.constexpr,
+    count: gl.tensor, more: gl.tensor, FIRST: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The new `sums`. Each scale is that of all the rows or a half's columns, or None if the stage has one for each."""
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
@@ -90,9 +76,7 @@ def _step(
     stage = slot(count)[0]
     a = a_tiles.index(stage).slice(FIRST, 64)
 
-    _wait_turn(FIRST, ORDERED)
     pending = warpgroup_mma(a, b_tiles.index(2 * stage).permute((1, 0)), partial, use_acc=False, is_async=True)
-    _pass_turn(FIRST, ORDERED)
     rows = row_scales.index(stage).slice(FIRST, 64).load(gl.SliceLayout(1, MMA)) if row_scale is None else row_scale
     columns = column_scales.index(2 * stage).load(gl.SliceLayout(0, MMA)) if left_scale is None else left_scale
     partial = warpgroup_mma_wait(0, deps=[pending])
@@ -100,9 +84,7 @@ def _step(
     # After the next MMA, this would spill.
     columns = column_scales.index(2 * stage + 1).load(gl.SliceLayout(0, MMA)) if right_scale is None else right_scale
 
-    _wait_turn(FIRST, ORDERED)
     pending = warpgroup_mma(a, b_tiles.index(2 * stage + 1).permute((1, 0)), partial, use_acc=False, is_async=True)
-    _pass_turn(FIRST, ORDERED)
     next_stage, next_phase = slot(count + 1)
     mbarrier.wait(full.index(next_stage), next_phase, pred=more)
     partial = warpgroup_mma_wait(0, deps=[pending])
@@ -136,15 +118,12 @@ def _finish_gated(
 def _multiply(
     scales: gl.tuple, tensors: gl.tuple, boxes: gl.tuple, hidden: gl.tuple, ring: gl.tuple, table: gl.tensor,
     sizes: gl.tuple, FIRST: gl.constexpr, ACTIVATION: gl.constexpr, FLOAT16: gl.constexpr, POW2: gl.constexpr,
-    ORDERED: gl.constexpr,
 ) -> None:  # fmt: skip
     """One warpgroup's work: the 64 rows of each tile that start at `FIRST`. Only 128x128 `scales` have a pointer."""
     a_scales, b_scales = scales
     out, bias = tensors
     row_tiles, n, _, a_stride, b_stride, _, _ = sizes
     own, count = (boxes[0], None, boxes[1].index(FIRST // 64)), 0
-    if FIRST != 0:
-        _pass_turn(FIRST, ORDERED)
     for tile in range(gl.program_id(0), row_tiles * gl.cdiv(n, 256), gl.num_programs(0)):
         read_at, written_at = _locate(tile, table, sizes, ACTIVATION != "")
         a_row, b_rows, b_step, steps = read_at
@@ -157,7 +136,7 @@ def _multiply(
             row_scale = None if a_scales is None else gl.load(a_scales + firsts[0] + step)
             left_scale = None if b_scales is None else gl.load(b_scales + firsts[1] + step)
             right_scale = None if b_scales is None else gl.load(b_scales + firsts[2] + step)
-            sums = _step(ring, sums, row_scale, left_scale, right_scale, count, step + 1 < steps, FIRST, ORDERED)
+            sums = _step(ring, sums, row_scale, left_scale, right_scale, count, step + 1 < steps, FIRST)
             count += 1
         if ACTIVATION != "":
             DTYPE: gl.constexpr = gl.float16 if FLOAT16 else gl.bfloat16
@@ -170,8 +149,6 @@ def _multiply(
                     total += load_bias(bias + owner.to(gl.int64) * n, column, n)
                 finish_group(total, out, own, (row + FIRST, column, end, n), begin)
                 total = sums[2]
-    if FIRST == 0:
-        _wait_turn(FIRST, ORDERED)
     tma.store_wait(0)
 
 
@@ -185,7 +162,7 @@ def wide_kernel(
     table: gl.tensor,
     m: gl.tensor, n: gl.tensor, steps: gl.tensor, a_stride: gl.tensor, b_stride: gl.tensor, group: gl.tensor,
     pitch: gl.tensor,
-    ACTIVATION: gl.constexpr, FLOAT16: gl.constexpr, POW2: gl.constexpr, ORDERED: gl.constexpr,
+    ACTIVATION: gl.constexpr, FLOAT16: gl.constexpr, POW2: gl.constexpr,
 ) -> None:  # fmt: skip
     """128x128 scales have no descriptor. With an activation the rows are aligned, and `out` is optional."""
     wait_for_previous_kernel()
@@ -204,8 +181,8 @@ def wide_kernel(
     tensors, boxes, hidden = (out, bias), (out_boxes, staging), (hidden_boxes, hidden_scales, m)
     gl.warp_specialize(
         [
-            (_multiply, (scales, tensors, boxes, hidden, ring, table, sizes, 0, ACTIVATION, FLOAT16, POW2, ORDERED)),
-            (_multiply, (scales, tensors, boxes, hidden, ring, table, sizes, 64, ACTIVATION, FLOAT16, POW2, ORDERED)),
+            (_multiply, (scales, tensors, boxes, hidden, ring, table, sizes, 0, ACTIVATION, FLOAT16, POW2)),
+            (_multiply, (scales, tensors, boxes, hidden, ring, table, sizes, 64, ACTIVATION, FLOAT16, POW2)),
             (_load, ((a, b, row_scales, column_scales), ring, table, sizes, ACTIVATION != "")),
         ],
         worker_num_warps=[4, 1],
