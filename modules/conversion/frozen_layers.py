@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import HIGH_PRECISION_DTYPES
-from quantlib.modules.frozen.base import SCALE, FrozenWeights, freeze_callbacks
+from quantlib.modules.frozen.base import SCALE, FrozenWeights, freeze_callbacks, intern_recipe
 from quantlib.modules.frozen.tensor import FrozenTensor
 from quantlib.modules.integrations.huggingface.classes import FrozenExperts
 from quantlib.modules.integrations.registry import (
@@ -72,7 +72,7 @@ def freeze_layer(layer: Any, weights: Mapping[str, FrozenTensor], recipe: Recipe
         # Weakly, so that their memory is freed unless something else, such as an optimizer, has them.
         vars(layer)["originals"] = {name: weakref.ref(parameter) for name, parameter in trained.items()}
     layer._parameters.update(weights)
-    vars(layer)["recipe"] = getattr(layer, "recipe", None) or recipe
+    vars(layer)["recipe"] = intern_recipe(getattr(layer, "recipe", None) or recipe)
     swap_layer_class(layer, kind)
     layer.list_scales()
     for callback in freeze_callbacks:

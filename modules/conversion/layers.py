@@ -14,7 +14,7 @@ from quantlib.modules.conversion.converters import Change, Context, Converter, S
 from quantlib.modules.conversion.filters import LayerRoles
 from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
-from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe
+from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe, intern_recipe
 from quantlib.modules.grouped_linear import GroupedLinear
 from quantlib.modules.integrations import linear_subclasses, peft_experts, protein_models
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
@@ -208,7 +208,7 @@ class LayerConverter(Converter):
             return None
         line, new_class = found
         bound = new_class is not None and module in module_filter.recipes
-        return Change(new_class, {"recipe": module_filter.recipes[module]} if bound else {}, line)
+        return Change(new_class, {"recipe": intern_recipe(module_filter.recipes[module])} if bound else {}, line)
 
     def check(self, planned: Mapping[nn.Module, Change | Skipped]) -> None:
         lines = tuple(self.context.lines.values())

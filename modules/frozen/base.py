@@ -1,5 +1,6 @@
 """What every frozen layer has: FP8 parameters that survive casts, and a state dict of their values and scales."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -28,6 +29,12 @@ def check_frozen_recipe(subject: str, recipe: Recipe) -> None:
                 f"{subject}: a frozen weight is E4M3 in 128x128 blocks, but the recipe wants {pair[1]}, and quantizing "
                 "it again would add error. Use BlockScaling for frozen layers, or quantlib.revert them."
             )
+
+
+@functools.cache
+def intern_recipe(recipe: Recipe | None) -> Recipe | None:
+    """One object for equal recipes, since compiled decoding guards a frozen layer's by its identity."""
+    return recipe
 
 
 def frozen_recipe(layer: Any, subject: str) -> Recipe:
@@ -103,6 +110,8 @@ class FrozenWeights(nn.Module):
             self.register_parameter(name, value)
         elif name.removesuffix(SCALE) in self.frozen_names:
             refuse_write()
+        elif name == "recipe":
+            vars(self)[name] = intern_recipe(value)
         else:
             super().__setattr__(name, value)
 
@@ -235,7 +244,7 @@ class FrozenWeights(nn.Module):
         return {key: value for key, value in super().__getstate__().items() if key != "originals"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"recipe": intern_recipe(state.get("recipe"))})
         if "weight_dtype" in state:
             self._migrate()
         for callback in freeze_callbacks:

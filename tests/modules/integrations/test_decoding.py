@@ -135,6 +135,22 @@ def test_compiled_decoding_follows_a_new_forward_and_a_new_recipe(monkeypatch):
 
 
 @pytest.mark.long
+def test_an_equal_recipe_needs_no_new_graph():
+    model, graphs = frozen(num_hidden_layers=1), []
+    step, counts = compiled(model, graphs), []
+    for _ in range(2):
+        ql.revert(model)
+        ql.freeze(model, ql.BlockScaling())
+        decode(model, True, step)
+        counts.append(len(graphs))
+    model.model.layers[0].self_attn.o_proj.recipe = ql.BlockScaling()
+    decode(model, True, step)
+    assert counts == [len(graphs)] * 2
+    twin = copy.deepcopy(model)
+    assert twin.model.layers[0].self_attn.o_proj.recipe is model.model.layers[0].self_attn.o_proj.recipe
+
+
+@pytest.mark.long
 def test_compiled_decoding_follows_new_weights_and_adapters():
     peft, model, graphs = pytest.importorskip("peft"), frozen(num_hidden_layers=1), []
     step, attention = compiled(model, graphs), model.model.layers[0].self_attn

@@ -163,6 +163,8 @@ def train_model(mesh, model, size, device, layout="sharded"):
             for layer in model.model.layers:
                 parallelize_module(layer.mlp.experts, grid["experts"], ql.ExpertParallel())
                 fully_shard(layer.mlp.experts, mesh=grid["replicas"])
+        for layer in model.model.layers if layout == "compiled" else ():
+            layer.mlp.compile(fullgraph=True, backend="aot_eager")
         for module in (*model.base_model.get_submodule("h" if hasattr(model, "transformer") else "layers"), model):
             fully_shard(module, mesh=mesh, ignored_params=ignored)
 
@@ -183,6 +185,8 @@ def train_model(mesh, model, size, device, layout="sharded"):
     [
         ("gpt2", "sharded"),
         ("gpt_oss", "sharded"),
+        ("mixtral", "sharded"),
+        pytest.param("mixtral", "compiled", marks=pytest.mark.long),
         ("mixtral", "one copy of each expert"),
         ("mixtral", "copies of the experts"),
     ],
