@@ -54,7 +54,7 @@ _forward_op, _backward_op = _define("gated_mlp", mlp_forward), _define("gated_ml
 
 
 def _is_one_op() -> bool:
-    """Whether the MLP is one op. An exported program keeps the separate ones, whose schemas never change."""
+    """Whether the MLP is one op. An exported program keeps the separate ones, whose arguments keep their names."""
     return torch.compiler.is_compiling() and not is_exporting()
 
 

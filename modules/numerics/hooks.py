@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from quantlib._compat.transformers import (
@@ -13,7 +12,7 @@ from quantlib._compat.transformers import (
     experts_implementation,
     uses_experts_registry,
 )
-from quantlib.modules.core.grouped import grouped_recipe
+from quantlib.modules.core.grouped import grouped_recipe, sort_topk_ids
 from quantlib.modules.frozen.tensor import FrozenTensor
 from quantlib.modules.grouped_linear import GroupedLinear
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
@@ -92,10 +91,9 @@ def _current_recipe(layer: nn.Module) -> Recipe | None:
 def _rows_by_expert(x: Tensor, topk_ids: Tensor, count: int) -> tuple[Tensor, list[int]]:
     """The first projection's input, which `run_experts` never holds, and the row at which each expert ends."""
     with unobserved():
-        expert_ids, permutation = topk_ids.flatten().sort(stable=True)
-        ends = torch.searchsorted(expert_ids, torch.arange(count, device=expert_ids.device), right=True).tolist()
+        _, permutation, ends = sort_topk_ids(topk_ids, count)
         rows = RowPermutation(permutation, topk_ids.shape[1]).packed(x.detach())
-        return rows.requires_grad_(x.requires_grad), ends
+        return rows.requires_grad_(x.requires_grad), ends.tolist()
 
 
 def _experts_forward(

@@ -36,11 +36,11 @@ FP8_TOLERANCE = 0.5
 LossFn = Callable[[Any, Tensor], Tensor]
 
 
-def _held_for_backward(x: Tensor, weight: Tensor) -> int:
-    """Bytes that a forward leaves allocated besides its output."""
+def saved_mebibytes(forward: Callable[..., Tensor], *arguments: Tensor) -> float:
+    """What a forward leaves allocated besides its output."""
     before = torch.cuda.memory_allocated()
-    y = ql.linear(x, weight)
-    return torch.cuda.memory_allocated() - before - y.untyped_storage().nbytes()
+    y = forward(*arguments)
+    return (torch.cuda.memory_allocated() - before - y.untyped_storage().nbytes()) / 2**20
 
 
 def _saved_tensor_rows() -> Iterator[Measurement]:
@@ -49,7 +49,7 @@ def _saved_tensor_rows() -> Iterator[Measurement]:
     for name, recipe in RECIPES.items():
         with ql.fp8_recipe(recipe):
             ql.linear(x, weight)  # The first call also allocates cuBLASLt's workspace.
-            held[name] = _held_for_backward(x, weight) / 2**20
+            held[name] = saved_mebibytes(ql.linear, x, weight)
     yield from driver.compare("saved input", held, "MiB", "memory")
 
 

@@ -1,7 +1,6 @@
 """Suites for mixtures of experts: the grouped GEMM, `GroupedLinear`, and one expert block of Qwen3-30B-A3B."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from quantlib.cli.bench import inputs
 from quantlib.cli.bench.baselines import may_fail
 from quantlib.cli.bench.driver import MEMORY_AND_SPEED, Case, Suite, Timing, compare
 from quantlib.cli.bench.inputs import bf16, random, training_step
-from quantlib.cli.bench.models import shared_copy
+from quantlib.cli.bench.models import saved_mebibytes, shared_copy
 from quantlib.cli.harness.timing import Thunk
 from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128
 from quantlib.formats import E4M3
@@ -87,13 +86,6 @@ def linear_suite() -> Suite:
         yield Case("the same, as a CUDA graph", steps, metrics=[Timing(clock="gpu", only=("bf16", *_RECIPES))])
 
 
-def _saved_mebibytes(forward: Callable[[Tensor], Tensor], x: Tensor) -> float:
-    """What a forward leaves allocated besides its output."""
-    before = torch.cuda.memory_allocated()
-    y = forward(x)
-    return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
-
-
 def block_suite() -> Suite:
     """transformers' block with its router, in bf16, under the implementation that a loaded model gets."""
     from transformers import AutoModel, Qwen3MoeConfig
@@ -112,5 +104,5 @@ def block_suite() -> Suite:
         leaves, case = [x.requires_grad_(), *stock.parameters()], f"Qwen3-30B-A3B's block, {tokens} tokens"
         steps = {key: training_step(block, [x], leaves, grad) for key, block in blocks.items()}
         yield Case(case, steps, 0.1, MEMORY_AND_SPEED, steps[name])
-        saved = {key: _saved_mebibytes(block, x) for key, block in blocks.items()}
+        saved = {key: saved_mebibytes(block, x) for key, block in blocks.items()}
         yield from compare(f"{case}, saved for backward", saved, "MiB", "memory")
