@@ -11,10 +11,11 @@ from quantlib.formats import BLOCK, check_high_precision
 from quantlib.modules.core.eager import EagerCall, remembered_plan, unwrapping_call
 from quantlib.modules.core.experts import ExpertsPlan, plan_experts
 from quantlib.modules.core.functions import release_on_out_of_memory
-from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, Routing, grouped_gemms, sort_topk_ids
+from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, grouped_gemms
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.grouped_linear import run_grouped
 from quantlib.ops.moe_combine.op import combine, combine_backward
+from quantlib.quantize.grouped.routing import Routing, sort_topk_ids
 
 
 class Adapter(NamedTuple):

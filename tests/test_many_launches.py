@@ -1,6 +1,7 @@
-"""At least 1,000 launches of each warp-specialized kernel on random shapes, since a faulty barrier shows rarely."""
+"""At least 1,000 launches of each Gluon kernel on random shapes, since a faulty barrier shows rarely."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -8,17 +9,20 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name, ceil_div
-from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, low_rank
+from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_outer, add_residual, low_rank
 from quantlib.matmul.grouped.op import GroupedOperand, m_grouped_gemm
+from quantlib.matmul.grouped.quantizing import quantizing_gemm
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import DynamicBounds
 from quantlib.ops.glu.grouped import gated_grouped_gemm
-from quantlib.ops.glu.op import gated
+from quantlib.ops.glu.op import gated, weighted_gated_backward
 from quantlib.quantize.grouped.metadata import plan_groups
+from quantlib.quantize.grouped.op import RowPermutation, gather
+from quantlib.quantize.quantizer import QuantizeSpec
 from tests.support import triangle
-from tests.support.data import ROWS, TILES, assert_within, exact_product
-from tests.support.groups import offsets_of, poisoned_results, spans
-from tests.support.targets import skip_if_refused
+from tests.support.data import ROWS, SHARED, TILES, assert_within, exact_product, relative_error
+from tests.support.groups import offsets_of, poisoned_results, quantized_first, spans
+from tests.support.targets import pretend, skip_if_refused, skip_without_gluon
 
 pytestmark = pytest.mark.gpu
 
@@ -47,6 +51,9 @@ def check_product(a, b, kind):
         assert_within(sums, expected.sum(0), 1e-5 * product.abs().sum(0))
     elif kind == "Accumulate":
         assert_within(ql.gemm(a, b, epilogue=ql.Accumulate(noise), backend="hopper"), product + wide, 0)
+    elif kind == "Residual":
+        for out in [dispatch_and_run(a, b, add_residual(noise, bias), noise.dtype, "hopper") for _ in range(3)]:
+            assert_within(out, product + bias + wide, 1e-6 * (product.abs() + 8))
     else:
         epilogue = ql.BiasGrad(sums) if kind else None
         outs = [ql.gemm(a, b, epilogue=epilogue, backend="hopper") for _ in range(3)]  # back to back
@@ -62,6 +69,8 @@ def check_product(a, b, kind):
         ((SUBCHANNEL, TILE), "Gelu"),
         ((SUBCHANNEL, TILE), "DGelu"),
         ((SUBCHANNEL, TILE), "Accumulate"),
+        ((SUBCHANNEL, TILE), "Residual"),
+        ((TILE, SUBCHANNEL), None),
         ((SUBCHANNEL, SUBCHANNEL), "Accumulate"),
         ((SUBCHANNEL, SUBCHANNEL), "BiasGrad"),
         ((TILE, SUBCHANNEL), "BiasGrad"),
@@ -75,6 +84,23 @@ def test_the_gemm(blocks, kind, multiple):
         a, b = operand(m, k, blocks[0]), operand(n, k, blocks[1])
         skip_if_refused(a, b, "hopper")
         check_product(a, b, kind)
+
+
+def test_the_gemm_with_shared_scales_and_an_outer_product():
+    draw = random.Random(0).randint
+    for _ in range(100):
+        m, n, k = draw(1, 4500), 16 * draw(1, 280), draw(1, 1500)
+        a, values = operand(m, k, SUBCHANNEL), operand(n, k, SUBCHANNEL).dequantize()
+        values[5::384] = 0
+        values[5::384, 7::256] = 2.0**-30  # Too small to share a scale, or to change a sum.
+        b = SHARED.quantize(values)
+        skip_if_refused(a, b, "hopper")
+        rows, columns, start = (torch.randint(-2, 3, shape, device="cuda").float() for shape in ((m,), (n,), (m, n)))
+        expected = exact_product(a, b)[0] + torch.outer(rows, columns)
+        for total in 5 * [None, start]:
+            epilogue = add_outer(rows, columns, None if total is None else total.bfloat16())
+            out = dispatch_and_run(a, b, epilogue, torch.bfloat16, "hopper")
+            assert_within(out, expected if total is None else expected + total, 1e-6)
 
 
 @pytest.mark.parametrize("k", [128, 640])
@@ -127,7 +153,7 @@ def test_the_gemm_with_a_low_rank_product(rank):
 
 @pytest.mark.parametrize("saved", [ROWS, TILES], ids=["rows", "tiles"])
 def test_the_grouped_gemm(saved):
-    """Tiles of no steps, and warpgroups that sit a tile out, change who waits at each barrier."""
+    """Tiles of no steps, and those that end a group, take other paths between the barriers."""
     draw = random.Random(str(saved)).randint
     for _ in range(100):
         lengths = [draw(0, 1) * draw(0, 3 ** draw(1, 7)) for _ in range(draw(1, 30))]
@@ -161,6 +187,73 @@ def test_the_grouped_gemm_with_its_activation(keeps_gates):
         for gates, hidden in [gated_grouped_gemm(*arguments) for _ in range(5)]:
             assert not keeps_gates or torch.equal(gates, expected)
             assert torch.equal(hidden.dequantize(), product.dequantize())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_grouped_gemm_that_quantizes_its_weights(transposed):
+    skip_without_gluon()
+    draw = random.Random(transposed).randint
+    for _ in range(100):
+        lengths = [draw(0, 1) * draw(0, 3 ** draw(1, 7)) for _ in range(draw(1, 30))]
+        n, k, rows = 128 * draw(1, 12), 128 * draw(1, 12), sum(lengths) + draw(1, 600)
+        metadata = plan_groups(offsets_of(lengths, "cuda"), rows, aligned_out=True)
+        a, weights = operand(metadata.out_rows, k, SUBCHANNEL), operand(len(lengths) * n, k, TILE).dequantize()
+        weights = (weights * torch.randn_like(weights)).bfloat16().view(-1, n, k)
+        weights = weights.mT.contiguous().mT if transposed else weights
+        expected = quantized_first(a, weights, metadata)
+        assert all(torch.equal(out, expected) for out in [quantizing_gemm(a, weights, metadata) for _ in range(5)])
+
+
+def gluon_and_triton(call, launches):
+    """That many results of `call`, and then one with the Gluon kernels off."""
+    target = skip_without_gluon()
+    results = [call() for _ in range(launches)]
+    with pretend(target._replace(disabled=frozenset(["hopper"]))):
+        return results, call()
+
+
+def test_the_experts_gather_and_weighted_activation():
+    draw = random.Random(0).randint
+    for _ in range(100):
+        lengths = [draw(0, 1) * draw(0, 3 ** draw(1, 7)) for _ in range(draw(1, 30))]
+        tokens, width = sum(lengths) // 2 + draw(1, 300), 128 * draw(1, 8)
+        metadata = plan_groups(offsets_of(lengths, "cuda"), 2 * tokens)
+        x, picks = torch.randn(tokens, width, device="cuda").bfloat16(), torch.randperm(2 * tokens, device="cuda")
+        call = partial(gather, x, metadata, ROWS, SHARED, RowPermutation(picks, 2))
+        results, expected = gluon_and_triton(call, 10)
+        for found in results:
+            assert all(torch.equal(q.dequantize(), e.dequantize()) for q, e in zip(found[:2], expected, strict=False))
+
+        gates, weights = torch.randn(tokens, 2 * width, device="cuda").bfloat16(), torch.rand(tokens, device="cuda")
+        call = partial(weighted_gated_backward, x, gates, weights, "silu", QuantizeSpec(ROWS, ROWS), SHARED, True)
+        results, expected = gluon_and_triton(call, 10)
+        first, *others, expected = (
+            [*(q.dequantize() for q in (*d_gates[:2], hidden_t)), dots]
+            for d_gates, hidden_t, dots in (*results, expected)
+        )
+        assert all(relative_error(*pair) < 0.01 for pair in zip(first, expected, strict=True))
+        assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
+
+
+def test_the_heads_logits_and_gradient():
+    """From one step for each tile, where no warpgroup leads, to several turns of the ring."""
+    draw = random.Random(0).randint
+    for _ in range(100):
+        tokens, width, classes = draw(1, 1500), 16 * draw(1, 60), draw(2, 9000)
+        hidden, weight = (torch.randn(rows, width, device="cuda").bfloat16() for rows in (tokens, classes))
+        labels = torch.randint(-classes // draw(1, 8), classes, (tokens,), device="cuda").clamp(min=-1)
+        labels[0], leaves = 0, (hidden.requires_grad_(), weight.mul_(width**-0.5).requires_grad_())
+
+        def call(leaves=leaves, labels=labels):
+            with ql.fp8_recipe():
+                loss = ql.linear_cross_entropy(*leaves, labels, ignore_index=-1)
+            return loss, *torch.autograd.grad(loss, leaves)
+
+        (first, *others), expected = gluon_and_triton(call, 10)
+        assert all(
+            relative_error(*pair) < limit for *pair, limit in zip(first, expected, (1e-5, 0.01, 0.01), strict=True)
+        )
+        assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(5))

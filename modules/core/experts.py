@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import refuse_double_backward
-from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, Routing, sort_topk_ids
-from quantlib.modules.core.plan import Gradient, LinearPlan, plan_linear, trains
+from quantlib.matmul.epilogues import EpilogueArgs
+from quantlib.matmul.grouped.quantizing import quantizes_on_load, quantizing_gemm
+from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms
+from quantlib.modules.core.plan import Gradient, LinearPlan, Specs, plan_linear, trains
 from quantlib.modules.core.programs import Results
-from quantlib.modules.core.weights import SOURCES, Weight, WeightUse
+from quantlib.modules.core.weights import SOURCES, Weight, WeightSource, WeightUse
 from quantlib.ops.glu.grouped import gated_grouped_gemm
-from quantlib.ops.glu.op import weighted_gated_backward
+from quantlib.ops.glu.op import gated, weighted_gated_backward
 from quantlib.ops.moe_combine.op import combine
-from quantlib.quantize.grouped.metadata import OUT_ROW, ROW, GroupMetadata, plan_groups
-from quantlib.quantize.quantizer import QuantizeSpec
+from quantlib.quantize.grouped.metadata import GroupMetadata
+from quantlib.quantize.grouped.routing import Routing, route, sum_to_choices, to_rows
+from quantlib.quantize.quantizer import QuantizeSpec, SubchannelQuantizer
+from quantlib.tensor import QuantizedTensor
 
 
 class ExpertsPlan(NamedTuple):
@@ -43,24 +47,42 @@ def plan_experts(
     return ExpertsPlan(first, second, activation, trains(weights))
 
 
-def _route(topk_ids: Tensor, count: int) -> tuple[GroupMetadata, Routing]:
-    expert_ids, permutation, offsets = sort_topk_ids(topk_ids, count)
-    metadata = plan_groups(offsets, permutation.shape[0], aligned_out=True)
-    shifts = metadata.groups[:, OUT_ROW] - metadata.groups[:, ROW]
-    return metadata, Routing.of(permutation, topk_ids.shape, shifts[expert_ids.int()])
+class _QuantizingGemms(GroupedGemms):
+    """Grouped `Gemms` whose kernel quantizes the weights."""
+
+    def weight_operand(self, source: WeightSource, weight: Weight, use: WeightUse) -> Tensor:
+        return weight.values.mT if use.transposed else weight.values
+
+    def fprop(self, x: Any, weight: Any, dtype: torch.dtype, epilogue: EpilogueArgs) -> Tensor:
+        return quantizing_gemm(x, weight, self.metadata)
+
+
+def _gemms_for(layer: LinearPlan, specs: Specs, weight: Weight, gemms: GroupedGemms) -> GroupedGemms:
+    """The faster `Gemms` for the layer's fprop or dgrad, which has these `specs`."""
+    plain = layer.source == "trainable" and isinstance(specs[0], SubchannelQuantizer)
+    on_load = plain and quantizes_on_load(weight.values, specs[1], gemms.metadata, layer.dtype)
+    return _QuantizingGemms(*gemms) if on_load else gemms
+
+
+def _activate(plan: ExpertsPlan, gemms: GroupedGemms, x: Tensor, up: Weight) -> tuple[Tensor | None, QuantizedTensor]:
+    """The gates beside the ups, at least if the experts train; and `down`'s input."""
+    specs: Any = *plan.up.fprop, plan.down.fprop[0]
+    rows, gemms = gemms.input_operands(x, specs[0], None)[0], _gemms_for(plan.up, plan.up.fprop, up, gemms)
+    if isinstance(gemms, _QuantizingGemms):
+        gates = plan.up.base_output(gemms, rows, up)
+        return gates, gated(gates, None, plan.activation, specs[2])
+    operand = gemms.weight_operand(SOURCES[plan.up.source], up, WeightUse(specs[1]))
+    return gated_grouped_gemm(rows, operand, gemms.metadata, plan.up.dtype, plan.activation, specs[2], plan.trains)
 
 
 def experts_forward(plan: ExpertsPlan, x: Tensor, topk_ids: Tensor, weights: Tensor, *parameters: Any) -> Results:
     """The weighted sum, and what backward takes."""
     up, down = Weight(*parameters[:5]), Weight(*parameters[5:])
-    metadata, routing = _route(topk_ids, up.values.shape[0])
+    metadata, routing = route(topk_ids, up.values.shape[0])
     gemms = GroupedGemms(metadata, None, routing)
-    specs: Any = *plan.up.fprop, plan.down.fprop[0]
-    rows = gemms.input_operands(x, specs[0], None)[0]
-    operand = gemms.weight_operand(SOURCES[plan.up.source], up, WeightUse(specs[1]))
-    gates, hidden = gated_grouped_gemm(rows, operand, metadata, plan.up.dtype, plan.activation, specs[2], plan.trains)
-    del rows, operand
-    y = combine(plan.down.base_output(gemms, hidden, down), routing.inverse, weights, x.dtype)
+    gates, hidden = _activate(plan, gemms, x, up)
+    outputs = plan.down.base_output(_gemms_for(plan.down, plan.down.fprop, down, gemms), hidden, down)
+    y = combine(outputs, routing.inverse, weights, x.dtype)
     if not plan.trains:
         return (y,)
     saved = None if plan.up.wgrad[1] is None else x, weights, gates, *routing, *metadata[:3]
@@ -72,10 +94,10 @@ def experts_backward(plan: ExpertsPlan, grad: Tensor, x: Any, weights: Tensor, g
     refuse_double_backward("experts")
     routing, up, down = Routing(*saved[:2]), Weight(*saved[5:10]), Weight(*saved[10:])
     metadata = GroupMetadata(saved[2], saved[3], saved[4], routing.permutation.shape[0], gates.shape[0])
-    gemms, rows = GroupedGemms(metadata, None, routing), routing.inverse.flatten()
+    gemms = GroupedGemms(metadata, None, routing)
     d_down = Gradient(*gemms.input_operands(grad, plan.down.dgrad[0], plan.down.wgrad[0]), None)
-    d_hidden = plan.down.input_grad(gemms.unrouted(), d_down, down, grad)
-    row_weights = gates.new_zeros(gates.shape[0], dtype=torch.float32).scatter_(0, rows, weights.flatten().float())
+    d_hidden = plan.down.input_grad(_gemms_for(plan.down, plan.down.dgrad, down, gemms.unrouted()), d_down, down, grad)
+    row_weights = to_rows(weights, routing, metadata)
     specs: Any = QuantizeSpec(plan.up.dgrad[0], plan.up.wgrad[0]), plan.down.wgrad[1]  # type: ignore[arg-type]
     d_gates, hidden_t, d_weights = weighted_gated_backward(
         d_hidden, gates, row_weights, plan.activation, specs[0], specs[1], plan.router_trains
@@ -84,7 +106,7 @@ def experts_backward(plan: ExpertsPlan, grad: Tensor, x: Any, weights: Tensor, g
     del d_hidden, d_gates
     down_grads = plan.down.parameter_grads(gemms, d_down, hidden_t)
     del hidden_t
-    x_grad = plan.up.input_grad(gemms, d_up, up, grad)
+    x_grad = plan.up.input_grad(_gemms_for(plan.up, plan.up.dgrad, up, gemms), d_up, up, grad)
     x_t = None if x is None else gemms.input_operands(x, None, plan.up.wgrad[1])[1]
-    weights_grad = None if d_weights is None else d_weights[routing.inverse].to(weights.dtype)
+    weights_grad = None if d_weights is None else sum_to_choices(d_weights, routing, weights.dtype)
     return x_grad, None, weights_grad, *plan.up.parameter_grads(gemms, d_up, x_t), *down_grads

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlib._compat.dispatch import assert_async
 from quantlib.formats import BLOCK, COARSE, FP8_DTYPES, round_up
 from quantlib.launch_plan import Program
 from quantlib.matmul.epilogues import EpilogueArgs
@@ -18,6 +17,7 @@ from quantlib.modules.core.weights import SOURCES, Weight, WeightSource, WeightU
 from quantlib.ops.moe_combine.op import combine
 from quantlib.quantize.grouped.metadata import FIRST_BLOCK, ROW, plan_groups
 from quantlib.quantize.grouped.op import IN_ORDER, RowPermutation, gather, gather_even_groups
+from quantlib.quantize.grouped.routing import Routing
 from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer, saved_input_kind
 from quantlib.quantize.stored import dequantize
 from quantlib.recipes.recipe import GemmQuantizers, Recipe
@@ -59,32 +59,6 @@ def scales_note(recipe: Recipe | None) -> str:
     """The conversion report's note, if `grouped_recipe` changes the scales."""
     changed = recipe is not None and grouped_recipe(recipe) != (recipe.forward, recipe.dgrad, recipe.wgrad)
     return "with blockwise scales" if changed else ""
-
-
-class Routing(NamedTuple):
-    """Each token's top-k rows. `permutation` sorts the (token, k) pairs by group, and `inverse` has each one's row."""
-
-    permutation: Tensor
-    inverse: Tensor
-
-    @classmethod
-    def of(cls, permutation: Tensor, shape: torch.Size, shifts: Tensor | None = None) -> "Routing":
-        """The routing of (tokens, top_k) pairs to packed rows, or to rows that lie `shifts` further."""
-        rows = torch.arange(permutation.shape[0], device=permutation.device)
-        inverse = torch.empty_like(permutation).scatter_(0, permutation, rows if shifts is None else rows + shifts)
-        return cls(permutation, inverse.view(shape))
-
-    def row_permutation(self) -> RowPermutation:
-        return RowPermutation(self.permutation, self.inverse.shape[1])
-
-
-def sort_topk_ids(topk_ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The sorted expert ids, their permutation, and each expert's end offset. Ids past the last expert come last."""
-    narrow = torch.int16 if count < 2**15 else torch.int32  # A radix sort takes a pass for each byte.
-    expert_ids, permutation = topk_ids.flatten().long().clamp(-1, count).to(narrow).sort(stable=True)
-    ends = torch.searchsorted(expert_ids, torch.arange(count + 1, device=topk_ids.device, dtype=narrow))
-    assert_async(ends[0] == 0, "experts: the router chose a negative expert. Number them from 0.")
-    return expert_ids, permutation, ends[1:]
 
 
 def grouped_weight_operand(source: WeightSource, weight: Weight, use: WeightUse) -> GroupedOperand | Tensor:

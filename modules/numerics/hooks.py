@@ -12,7 +12,7 @@ from quantlib._compat.transformers import (
     experts_implementation,
     uses_experts_registry,
 )
-from quantlib.modules.core.grouped import grouped_recipe, sort_topk_ids
+from quantlib.modules.core.grouped import grouped_recipe
 from quantlib.modules.frozen.tensor import FrozenTensor
 from quantlib.modules.grouped_linear import GroupedLinear
 from quantlib.modules.integrations.huggingface.classes import ConvertedExperts
@@ -24,6 +24,7 @@ from quantlib.modules.patching.hooks import (
     replace_forward,
 )
 from quantlib.quantize.grouped.op import RowPermutation
+from quantlib.quantize.grouped.routing import sort_topk_ids
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from quantlib.custom_ops import refuse_double_backward
 from quantlib.modules.core.collectives import Collectives, as_bytes
 from quantlib.modules.core.dtensor import shard_ranges
-from quantlib.modules.core.grouped import Routing
 from quantlib.ops.moe_combine.op import combine
+from quantlib.quantize.grouped.routing import Routing
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.quantize.requantize import dequantize_rows, stays_exact
 from quantlib.recipes.recipe import GemmQuantizers

@@ -16,7 +16,7 @@ from quantlib.formats import check_high_precision
 from quantlib.matmul.grouped.high_precision import checked_ends
 from quantlib.modules.core.collectives import Collectives
 from quantlib.modules.core.dtensor import shard_ranges
-from quantlib.modules.core.grouped import GemmRecipe, Routing, grouped_recipe, sort_topk_ids
+from quantlib.modules.core.grouped import GemmRecipe, grouped_recipe
 from quantlib.modules.core.operands import operand_specs
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import FrozenWeights
@@ -33,6 +33,7 @@ from quantlib.modules.parallel.common import check_styleable, distribute
 from quantlib.modules.patching.hooks import ParallelForward, has_hooks
 from quantlib.modules.patching.tracing import ForwardTracer, Guards, guards_pass
 from quantlib.quantize.grouped.metadata import check_offsets
+from quantlib.quantize.grouped.routing import Routing, sort_topk_ids
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe

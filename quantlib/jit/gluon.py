@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 
 def _renamed(owner: Any, new: str, old: str) -> Any:
@@ -14,9 +14,11 @@ def _renamed(owner: Any, new: str, old: str) -> Any:
 # Gluon's names have changed since Triton 3.6.
 barrier = _renamed(gl, "barrier", "thread_barrier")
 async_load = _renamed(tma, "async_load", "async_copy_global_to_shared")
-_async_store = _renamed(tma, "async_store", "async_copy_shared_to_global")
+async_store = _renamed(tma, "async_store", "async_copy_shared_to_global")
+copy_to_shared = _renamed(async_copy, "async_load", "async_copy_global_to_shared")
 reinterpret = _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
+ONE_WARP = gl.constexpr(gl.BlockedLayout([4], [32], [1], [0]))
 # A few shuffles from a 64x128 MMA result, with four neighbours in each thread: 16-bit stores then fill whole sectors.
 SECTORS = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -35,6 +37,18 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
     for index in gl.static_range(COUNT):
         mbarrier.init(group.index(index), count=ARRIVALS)
     return group
+
+
+@gluon.jit
+def arrive_at(name: gl.tensor, THREADS: gl.constexpr) -> None:
+    """Arrive at a named barrier, which Gluon lacks. Triton takes the names up to 1 plus the number of workers."""
+    gl.inline_asm_elementwise("bar.arrive $1, $2; // $0", "=r,r,n", [name, THREADS], gl.int32, False, 1)
+
+
+@gluon.jit
+def wait_at(name: gl.tensor, THREADS: gl.constexpr) -> None:
+    """Arrive there, and wait until that many threads have."""
+    gl.inline_asm_elementwise("bar.sync $1, $2; // $0", "=r,r,n", [name, THREADS], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -62,4 +76,4 @@ def start_store(
     stage(values, view)
     fence_async_shared()
     barrier()
-    _async_store(out, corner, buffer)
+    async_store(out, corner, buffer)

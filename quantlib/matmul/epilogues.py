@@ -60,7 +60,7 @@ class EpilogueArgs(NamedTuple):
     kind: str | None = None  # the epilogue's class name
     approximate: str = "none"
     bias: Tensor | None = None
-    aux_in: Tensor | None = None  # DGelu's pre-activation, the factors of `low_rank`, or a residual
+    aux_in: Tensor | None = None  # DGelu's pre-activation, the factors of `low_rank`, `add_outer`'s rows, or a residual
     aux_out: Tensor | None = None  # the caller's tensor that takes a result
     residual: Tensor | None = None  # what LowRank adds besides
 
@@ -90,6 +90,11 @@ def low_rank(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Epilogu
 def add_residual(residual: Tensor, bias: Tensor | None = None) -> EpilogueArgs:
     """Adds `bias` and a matrix of the result's shape, which stays as it is. It is not public."""
     return EpilogueArgs("Residual", bias=bias, aux_in=residual)
+
+
+def add_outer(rows: Tensor, columns: Tensor, total: Tensor | None = None) -> EpilogueArgs:
+    """Adds the outer product of two float32 vectors, and accumulates into any `total`. It is not public."""
+    return EpilogueArgs("Outer" if total is None else "Accumulate", bias=columns, aux_in=rows, aux_out=total)
 
 
 def flatten_epilogue(epilogue: Epilogue | None, shape: tuple[int, ...], device: torch.device) -> EpilogueArgs:

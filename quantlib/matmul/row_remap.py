@@ -91,7 +91,7 @@ def remapped_gemms(
     run: Any = functools.partial(_reference, a, b, bias, out)
     tables: Sequence[Any] = remaps
     if backend == "hopper" and all(remap.strided for remap in remaps):
-        run, tables = hopper.strided_launcher(problem, a, b, bias, out, target), [w.strided for w in remaps]
+        run, tables = hopper.grouped_launcher(problem, a, b, bias, out, target), [w.strided for w in remaps]
     elif backend != "reference":
         launcher = GROUPED_BACKENDS[backend].grouped_launcher
         run, tables = launcher(problem, a, b, bias, out, target), [remap.tiles for remap in remaps]

@@ -14,7 +14,7 @@ from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_ke
 from quantlib.jit.fp8 import load_tile, pick, store_orientations
 from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
 from quantlib.launch import Launch, launch
-from quantlib.quantize.source import Formats, Source
+from quantlib.quantize.source import HOPPER_TILE, Formats, Source
 from quantlib.target import Target
 from quantlib.tuning import Config, config_for
 
@@ -40,11 +40,13 @@ def _quantize_tile(
 
 # Triton would turn a size of 1 into a constant. The compiler then knows that most of the tile is zero and shares one
 # conversion between several stores, which ptxas before 13.3 miscompiles into stray bytes (Triton issue 11111).
-_SIZES = ["rows", "column_groups", "row_stride_groups"]
+SIZES = ["rows", "column_groups", "row_stride_groups"]
+WEIGHT_SIZES = ["rows_0", "groups_0", "rows_1", "groups_1", "rows_2", "groups_2"]
+STACK_SIZES = ["rows", "column_groups", "second_start", "third_start"]
 
 
 @dependent_launch
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def quantize_kernel(
     source: tl.tensor,
     data: tl.tensor,
@@ -69,7 +71,7 @@ def quantize_kernel(
 
 
 @dependent_launch
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def strip_kernel(
     source: tl.tensor, data: tl.tensor, scales: tl.tensor,
     rows: tl.tensor, column_groups: tl.tensor, row_stride_groups: tl.tensor, column_stride: tl.tensor,
@@ -83,12 +85,26 @@ def strip_kernel(
 
 
 @triton.jit
-def _tile_count(rows: tl.tensor, column_groups: tl.tensor) -> tl.tensor:
+def tile_count(rows: tl.tensor, column_groups: tl.tensor) -> tl.tensor:
     return tl.cdiv(rows, 128) * tl.cdiv(column_groups, 8)
 
 
+@triton.jit
+def weight_at(tile: tl.tensor, first: tl.tuple, second: tl.tuple, third: tl.tuple) -> tl.tuple:
+    """A tile's number in its own weight, and that weight: its values, data, scales, rows and groups of columns.
+
+    With Triton 3.6, branches in place of these selects spill on Blackwell and do not compile for AMD.
+    """
+    end = tile_count(first[3], first[4])
+    ends = end, end + tile_count(second[3], second[4])
+    weight: tl.tuple = ()
+    for field in tl.static_range(5):
+        weight += (pick(tile, ends, first[field], second[field], third[field]),)
+    return tile - pick(tile, ends, 0, ends[0], ends[1]), weight
+
+
 @dependent_launch
-@triton.jit(do_not_specialize=[*_SIZES, "rows_0", "groups_0", "rows_1", "groups_1", "rows_2", "groups_2"])
+@triton.jit(do_not_specialize=[*SIZES, *WEIGHT_SIZES])
 def with_weights_kernel(
     source: tl.tensor, data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
     weight_0: tl.tensor, data_0: tl.tensor, scales_0: tl.tensor,
@@ -105,28 +121,31 @@ def with_weights_kernel(
     All scales are powers of two, and all widths are in groups of 16.
     """
     wait_for_previous_kernel()
-    tile = tl.program_id(0) - _tile_count(rows, column_groups)
+    tile = tl.program_id(0) - tile_count(rows, column_groups)
     if tile < 0:
         outputs, sizes = (data, scales, data_t, scales_t), (rows, column_groups, row_stride_groups, 1)
         _quantize_tile(source, outputs, tl.program_id(0), sizes, 16, WAYS, SHARING, True, SHARING_T, True, VIA_FP16)
     else:
-        first, second = _tile_count(rows_0, groups_0), _tile_count(rows_1, groups_1)
-        # With Triton 3.6, branches in place of these selects spill on Blackwell and do not compile for AMD.
-        ends = first, first + second
-        weight_0 = pick(tile, ends, weight_0, weight_1, weight_2)
-        data_0 = pick(tile, ends, data_0, data_1, data_2)
-        scales_0 = pick(tile, ends, scales_0, scales_1, scales_2)
-        rows_0 = pick(tile, ends, rows_0, rows_1, rows_2)
-        groups_0 = pick(tile, ends, groups_0, groups_1, groups_2)
-        tile = pick(tile, ends, tile, tile - ends[0], tile - ends[1])
+        tile, weight = weight_at(
+            tile, (weight_0, data_0, scales_0, rows_0, groups_0), (weight_1, data_1, scales_1, rows_1, groups_1),
+            (weight_2, data_2, scales_2, rows_2, groups_2),
+        )  # fmt: skip
         _quantize_tile(
-            weight_0, (None, None, data_0, scales_0) if TRANSPOSED else (data_0, scales_0, None, None), tile,
-            (rows_0, groups_0, groups_0, 1), 16, WAYS, "all", True, "all", True, VIA_FP16,
+            weight[0], (None, None, weight[1], weight[2]) if TRANSPOSED else (weight[1], weight[2], None, None), tile,
+            (weight[3], weight[4], weight[4], 1), 16, WAYS, "all", True, "all", True, VIA_FP16,
         )  # fmt: skip
 
 
+@triton.jit
+def stacked_source(sources: tl.tuple, starts: tl.tuple, column_groups: tl.tensor) -> tl.tuple:
+    """The matrix that has the program's tile, the tile's number in that, and its row of tiles in the stack."""
+    tile = tl.program_id(0)
+    source = pick(tile, starts, sources[0], sources[1], sources[2])
+    return source, tile - pick(tile, starts, 0, starts[0], starts[1]), (tile // tl.cdiv(column_groups, 8)).to(tl.int64)
+
+
 @dependent_launch
-@triton.jit(do_not_specialize=["rows", "column_groups", "second_start", "third_start"])
+@triton.jit(do_not_specialize=STACK_SIZES)
 def stacked_kernel(
     source: tl.tensor, second: tl.tensor, third: tl.tensor,
     data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
@@ -135,11 +154,9 @@ def stacked_kernel(
 ) -> None:  # fmt: skip
     """The tiles of contiguous matrices, one below the other. Each starts at a tile. The width is in groups of 16."""
     wait_for_previous_kernel()
-    tile = tl.program_id(0)
-    source = tl.where(tile >= third_start, third, tl.where(tile >= second_start, second, source))
-    tile -= tl.where(tile >= third_start, third_start, tl.where(tile >= second_start, second_start, 0))
+    source, tile, row_block = stacked_source((source, second, third), (second_start, third_start), column_groups)
     x, _, column_block, columns = load_tile(source, tile, (rows, column_groups, column_groups, 1), 16, WAYS)
-    place = (tl.program_id(0) // tl.cdiv(column_groups, 8)).to(tl.int64), column_block, rows, columns
+    place = row_block, column_block, rows, columns
     store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, "all", POW2, "all", POW2, VIA_FP16)
 
 
@@ -168,7 +185,7 @@ def _hash_tile(x: tl.tensor) -> tl.tensor:
     return (tl.sum(tl.sum(sums * _mixed(places, 1000), 1), 0) * 2 + 1).to(tl.int64, bitcast=True)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def hash_kernel(
     source: tl.tensor,
     hashes: tl.tensor,
@@ -183,7 +200,7 @@ def hash_kernel(
     tl.store(hashes + tile, _hash_tile(load_tile(source, tile, sizes, GROUP, 1)[0]))
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def refresh_kernel(
     source: tl.tensor,
     hashes: tl.tensor,
@@ -221,7 +238,7 @@ def _launch(kernel: Any, source: Source, target: Target) -> Launch:
 
 
 def launcher(
-    shape: torch.Size, strides: tuple[int, ...], formats: Formats, target: Target
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, formats: Formats, target: Target
 ) -> Callable[[Tensor, list[Tensor]], None]:
     """A function that fills the buffers of such a matrix and then of its transpose, for each that has a format."""
     source = Source.of(shape, strides, formats)
@@ -234,7 +251,13 @@ def launcher(
         scalars = *source.sizes, scaling.pow2, target.casts_via_fp16
         strips = Launch(strip_kernel, strip_count(source.rows, source.columns), scalars, STRIP_CONFIG)
         return lambda x, buffers: strips(x, *source.outputs(buffers)[:2])
-    start = _launch(quantize_kernel, source, target)
+    if source.suits_hopper(target, dtype):
+        from quantlib.quantize.hopper_kernel import hopper_quantize_kernel
+
+        sharing = kernel_flags(*source.formats)[::2]
+        start = Launch(hopper_quantize_kernel, source.tiles, (*source.sizes[:3], *sharing), HOPPER_TILE)
+    else:
+        start = _launch(quantize_kernel, source, target)
     return lambda x, buffers: start(x, *source.outputs(buffers))
 
 
@@ -254,5 +277,11 @@ def launch_with_weights(
         ceil_div(weight.shape[0], BLOCK) * ceil_div(weight.shape[1], BLOCK) for weight, *_ in weights
     )
     sizes = [size for weight, *_ in padded for size in (weight.shape[0], weight.shape[1] // 16)]
-    scalars = *source.sizes[:3], *sizes, config.interleave, *sharing, transposed, target.casts_via_fp16
-    launch(with_weights_kernel, tiles, config, (x, *source.outputs(buffers), *itertools.chain(*padded)), scalars)
+    tensors, sizes = (x, *source.outputs(buffers), *itertools.chain(*padded)), [*source.sizes[:3], *sizes]
+    if transposed and source.suits_hopper(target, x.dtype, weights[0][0].dtype):
+        from quantlib.quantize.hopper_kernel import hopper_with_weights_kernel
+
+        launch(hopper_with_weights_kernel, tiles, HOPPER_TILE, tensors, (*sizes, *sharing))
+    else:
+        flags = config.interleave, *sharing, transposed, target.casts_via_fp16
+        launch(with_weights_kernel, tiles, config, tensors, (*sizes, *flags))

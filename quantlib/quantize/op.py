@@ -52,7 +52,7 @@ def _plan(
     columnwise: str | None,
     target: Target,
 ) -> tuple[Layout, Callable[[Tensor, list[Tensor]], None]]:
-    """The results' layout and their launcher. `dtype` is only for the cache: a `Launch` keeps one dtype's binary."""
+    """The results' layout and their launcher."""
     check_target(target)
     from quantlib.quantize import blockwise_kernel, rowwise_kernel  # Triton may be absent.
 
@@ -61,9 +61,9 @@ def _plan(
         (rowwise_kernel if scaling.block in COARSE else blockwise_kernel).launcher for scaling in formats if scaling
     ]
     if launchers[0] is launchers[-1]:
-        return layout, launchers[0](shape, strides, formats, target)
-    first = launchers[0](shape, strides, (formats[0], None), target)
-    second = launchers[1](shape, strides, (None, formats[1]), target)
+        return layout, launchers[0](shape, strides, dtype, formats, target)
+    first = launchers[0](shape, strides, dtype, (formats[0], None), target)
+    second = launchers[1](shape, strides, dtype, (None, formats[1]), target)
 
     def fill(x: Tensor, buffers: list[Tensor]) -> None:
         first(x, buffers)

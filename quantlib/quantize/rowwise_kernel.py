@@ -132,7 +132,7 @@ def cast_kernel(
 
 
 def launcher(
-    shape: torch.Size, strides: tuple[int, ...], formats: Formats, target: Target
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, formats: Formats, target: Target
 ) -> Callable[[Tensor, list[Tensor]], None]:
     """A function that fills the buffers of such a matrix and then of its transpose, for each that has a format."""
     source = Source.of(shape, strides, formats)

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ScalingFormat, ceil_div
-from quantlib.target import Target
+from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tuning import Config, config_for
 
 Formats = tuple[ScalingFormat | None, ...]
+
+# For the Gluon kernels that quantize one tile. Four blocks fit an SM.
+HOPPER_TILE = Config(warps=8, registers=64)
 
 
 def group_of(columns: int, row_stride: int) -> int:
@@ -42,6 +45,15 @@ class Source(NamedTuple):
         """`load_tile`'s sizes, and then its group."""
         group = group_of(self.columns, self.strides[0])
         return self.rows, self.columns // group, self.strides[0] // group, self.strides[1], group
+
+    def suits_hopper(self, target: Target, *dtypes: torch.dtype) -> bool:
+        """Whether the Gluon kernels take it, and are faster.
+
+        At the clock that a GEMM leaves, the Triton ones transpose more slowly than memory moves.
+        """
+        wide = self.sizes[-2:] == (1, 16) and all(dtype.itemsize == 2 for dtype in dtypes)
+        exact = self.formats[1] is not None and all(found.pow2 for found in self.formats if found)
+        return wide and exact and gluon_unsupported_reason(target) is None
 
     def config(self, target: Target) -> Config:
         # Narrow loads need a pointer for each element, and two exact divisions their temporaries: more registers.

@@ -11,7 +11,7 @@ from quantlib.formats import BLOCK, ceil_div, format_named
 from quantlib.launch import allocate, contiguous, launch
 from quantlib.quantize.op import check_target, layout_of, reference_buffers
 from quantlib.quantize.quantizer import Quantizer
-from quantlib.quantize.source import Source
+from quantlib.quantize.source import HOPPER_TILE, Source
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor
 
@@ -35,10 +35,17 @@ def _run(weights: list[Tensor], *names: str | None) -> list[Tensor]:
     shape, formats = _shape(weights), tuple(format_named(name) if name else None for name in names)
     source, buffers = Source.of(shape, (shape[1], 1), formats), allocate(layout_of(shape, *names), weights[0].device)
     ends = list(itertools.accumulate(len(weight) // BLOCK * ceil_div(shape[1], BLOCK) for weight in weights))
-    config, pow2 = source.config(target), any(scaling and scaling.pow2 for scaling in formats)
-    scalars = shape[0], shape[1] // 16, *ends[:2], config.interleave, pow2, target.casts_via_fp16
-    tensors = *contiguous(*[*weights, weights[0]][:3]), *source.outputs(buffers)
-    launch(stacked_kernel, source.tiles, config, tensors, scalars)
+    tensors, sizes = (
+        (*contiguous(*[*weights, weights[0]][:3]), *source.outputs(buffers)),
+        (*source.sizes[:2], *ends[:2]),
+    )
+    if source.suits_hopper(target, weights[0].dtype):
+        from quantlib.quantize.hopper_kernel import hopper_stacked_kernel
+
+        launch(hopper_stacked_kernel, source.tiles, HOPPER_TILE, tensors, sizes)
+    else:
+        config, pow2 = source.config(target), any(scaling and scaling.pow2 for scaling in formats)
+        launch(stacked_kernel, source.tiles, config, tensors, (*sizes, config.interleave, pow2, target.casts_via_fp16))
     return buffers
 
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import SUBCHANNEL, TILE
-from quantlib.matmul.epilogues import low_rank
-from quantlib.matmul.op import run_gemm
+from quantlib.matmul.epilogues import add_outer, low_rank
+from quantlib.matmul.op import dispatch_and_run, run_gemm
+from quantlib.matmul.problem import DynamicBounds
 from tests.support.data import ROWS, TILES, assert_all_equal, assert_within, exact_product, small_integers
 
 FLOAT32 = {"out_dtype": torch.float32}
@@ -128,6 +129,19 @@ def test_extra_results_have_the_leading_axes_of_a(device):
     ql.gemm(a, b, epilogue=ql.Accumulate(total))
     ql.gemm(a, b, epilogue=ql.BiasGrad(sums))
     assert_all_equal([total, sums], [product.float().view(3, 4, 136), a.dequantize().sum(-1)])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("live", [0, 256])
+@pytest.mark.parametrize(("n", "dtype"), [(136, torch.bfloat16), (137, torch.float32)], ids=str)
+def test_an_outer_product_is_added_even_if_no_term_is_live(device, n, dtype, live):
+    a, b, _ = exact_operands(device, 200, n)
+    a.data.view(torch.uint8)[:, live:] = 0
+    rows, columns, total = (torch.randint(-4, 5, shape, device=device).float() for shape in ((200,), (n,), (200, n)))
+    expected = exact_product(a, b)[0] + torch.outer(rows, columns)
+    bounds = DynamicBounds(k=torch.tensor(live, dtype=torch.int32, device=device))
+    for start, sum_ in ((None, expected), (total.to(dtype), expected + total)):
+        assert torch.equal(dispatch_and_run(a, b, add_outer(rows, columns, start), dtype, None, bounds), sum_.to(dtype))
 
 
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(device):

@@ -1,4 +1,4 @@
-"""GEMMs whose `b` has one scale in some tiles, which the "hopper" kernel finds and multiplies in another loop."""
+"""GEMMs whose `b` has one scale in some tiles, which the "hopper" kernel finds and applies in fewer operations."""
 
 import pytest
 import torch

@@ -132,8 +132,8 @@ def test_small_products_take_the_cheaper_launch_unless_a_backend_is_named(sizes,
         ((1536, 1536, 8192), "cublaslt", "hopper"),  # 0.55 waves
         ((65536, 16, 4096), "cublaslt", "hopper"),  # The tiles are mostly empty.
         ((256, 4096, 4096), "cublaslt", "triton"),
-        ((12608, 4096, 1024), "hopper", "hopper"),  # With a short K its lead covers a wave.
-        ((12608, 4096, 4096), "cublaslt", "hopper"),
+        ((12608, 4096, 4096), "hopper", "hopper"),  # Wide tiles fill 12 waves, where tall ones would start a 13th.
+        ((12736, 4096, 1024), "hopper", "hopper"),  # With a short K its lead covers a wave.
         ((1, 28672, 8192), "triton", "triton"),
         ((64, 14336, 4096), "triton", "triton"),
         ((128, 4096, 4096), "triton", "triton"),

@@ -197,7 +197,7 @@ def test_weighted_rows_have_autograd_s_gradients(kernel_device, of_gates, produc
         if quantizer is not None:
             assert_nearly_same_bytes(actual, wide.to(dtype), quantizer)
     assert (dots is not None) == of_weights
-    assert dots is None or ((dots.cpu() - d_weights).abs() <= 1e-5 * (grad * gate * up).abs().sum(1)).all()
+    assert dots is None or ((dots.sum(0).cpu() - d_weights).abs() <= 1e-5 * (grad * gate * up).abs().sum(1)).all()
 
 
 @pytest.mark.ragged

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 import quantlib as ql
 from quantlib.quantize.grouped import metadata
 from quantlib.quantize.grouped import op as gather
-from tests.support.data import ROWS, TILES, assert_all_equal, varied
+from quantlib.quantize.grouped.routing import route, sum_to_choices, to_rows
+from tests.support.data import ROWS, SHARED, TILES, assert_all_equal, varied
 from tests.support.groups import LENGTHS, offsets_of, spans
 from tests.support.process import python
+from tests.support.targets import CPU, pretend
 
 LAYOUTS = (False, False), (True, False), (True, True)
 
@@ -18,8 +20,9 @@ LAYOUTS = (False, False), (True, False), (True, True)
 def assert_plan(plan, ends, layout):
     of_groups, blocks, tiles = metadata.reference(ends, plan.rows, *layout)
     live = 1 + int(tiles[0, 0])
-    actual = plan.groups[:, :7], plan.blocks, plan.tiles[0, 0], plan.tiles[1:live, :5]
-    assert_all_equal([table.cpu() for table in actual], [of_groups[:, :7], blocks, tiles[0, 0], tiles[1:live, :5]])
+    written = (0, slice(2)), (slice(1, live), slice(5)), (slice(1, 1 + int(tiles[0, 1])), slice(5, 8))
+    actual = plan.groups[:, :7], plan.blocks, *(plan.tiles[part] for part in written)
+    assert_all_equal([table.cpu() for table in actual], [of_groups[:, :7], blocks, *(tiles[part] for part in written)])
 
 
 @pytest.mark.ragged
@@ -39,6 +42,40 @@ def test_many_groups_and_a_long_one(plain_device):
     lengths = [*torch.randint(9, (600,)).tolist(), 70_000]
     offsets = offsets_of(lengths, plain_device).repeat_interleave(2)[::2]
     assert_plan(metadata.plan_groups(offsets, sum(lengths) + 5, False), offsets.tolist(), LAYOUTS[0])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("shape", "count", "dtype"),
+    [
+        ((1, 1), 1, torch.int64),
+        ((131, 3), 33, torch.uint8),
+        ((64, 2), 3, torch.int32),
+        pytest.param((40_001, 8), 300, torch.int64, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_choices_are_sorted_into_groups_as_by_a_stable_sort(kernel_device, shape, count, dtype):
+    ids = torch.randint(count + 2, shape[::-1]).T.to(dtype)  # Some are past the last expert.
+    ids[ids == 1] = 0
+    plan, routing = route(ids.to(kernel_device), count)
+    with pretend(CPU):
+        expected, expected_routing = route(ids, count)
+    assert_plan(plan, expected.groups[1:, metadata.ROW].tolist(), LAYOUTS[2])
+    assert_all_equal([part.cpu() for part in routing], expected_routing)
+
+    weights, terms = torch.rand(shape).bfloat16(), torch.randint(9, (3, plan.aligned_rows)).float()
+    rows, kept = torch.zeros(plan.aligned_rows), ids.long() < count
+    rows[expected_routing.inverse[kept]] = weights[kept].float()
+    assert torch.equal(to_rows(weights.to(kernel_device), routing, plan).cpu(), rows)
+    sums = sum_to_choices(terms.to(kernel_device), routing, torch.half)
+    assert_all_equal([sums.cpu()], [terms.sum(0)[expected_routing.inverse].half()])
+
+
+@pytest.mark.parametrize("kernel_device", ["interpreter"], indirect=True)
+def test_the_sort_refuses_a_negative_choice(kernel_device):
+    with pytest.raises(RuntimeError, match="chose a negative expert"):
+        route(torch.tensor([[0, 1], [2, -(2**32)]]), 3)
 
 
 @pytest.mark.parametrize("ends", [[5, 4, 9], [-1, 4, 9], [3, 4, 11], [3, 2**32 + 4, 9], [3, 4, 2**32 + 9]])
@@ -89,12 +126,13 @@ def assert_gathered(actual, expected):
     ("columns", "dtype", "plain", "transposed"),
     [
         (144, torch.bfloat16, ROWS, TILES),
+        (272, torch.half, None, SHARED),
         (9, torch.float32, TILES, None),
         (40, torch.half, None, ql.SubchannelQuantizer(pow2=False, dtype=torch.float8_e5m2)),
     ],
 )
 def test_picked_rows(loss_device, columns, dtype, plain, transposed):
-    x = varied(70, columns + 8, dtype, loss_device, spread=2)[:, :columns]
+    x = varied(70, columns + 16, dtype, loss_device, spread=2)[:, :columns]
     picks = gather.RowPermutation(torch.randperm(140, device=loss_device), 2)
     plan = metadata.plan_groups(offsets_of((0, 130, 3), loss_device), 140)
     names = [quantizer and quantizer._scheme for quantizer in (plain, transposed)]

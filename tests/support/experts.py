@@ -11,11 +11,11 @@ def layer_of(kind, device="cpu", **options):
     return mixture(kind, device, **options).model.layers[0].mlp.experts
 
 
-def routed(layer, tokens=150, picks=2):
+def routed(layer, tokens=150, picks=2, width=144):
     """The last expert gets no token."""
     weight = layer.down_proj
     choices = torch.rand(tokens, layer.num_experts - 1).argsort()[:, :picks].to(weight.device)
-    return torch.randn(tokens, 144).to(weight), choices, torch.rand(tokens, picks).to(weight)
+    return torch.randn(tokens, width).to(weight), choices, torch.rand(tokens, picks).to(weight)
 
 
 def step(layer, x, choices, weights, forward=None):

@@ -53,7 +53,10 @@ def _cuobjdump(cubin, flag):
 
 
 def _main_loop(sass):
-    """The instructions of the innermost loops that multiply matrices; or all, for a kernel that multiplies none."""
+    """The instructions of the innermost loops that multiply matrices; or all, for a kernel that multiplies none.
+
+    It leaves out an epilogue that such a loop jumps over on all but a tile's last step.
+    """
     code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", sass)]
     multiplies = [address for address, text in code if re.search(r"\b(QG|Q|H|UTCQ)MMA", text)]
     if not multiplies:
@@ -62,7 +65,18 @@ def _main_loop(sass):
     loops = {
         min(((a, b) for a, b in jumps if a <= m <= b), key=lambda j: j[1] - j[0], default=(0, 0)) for m in multiplies
     }
-    return [text for address, text in code if any(start <= address <= end for start, end in loops)]
+    loops = [(a, b) for a, b in loops if not any(a < c < d < b for c, d in loops)]
+    stores = [address for address, text in code if re.search(r"\b(STSM|STG)|F2FP|MUFU", text)]
+    epilogues = [
+        (start, end)
+        for end, start in jumps
+        if any(start < a < end for a in stores) and not any(start < a < end for a in multiplies)
+    ]
+    return [
+        text
+        for address, text in code
+        if any(start <= address <= end for start, end in loops) and not any(a < address < b for a, b in epilogues)
+    ]
 
 
 def resources(binary):
@@ -147,13 +161,15 @@ def omissions(arch, rows):
         | {"rms_norm", "rms_norm_quantize", "rms_norm_backward", "column_sums", "rotary", "rotary_backward"}
         | {"stacked", "pack", "unpack"}
         | {"hash", "refresh", "strip", "gated_strip", "stack_factors", "with_weights"}
+        | {"count", "scan", "place", "row_weights", "choice_sums"}
         | {"plan", "gather", "combine", "combine_backward", "m_grouped", "k_grouped", "transpose", "dequantize_rows"}
         if arch in FP8_ARCHS
         else set()
     )
     kernels |= (
-        {"project", "finish", "finish_backward", "project_backward", "hopper_backward", "grouped", "spaced"}
-        | {"shared_scales", "wide"}
+        {"project", "finish", "finish_backward", "project_backward", "wide", "quantizing"}
+        | {f"hopper_{name}" for name in ("backward", "quantize", "with_weights", "stacked", "norm_quantize", "gather")}
+        | {"hopper_logits", "hopper_gradient"}
         if arch == "sm_90"
         else set()
     )

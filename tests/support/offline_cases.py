@@ -8,11 +8,12 @@ import quantlib as ql
 from quantlib.cli.harness.workloads import WORKLOADS
 from quantlib.formats import format_named
 from quantlib.matmul.backends.hopper import launch as hopper
-from quantlib.matmul.epilogues import NO_EPILOGUE, add_residual, low_rank
+from quantlib.matmul.epilogues import NO_EPILOGUE, add_outer, add_residual, low_rank
 from quantlib.matmul.grouped.high_precision import m_grouped_mm
 from quantlib.matmul.grouped.op import GroupedOperand, k_grouped_gemm, m_grouped_gemm
-from quantlib.matmul.op import run_gemm
-from quantlib.matmul.problem import StridedRanges, describe
+from quantlib.matmul.grouped.quantizing import quantizing_gemm
+from quantlib.matmul.op import dispatch_and_run, run_gemm
+from quantlib.matmul.problem import DynamicBounds, StridedRanges, describe
 from quantlib.matmul.stacked import gemm_stacked
 from quantlib.modules.token_log_probs import token_statistics
 from quantlib.ops.glu.grouped import gated_grouped_gemm
@@ -36,6 +37,7 @@ from quantlib.quantize.grouped.metadata import GroupMetadata as Groups
 from quantlib.quantize.grouped.metadata import plan_groups
 from quantlib.quantize.grouped.metadata import reference as reference_plan
 from quantlib.quantize.grouped.op import RowPermutation, gather, gather_even_groups
+from quantlib.quantize.grouped.routing import Routing, sum_to_choices, to_rows
 from quantlib.quantize.packed import pack, unpack
 from quantlib.quantize.quantizer import QuantizeSpec, quantize_orientations
 from quantlib.quantize.reference import quantize
@@ -71,6 +73,11 @@ def with_weights(x):
         launch_with_weights(x, source, buffers * 2, [[x, *buffers]], transposed, target_of(x.device))
 
 
+def _tall(launch):
+    with mock.patch.object(hopper, "_is_wide", return_value=False):
+        launch()
+
+
 def launches(arch):
     """The launches of training, by name."""
     x = torch.zeros(256, 512, dtype=torch.bfloat16)
@@ -82,6 +89,8 @@ def launches(arch):
     shared = quantize(x, format_named(SHARED._scheme))
     vector, matrix = torch.zeros(256), torch.zeros(256, 256, dtype=torch.bfloat16)
 
+    bounds = DynamicBounds(k=torch.tensor(128, dtype=torch.int32))
+
     def gemm(a, b, epilogue=None, backend="triton"):
         return lambda: ql.gemm(a, b, epilogue=epilogue, backend=backend)
 
@@ -91,6 +100,10 @@ def launches(arch):
             f"gemm on {backend}, Gelu": gemm(rows, tiles, ql.Gelu(vector, matrix), backend),
             f"gemm on {backend}, DGelu": gemm(e5m2, tiles, ql.DGelu(matrix, vector), backend),
             f"gemm on {backend}, BiasGrad": gemm(rows, rows, ql.BiasGrad(vector), backend),
+            f"gemm on {backend}, Outer": lambda: [
+                dispatch_and_run(rows, shared, add_outer(vector, vector, total), x.dtype, backend, bounds)
+                for total in (None, matrix)
+            ],
             f"gemm on {backend}, LowRank": lambda: [
                 run_gemm(rows, tiles, low_rank(x[:, :rank], x[:, :rank]), x.dtype, backend) for rank in (16, 128)
             ],
@@ -98,6 +111,9 @@ def launches(arch):
 
     on_hopper = epilogues("hopper") | {
         "gemm on hopper": gemm(rows, tiles, None, "hopper"),
+        "gemm on hopper, tall tiles": lambda: [
+            _tall(gemm(rows, tiles, e, "hopper")) for e in (None, ql.Accumulate(matrix))
+        ],
         "gemm on hopper, 1x128 by 1x128": gemm(rows, rows, None, "hopper"),
         "gemm on hopper, shared scales": gemm(rows, shared, None, "hopper"),
         "gemm on hopper, shared scales, float32": lambda: ql.gemm(
@@ -172,11 +188,17 @@ def grouped_launches(arch):
             f"grouped terms on {backend}, shared scales": lambda: k_grouped_gemm(rows, shared, plan, x.dtype, backend),
         }
 
+    def routing():
+        from quantlib.quantize.grouped.routing_kernel import count_choices, place_choices
+
+        found = Routing(*place_choices(places, count_choices(places, 2)[1], plan))
+        sum_to_choices(to_rows(weights, found, plan)[None], found, x.dtype)
+
     def spaced():
         problem = describe(rows, tiles, NO_EPILOGUE, x.dtype)
         for bias in (None, x[0]):
             out = x.new_empty(256, 256)
-            hopper.strided_launcher(problem, rows, tiles, bias, out, EVERY_GPU[arch])(StridedRanges(1, 256, 0, 0, 0, 0))
+            hopper.grouped_launcher(problem, rows, tiles, bias, out, EVERY_GPU[arch])(StridedRanges(1, 256, 0, 0, 0, 0))
 
     def activation(name, dtype, quantizer, keeps_gates):
         aligned, weight = Groups(*reference_plan([256], 256, True, True), 256, 256), GroupedOperand(tiles, 256, 256)
@@ -184,6 +206,9 @@ def grouped_launches(arch):
 
     on_hopper = products("hopper") | {
         "spaced rows on hopper": spaced,
+        "grouped rows on hopper, quantizing": lambda: [
+            quantizing_gemm(rows, w, plan) for w in (x[None], x.mT.contiguous().mT[None])
+        ],
         "grouped rows on hopper, other scales": lambda: [
             m_grouped_gemm(a, stack._replace(matrix=rows), plan, dtype, None, "hopper")
             for a, dtype in ((rows, torch.float32), (rows, x.dtype), (tiles, x.dtype))
@@ -194,6 +219,7 @@ def grouped_launches(arch):
     return (on_hopper if arch == "sm_90" else {}) | {
         **products("triton"),
         "grouped plan": lambda: plan_groups(offsets, 256),
+        "grouped routing": routing,
         "grouped rows and tiles": lambda: gather(x, plan, ROWS, TILES),
         "grouped rows and shared scales": lambda: gather(x, plan, ROWS, SHARED),
         "grouped picks": lambda: [
@@ -213,7 +239,7 @@ def grouped_launches(arch):
     }
 
 
-def gated_launches(arch):
+def gated_launches():
     x = torch.zeros(256, 512, dtype=torch.bfloat16)
 
     def step(activation, saved, sums):
@@ -230,12 +256,7 @@ def gated_launches(arch):
         x[:, :256], x, torch.ones(256), "silu", QuantizeSpec(ROWS, ROWS), SHARED, True
     )
     cases["gated in high precision"] = lambda: [gated_high_precision(x, x, grad, "gelu", ROWS) for grad in (None, x)]
-    if arch != "sm_90":
-        return cases
-    without_gluon = pretend(EVERY_GPU[arch]._replace(disabled=frozenset(["hopper"])))
-    return {f"{name}, on hopper": case for name, case in cases.items()} | {
-        name: without_gluon(cases[name]) for name in ("gated SiLU", "gated, weighted")
-    }
+    return cases
 
 
 def block_launches(arch):
@@ -352,9 +373,17 @@ def triangle_launches(arch):
     return cases
 
 
-def _as_if_it_had_fp8(arch, launch):
+# Cases that take Gluon kernels on Hopper, and whose Triton ones run there too where Gluon does not.
+ALSO_WITHOUT_GLUON = (
+    *("quantize rows, both ways", "quantize an input with its weights", "grouped picks", "block, norm and weights"),
+    *("gated SiLU", "gated, weighted", "head in FP8"),
+)
+
+
+def _as_if_it_had_fp8(arch, launch, disabled=()):
     def run():
-        with pretend(EVERY_GPU[arch]._replace(vendor="nvidia")), mock.patch("quantlib.target.TRITON_ARCHS", FP8_ARCHS):
+        target = EVERY_GPU[arch]._replace(vendor="nvidia", disabled=frozenset(disabled))
+        with pretend(target), mock.patch("quantlib.target.TRITON_ARCHS", FP8_ARCHS):
             launch()
 
     return run
@@ -362,12 +391,13 @@ def _as_if_it_had_fp8(arch, launch):
 
 def cases_for(arch):
     fp8 = arch in FP8_ARCHS
-    in_fp8 = launches(arch) | few_row_launches() | grouped_launches(arch) | gated_launches(arch) if fp8 else {}
+    in_fp8 = launches(arch) | few_row_launches() | grouped_launches(arch) | gated_launches() if fp8 else {}
     in_fp8 |= block_launches(arch) if fp8 else {}
     in_16_bits = torch.zeros(32, 64, dtype=torch.bfloat16)
     ends = torch.tensor([9], dtype=torch.int32)
     wide_groups = {"grouped rows in 16 bits": lambda: m_grouped_mm(in_16_bits, in_16_bits[None], None, ends)}
     cases = in_fp8 | wide_groups | loss_launches(fp8) | triangle_launches(arch)
+    plain = ALSO_WITHOUT_GLUON if arch == "sm_90" else ()
     return {
         name: _as_if_it_had_fp8(arch, case) if name in in_fp8 or "FP8" in name else case for name, case in cases.items()
-    }
+    } | {f"{name}, no Gluon": _as_if_it_had_fp8(arch, cases[name], ["hopper"]) for name in plain}

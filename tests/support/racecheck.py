@@ -13,6 +13,11 @@ import torch
 
 from tests.support.process import ROOT
 
+SUITES = [
+    f"tests/{name}"
+    for name in ("matmul", "ops", "quantize", "modules/test_triangle.py", "modules/test_linear_cross_entropy.py")
+]
+
 
 def repeat_the_start_barrier():
     from triton.backends.nvidia.compiler import CUDABackend
@@ -41,7 +46,7 @@ if __name__ == "__main__":
     sources = "".join(path.read_text() for path in (ROOT / "quantlib").glob("**/*.py"))
     ours = [f"--kernel-name=kne={name}" for name in set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))]
     command = ["compute-sanitizer", "--tool=racecheck", "--error-exitcode=1", *ours, sys.executable, "-m", "pytest"]
-    command += ["-q", "-p", "tests.support.racecheck", "-m", "ragged and gpu", "-k", "hopper or triangle"]
-    command += sys.argv[1:] or ["tests/modules/test_triangle.py", "tests/matmul", "tests/ops/test_glu.py"]
+    command += ["-q", "-p", "tests.support.racecheck", "-m", "ragged and gpu", "-k", "hopper or triangle or cuda"]
+    command += sys.argv[1:] or SUITES
     with tempfile.TemporaryDirectory() as cache:  # These binaries must not reach Triton's own cache.
         sys.exit(subprocess.call(command, cwd=ROOT, env=os.environ | {"TRITON_CACHE_DIR": cache}))

@@ -1,9 +1,10 @@
 """Devices as data, a way to have the library believe in one, and skipping what this one refuses."""
 
 import pytest
+import torch
 
 import quantlib as ql
-from quantlib.target import Target, override_target
+from quantlib.target import Target, gluon_unsupported_reason, override_target, target_of
 
 GPUS = {
     "sm_89": Target("nvidia", "sm_89", "L40S", 142, 101376, (13, 0), (3, 6)),
@@ -19,7 +20,16 @@ EVERY_GPU = GPUS | {
     "gfx942": MI300,
 }
 
+CPU = target_of(torch.device("cpu"))
+
 pretend = override_target
+
+
+def skip_without_gluon():
+    """This GPU's target."""
+    if reason := gluon_unsupported_reason(target := target_of(torch.device("cuda"))):
+        pytest.skip(f"Gluon {reason}")
+    return target
 
 
 def skip_if_refused(a, b, backend):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import quantlib as ql
 from quantlib.cli.bench import inputs, moe
@@ -195,6 +196,9 @@ def variants_suite() -> Suite:
         return llama_step(loss_of, variant, tokens[:, : next(lengths)].contiguous())
 
     yield _eager_case(f"{small}, a new length on every step", model, step_at_a_new_length, dynamic=True)
+    # cuDNN's attention builds a plan for each new shape, which takes longer than the step.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield _eager_case("the same without cuDNN's attention", model, step_at_a_new_length, dynamic=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     yield _eager_case(f"{small}, with fused AdamW", model, partial(step, update=optimizer.step))
     del optimizer

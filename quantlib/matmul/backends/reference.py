@@ -33,7 +33,8 @@ def run(
     right = b.dequantize(torch.float64).view(problem.batch, problem.n, problem.k)
     result = (left.view(problem.batch, problem.m, problem.k) @ right.mT).flatten(0, 1)
     if epilogue.bias is not None:
-        result += epilogue.bias
+        rows = epilogue.aux_in if epilogue.kind in ("Outer", "Accumulate") else None
+        result += epilogue.bias if rows is None else torch.outer(rows.double(), epilogue.bias.double())
 
     extra = result
     if epilogue.kind == "Gelu":
@@ -43,7 +44,7 @@ def run(
         result += 0 if epilogue.residual is None else epilogue.residual
     elif epilogue.aux_in is not None and epilogue.kind == "Residual":
         result += epilogue.aux_in
-    elif epilogue.aux_in is not None:
+    elif epilogue.aux_in is not None and epilogue.kind == "DGelu":
         pre_activation = epilogue.aux_in.reshape(result.shape).double()
         result = torch.ops.aten.gelu_backward(result, pre_activation, approximate=epilogue.approximate)
         extra = result.sum(0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quantlib.custom_ops import direct_op, empty_buffers
 from quantlib.formats import BLOCK, SUBCHANNEL, Layout, ceil_div, format_named
-from quantlib.launch import REMEMBERED_LAUNCHES, allocate, contiguous
+from quantlib.launch import REMEMBERED_LAUNCHES, allocate, contiguous, ensure_aligned
 from quantlib.ops.glu import reference
 from quantlib.ops.glu.reference import Wanted
 from quantlib.quantize.op import layout_of
@@ -91,7 +91,9 @@ def _backward(
         return reference.backward(grad, gate, up, activation, wanted, weights)
     layout, fill = _plan(gate.shape, _parts(up), gate.dtype, activation, wanted, target, weights is not None)
     buffers = allocate(layout, gate.device)
-    fill(*_inputs(gate, up), *contiguous(grad, weights), *buffers)
+    # Hopper's kernel copies 16 bytes at a time.
+    inputs: Any = [tensor if tensor is None else ensure_aligned(tensor) for tensor in contiguous(gate, up, grad)]
+    fill(*reference.halves(*inputs[:2]), inputs[2], *contiguous(weights), *buffers)
     return buffers
 
 
@@ -151,12 +153,15 @@ def weighted_gated_backward(
     product_t: Quantizer | None,
     of_weights: bool,
 ) -> tuple[Quantized, QuantizedTensor | None, Tensor | None]:
-    """`gated_backward` of `weights[:, None] * activation(gate) * up`, and the gradient of the float32 `weights`."""
+    """`gated_backward` of `weights[:, None] * activation(gate) * up`.
+
+    Its last result is the gradient of the float32 `weights`, in a row of terms for every 128 columns.
+    """
     of_product, (rows, columns) = QuantizeSpec(None, product_t), gates.shape
     names = *of_gates.format_names, None, None, of_product.format_names[1]
     buffers = list(_backward_op(grad, gates, None, weights, activation, *names, False, False, of_weights))
     d_gates, hidden_t = of_gates.take(buffers, rows, columns), of_product.take(buffers, rows, columns // 2)[1]
-    return Quantized(d_gates[0], d_gates[1], None), hidden_t, buffers[0].sum(0) if of_weights else None
+    return Quantized(d_gates[0], d_gates[1], None), hidden_t, buffers[0] if of_weights else None
 
 
 def _high_precision_layout(gate: Tensor, up: Tensor | None, grad: Tensor | None, name: str | None) -> Layout:

@@ -78,8 +78,11 @@ def run_chunk_loop(
     """
     hidden_dtype, weight_dtype, _ = grad_dtypes
     needs = Needs(*(dtype is not None for dtype in grad_dtypes))
+    labels = info.target if shard is None else shard.labels(info.target, len(weight), -1)
     gemms: Any = (
-        HighPrecisionGemms(stages, target, weight) if quantizer is None else FP8Gemms(stages, target, weight, quantizer)
+        HighPrecisionGemms(stages, target, weight)
+        if quantizer is None
+        else FP8Gemms(stages, target, weight, quantizer, labels)
     )
     rows = chunk_rows(len(hidden), weight, workspace_bytes, stages, shard)
     total_dtype = weight_dtype if len(hidden) <= _MOST_ROUNDINGS * rows else torch.float32
@@ -105,8 +108,7 @@ def run_chunk_loop(
         if needs.weight:
             weight_grad = gemms.weight_grad(weight_grad, total_dtype, chunks_left)
     if weight_grad is not None:
-        labels = info.target if shard is None else shard.labels(info.target, len(weight), -1)
-        gemms.finish(weight_grad, hidden, labels, order)
+        gemms.finish(weight_grad, hidden, order)
         del gemms
         weight_grad = weight_grad.to(weight_dtype)
     if hidden_grad is not None and shard is not None:

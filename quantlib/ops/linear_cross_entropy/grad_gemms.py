@@ -8,13 +8,16 @@ and added back exactly. With `R` for `G` without its entries `g` at the labels `
 
 `m` is the mean of `W[y]` and `x` that of `X`. `r` is what `Q` took from the rows of `W - m`, averaged with the
 weights `colsum(R)`. Any `m` and `x` give the same result but for rounding, so both come from the first chunk.
+
+The last GEMM adds `outer(colsum(R), x)`, but not to the rows `y`. There it nearly cancels `g * X`, so those two are
+added together afterwards.
 """
 
 import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, E4M3
-from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
+from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_outer
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import DynamicBounds
 from quantlib.ops.linear_cross_entropy.stages import Chunk, ExactRows, HighPrecisionGradient, SplitGradient, Stages
@@ -51,15 +54,16 @@ class HighPrecisionGemms:
         self._stages.gemm(a, chunk.hidden, gradient.unit, out, total is not None, bounds, self._target)
         return out
 
-    def finish(self, total: Tensor, hidden: Tensor, labels: Tensor, order: Tensor) -> None:
+    def finish(self, total: Tensor, hidden: Tensor, order: Tensor) -> None:
         """Add nothing, since `weight_grad` left nothing out."""
 
 
 class FP8Gemms:
-    """Both GEMMs in FP8, through the dispatcher. `quantizer` is that of the hidden states."""
+    """Both GEMMs in FP8, through the dispatcher. `quantizer` is the hidden states', and `labels` are all the `y`."""
 
-    def __init__(self, stages: Stages, target: Target, weight: Tensor, quantizer: Quantizer) -> None:
+    def __init__(self, stages: Stages, target: Target, weight: Tensor, quantizer: Quantizer, labels: Tensor) -> None:
         self._stages, self._target, self._weight, self._quantizer = stages, target, weight, quantizer
+        self._labels = labels
         self._weight_t: QuantizedTensor | None = None
         self._own: list[Tensor] = []
         self._kept: list[tuple[QuantizedTensor, QuantizedTensor, Tensor]] = []
@@ -93,14 +97,23 @@ class FP8Gemms:
         while self._kept:
             rest_t, hidden_t, live = self._kept.pop(0)
             epilogue = NO_EPILOGUE if total is None else EpilogueArgs("Accumulate", aux_out=total)
+            if not (self._kept or chunks_left):
+                epilogue = add_outer(
+                    self._sums.where(unlabelled(self._labels, len(self._sums)), 0), self._hidden_center, total
+                )
             total = dispatch_and_run(rest_t, hidden_t, epilogue, dtype, None, DynamicBounds(k=live))
         return total
 
-    def finish(self, total: Tensor, hidden: Tensor, labels: Tensor, order: Tensor) -> None:
+    def finish(self, total: Tensor, hidden: Tensor, order: Tensor) -> None:
         """Add what `weight_grad` left out. The chunks held the tokens in `order`."""
         own = torch.cat(self._own)[: len(order)]
         own = torch.empty_like(own).index_copy_(0, order, own)
-        self._stages.add_exact_terms(total, self._sums, self._hidden_center, own, hidden, labels, self._target)
+        self._stages.add_exact_terms(total, self._sums, self._hidden_center, own, hidden, self._labels, self._target)
+
+
+def unlabelled(labels: Tensor, classes: int) -> Tensor:
+    """Whether each class is none of the `labels`, which need not all be classes."""
+    return labels.new_ones(classes + 1, dtype=torch.bool).index_fill_(0, labels.clamp(-1, classes), False)[:classes]
 
 
 def weight_center(chunk: Chunk, weight: Tensor, stages: Stages, target: Target) -> Tensor:

@@ -72,5 +72,6 @@ def add_exact_terms(
     out: Tensor, sums: Tensor, center: Tensor, own: Tensor, hidden: Tensor, labels: Tensor, target: Target
 ) -> None:
     kept = labels >= 0
-    total = out + torch.outer(sums.double(), center.double())
+    labelled = torch.isin(torch.arange(len(out), device=out.device), labels)
+    total = out + torch.outer(sums.double().where(labelled, 0), center.double())
     out.copy_(total.index_add_(0, labels[kept], own[kept, None] * hidden[kept].double()))

@@ -97,4 +97,4 @@ class Stages(Protocol):
     def add_exact_terms(
         self, out: Tensor, sums: Tensor, center: Tensor, own: Tensor, hidden: Tensor, labels: Tensor, target: Target
     ) -> None:
-        """Add `outer(sums, center)` to `out`, and `own[t] * hidden[t]` to its row `labels[t]`, with one rounding."""
+        """To each row `labels[t]` of `out`, add its `own[t] * hidden[t]` and its row of `outer(sums, center)`."""

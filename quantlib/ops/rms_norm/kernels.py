@@ -75,6 +75,22 @@ def rms_norm_kernel(
         tl.store(out + index, normed if residual is None else tl.load(residual + index, inside) + normed, inside)
 
 
+@triton.jit
+def normed_tile(
+    x: tl.tensor, within: tl.tuple, place: tl.tuple, rstd: tl.tensor, weight: tl.tensor, offset: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The norm of the rows and columns `within` a tile, with zeros past the edges."""
+    row_block, column_block, rows, columns = place
+    row, column = row_block * 128 + within[0], column_block * 128 + within[1]
+    normed = x.to(tl.float32) * tl.load(rstd + row, row < rows, 0.0)[:, None]
+    normed *= (tl.load(weight + column, column < columns, 0.0).to(tl.float32) + offset)[None, :]
+    normed = _rounded(normed, DTYPE)
+    if (row_block * 128 + 128 > rows) | (column_block * 128 + 128 > columns):  # No NaN may reach the padding.
+        normed = tl.where((row < rows)[:, None] & (column < columns)[None, :], normed, 0.0)
+    return normed
+
+
 @dependent_launch
 @triton.jit(do_not_specialize=["rows", "column_groups"])
 def rms_norm_quantize_kernel(
@@ -98,13 +114,8 @@ def rms_norm_quantize_kernel(
     wait_for_previous_kernel()
     sizes = rows, column_groups, column_groups, 1
     x, row_block, column_block, columns = load_tile(source, tl.program_id(0), sizes, GROUP, WAYS)
-    row, column = row_block * 128 + interleaved(WAYS), column_block * 128 + tl.arange(0, 128)
-    normed = x.to(tl.float32) * tl.load(rstd + row, row < rows, 0.0)[:, None]
-    normed *= (tl.load(weight + column, column < columns, 0.0).to(tl.float32) + offset)[None, :]
-    normed = _rounded(normed, DTYPE)
-    if (row_block * 128 + 128 > rows) | (column_block * 128 + 128 > columns):  # No NaN may reach the padding.
-        normed = tl.where((row < rows)[:, None] & (column < columns)[None, :], normed, 0.0)
     place = row_block, column_block, rows, columns
+    normed = normed_tile(x, (interleaved(WAYS), tl.arange(0, 128)), place, rstd, weight, offset, DTYPE)
     store_orientations(normed, (data, scales, data_t, scales_t), place, WAYS, SHARING, POW2, SHARING, POW2, VIA_FP16)
 
 

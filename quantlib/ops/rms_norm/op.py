@@ -14,7 +14,7 @@ from quantlib.launch import allocate, contiguous, launch
 from quantlib.ops.rms_norm import reference
 from quantlib.quantize.op import layout_of
 from quantlib.quantize.quantizer import Quantizer
-from quantlib.quantize.source import Source
+from quantlib.quantize.source import HOPPER_TILE, Source
 from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor
 from quantlib.tuning import Config, config_for
@@ -96,16 +96,16 @@ def _quantize(x: Tensor, rstd: Tensor, weight: Tensor, offset: float, dtype: tor
 
     scaling, buffers = format_named(names[0] or names[1]), allocate(layout_of(x.shape, *names), x.device)
     source = Source(x.shape[0], x.shape[1], (x.shape[1], 1), tuple(name and scaling for name in names), False)
-    config, (rows, groups, *_, group) = config_for("rms_norm_quantize", target), source.sizes
-    flags = config.interleave, scaling.sharing, scaling.pow2, target.casts_via_fp16
     tensors = *contiguous(x, rstd, weight), *source.outputs(buffers)
-    launch(
-        rms_norm_quantize_kernel,
-        source.tiles,
-        config,
-        tensors,
-        (rows, groups, offset, dtype_name(dtype), group, *flags),
-    )
+    scalars = *source.sizes[:2], offset, dtype_name(dtype)
+    if source.suits_hopper(target, x.dtype, dtype):
+        from quantlib.ops.rms_norm.hopper_kernel import hopper_norm_quantize_kernel
+
+        launch(hopper_norm_quantize_kernel, source.tiles, HOPPER_TILE, tensors, (*scalars, scaling.sharing))
+    else:
+        config = config_for("rms_norm_quantize", target)
+        flags = source.sizes[-1], config.interleave, scaling.sharing, scaling.pow2, target.casts_via_fp16
+        launch(rms_norm_quantize_kernel, source.tiles, config, tensors, (*scalars, *flags))
     return buffers
 
 

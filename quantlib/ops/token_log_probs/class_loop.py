@@ -142,7 +142,7 @@ class ClassLoop:
             if needs.hidden:
                 gemms.add_to_hidden(gradient, classes)
             if needs.weight:
-                gemms.write_weight(gradient, weight_grad[classes])
+                gemms.write_weight(gradient, classes, weight_grad)
             if bias_grad is not None:
                 bias_grads.append(bias_grad)
             gemms.note(gradient)

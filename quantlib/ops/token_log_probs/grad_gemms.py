@@ -7,15 +7,20 @@ as its label is. Most of the entropy's gradient is at the likeliest classes, wha
 import torch
 from torch import Tensor
 
-from quantlib.matmul.epilogues import EpilogueArgs
+from quantlib.matmul.epilogues import EpilogueArgs, add_outer
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import DynamicBounds
-from quantlib.ops.linear_cross_entropy.grad_gemms import mean_of_kept, mean_residual, quantize_hidden, weight_center
+from quantlib.ops.linear_cross_entropy.grad_gemms import (
+    mean_of_kept,
+    mean_residual,
+    quantize_hidden,
+    unlabelled,
+    weight_center,
+)
 from quantlib.ops.linear_cross_entropy.stages import Chunk, ExactRows, HighPrecisionGradient, Needs, Stages
 from quantlib.ops.token_log_probs.stages import RestGradient, RowTerms
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.target import Target
-from quantlib.tensor import QuantizedTensor
 
 
 class HighPrecisionGemms:
@@ -30,8 +35,8 @@ class HighPrecisionGemms:
         bounds, weight = DynamicBounds(rows=self._chunk.live), self._weight[classes]
         self._stages.gemm(gradient.matrix, weight, gradient.unit, self._total, True, bounds, self._target)
 
-    def write_weight(self, gradient: HighPrecisionGradient, out: Tensor) -> None:
-        bounds = DynamicBounds(k=self._chunk.live)
+    def write_weight(self, gradient: HighPrecisionGradient, classes: slice, out: Tensor) -> None:
+        bounds, out = DynamicBounds(k=self._chunk.live), out[classes]
         self._stages.gemm(gradient.matrix.t(), self._chunk.hidden, gradient.unit, out, False, bounds, self._target)
 
     def note(self, gradient: HighPrecisionGradient) -> None:
@@ -64,6 +69,7 @@ class FP8Gemms:
         self._column_sums: list[Tensor] = []
         self._scales: list[Tensor] = []
         if needs.weight:
+            self._unlabelled = unlabelled(torch.cat([self._labels, self._rivals]), len(weight))
             self._hidden_center = mean_of_kept(chunk.hidden, chunk.info.target)
             self._hidden_t = quantize_hidden(chunk, self._hidden_center, quantizer, stages, target)
         if needs.hidden:
@@ -73,10 +79,13 @@ class FP8Gemms:
     def add_to_hidden(self, gradient: RestGradient, classes: slice) -> None:
         weight_t = self._stages.quantize_centered(self._weight[classes], self._weight_center, self._target)
         self._scales.append(weight_t.scale)
-        _accumulate(gradient.rest, weight_t, self._total, DynamicBounds(rows=self._chunk.live))
+        epilogue, bounds = EpilogueArgs("Accumulate", aux_out=self._total), DynamicBounds(rows=self._chunk.live)
+        dispatch_and_run(gradient.rest, weight_t, epilogue, self._total.dtype, None, bounds)
 
-    def write_weight(self, gradient: RestGradient, out: Tensor) -> None:
-        _accumulate(gradient.rest_t, self._hidden_t, out.zero_(), DynamicBounds(k=self._chunk.live))
+    def write_weight(self, gradient: RestGradient, classes: slice, out: Tensor) -> None:
+        sums = gradient.column_sums.where(self._unlabelled[classes], 0)
+        epilogue = add_outer(sums, self._hidden_center, out[classes].zero_())
+        dispatch_and_run(gradient.rest_t, self._hidden_t, epilogue, out.dtype, None, DynamicBounds(k=self._chunk.live))
 
     def note(self, gradient: RestGradient) -> None:
         """Keep a chunk's sums, for the exact terms. Chunks come in the order of their classes."""
@@ -94,7 +103,3 @@ class FP8Gemms:
         own, labels = torch.cat([self._terms.own, self._terms.rival_grad]), torch.cat([self._labels, self._rivals])
         sums, hidden = torch.cat(self._column_sums), self._chunk.hidden.repeat(2, 1)
         self._stages.add_exact_terms(out, sums, self._hidden_center, own, hidden, labels, self._target)
-
-
-def _accumulate(a: QuantizedTensor, b: QuantizedTensor, out: Tensor, bounds: DynamicBounds) -> None:
-    dispatch_and_run(a, b, EpilogueArgs("Accumulate", aux_out=out), out.dtype, None, bounds)

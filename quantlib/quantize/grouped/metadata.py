@@ -36,8 +36,9 @@ class GroupMetadata(NamedTuple):
     """int32 tables, for GEMMs that read `a` and write their result in the layouts that they were made for.
 
     `groups` has a last row for the rows past the last offset. `blocks` has, for each 128 aligned rows, the first packed
-    row and the number of rows that its group has from there on. `tiles` starts with a row that holds their count. Each
-    is then: its group or -1, its first row in `a` and in the result, and the result's rows that its group has.
+    row and the number of rows that its group has from there on. `tiles` starts with a row that holds their count and
+    that of their pairs, in which a group's last tile may be alone. Each row then has a tile's group or -1, its first
+    row in `a` and in the result, and the result's rows that its group has; and a pair's group, first row and that end.
     """
 
     groups: Tensor
@@ -89,7 +90,7 @@ def reference(ends: list[int], rows: int, aligned_a: bool, aligned_out: bool) ->
     count, layout = len(ends), _layout(len(ends), rows, aligned_out)
     bounds = list(itertools.pairwise([0, *ends, rows]))
     longest = sorted(range(count), key=lambda group: bounds[group][0] - bounds[group][1])
-    groups, blocks, tiles = list[list[int]](), list[list[int]](), list[list[int]]()
+    groups, blocks, tiles, pairs = (list[list[int]]() for _ in range(4))
     for group, (start, end) in enumerate(bounds):
         tail, slot = group == count, len(blocks) * BLOCK
         a_row, out_row, out_end = slot if aligned_a else start, start, end
@@ -97,10 +98,15 @@ def reference(ends: list[int], rows: int, aligned_a: bool, aligned_out: bool) ->
             out_row, out_end = slot, _aligned_rows(rows, count) if tail else slot + round_up(end - start, BLOCK)
         groups.append([start, end - start, len(blocks), 0 if tail else longest[group], a_row, out_row, out_end, 0])
         blocks += [] if tail else [[first, end - first] for first in range(start, end, BLOCK)]
-        for shift in range(-(a_row % TILE_START), out_end - out_row, TILE_ROWS) if out_end > out_row else ():
-            tiles.append([-1 if tail else group, a_row + shift, out_row + shift, out_row, out_end, 0, 0, 0])
+        shifts = range(-(a_row % TILE_START), out_end - out_row, TILE_ROWS) if out_end > out_row else ()
+        tiles += [[-1 if tail else group, a_row + shift, out_row + shift, out_row, out_end] for shift in shifts]
+        pairs += [[-1 if tail else group, out_row + shift, out_end] for shift in shifts[::2]]
+    tiles = [
+        [len(tiles), len(pairs)] + [0] * 6,
+        *(a + b for a, b in itertools.zip_longest(tiles, pairs, fillvalue=[0] * 3)),
+    ]
     tables = [torch.zeros(shape, dtype=dtype, device="cpu") for shape, dtype in layout]
-    for table, entries in zip(tables, (groups, blocks, [[len(tiles)] + [0] * 7, *tiles]), strict=True):
+    for table, entries in zip(tables, (groups, blocks, tiles), strict=True):
         table[: len(entries)] = torch.tensor(entries, device="cpu").view(len(entries), table.shape[1])
     return tables
 

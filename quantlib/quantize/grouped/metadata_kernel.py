@@ -7,6 +7,7 @@ from quantlib.quantize.grouped import metadata as layout
 
 TILE_ROWS, TILE_START, WIDTH = map(tl.constexpr, (layout.TILE_ROWS, layout.TILE_START, layout.TABLE_WIDTH))
 LENGTH, FIRST_BLOCK, LONGEST = map(tl.constexpr, (layout.LENGTH, layout.FIRST_BLOCK, layout.LONGEST))
+PAIR = tl.constexpr(5)
 _RUN = tl.constexpr(256)
 
 
@@ -15,6 +16,13 @@ def row_tile(tiles: tl.tensor, index: tl.tensor) -> tl.tuple:
     """Its group, its first row in `a` and in the result, and the result's rows at which its group begins and ends."""
     entry = tiles + (index + 1) * WIDTH
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def row_pair(tiles: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """The group of a pair of tiles, its first row in the result, and the row at which that group ends."""
+    entry = tiles + (index + 1) * WIDTH + PAIR
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
 
 @triton.jit
@@ -59,7 +67,7 @@ def plan_kernel(
     """A program for each group, and a last one for the rows past them. Each checks all the offsets."""
     group = tl.program_id(0)
     start, end = _bounds(offsets, group, count, rows)
-    bad, first_block, first_tile, rank = 0, 0, 0, 0
+    bad, first_block, first_tile, first_pair, rank = 0, 0, 0, 0, 0
     for run in range(0, count + 1, _RUN):
         other = run + tl.arange(0, _RUN)
         starts, ends = _bounds(offsets, other, count, rows)
@@ -68,12 +76,14 @@ def plan_kernel(
         leads = 0 if ALIGNED_A else starts.to(tl.int32) % TILE_START
         first_block += tl.sum(tl.where(earlier, (lengths + 127) // 128, 0))
         first_tile += tl.sum(tl.where(earlier, _tile_count(lengths, leads), 0))
+        first_pair += tl.sum(tl.where(earlier, (_tile_count(lengths, leads) + 1) // 2, 0))
         ahead = (lengths > end - start) | ((lengths == end - start) & earlier)
         rank += tl.sum((ahead & (other < count)).to(tl.int32))
 
     good, tail = bad == 0, group == count
     start, end = tl.where(good, start, 0).to(tl.int32), tl.where(good | tail, end, 0).to(tl.int32)
     first_block, first_tile = tl.where(good, first_block, 0), tl.where(good, first_tile, 0)
+    first_pair = tl.where(good, first_pair, 0)
     block_count = tl.where(tail, capacity - first_block, (end - start + 127) // 128)
     a_row, out_row, out_end = first_block * 128 if ALIGNED_A else start, start, end
     if ALIGNED_OUT:
@@ -94,5 +104,7 @@ def plan_kernel(
         shift = index * TILE_ROWS - lead
         values = tl.where(tail, -1, group), a_row + shift, out_row + shift, out_row, out_end
         _store_row(tiles, 1 + first_tile + index, values, index < tile_count)
-    tl.store(tiles, first_tile + tile_count, tail)
+        pair = values[0], values[2], out_end
+        _store_row(tiles + PAIR, 1 + first_pair + index // 2, pair, (index < tile_count) & (index % 2 == 0))
+    _store_row(tiles, 0, (first_tile + tile_count, first_pair + (tile_count + 1) // 2), tail)
     tl.store(valid, tl.where(good, 1, 0), tail)

@@ -70,17 +70,18 @@ def reference(
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
 def _plan(
     sizes: tuple[int, ...],
-    dtypes: tuple[torch.dtype | None, ...],
+    dtypes: tuple[Any, ...],
     rowwise: str | None,
     columnwise: str | None,
     sums: bool,
     target: Target,
 ) -> tuple[Layout, Callable[..., None]]:
-    """The results' layout and their launcher. `dtypes` is only part of the cache's key."""
+    """The results' layout and their launcher. `dtypes` are those of the kernel's inputs."""
     check_target(target)
     from quantlib.quantize.grouped.kernel import launcher  # Triton may be absent.
 
-    return _layout(sizes[0], sizes[1], rowwise, columnwise, sums), launcher(sizes, rowwise, columnwise, sums, target)
+    fill = launcher(sizes, dtypes[0], rowwise, columnwise, sums, target)
+    return _layout(sizes[0], sizes[1], rowwise, columnwise, sums), fill
 
 
 def _run(

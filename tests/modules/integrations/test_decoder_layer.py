@@ -31,8 +31,9 @@ FAMILIES = {
     "mistral": {"sliding_window": 4},
     "qwen2": STACKED | {"head_dim": 64, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": STACKED | {"head_dim": 64},
-    "qwen3_moe": MIXTURES["qwen3_moe"] | {"head_dim": 16},
-    "mixtral": MIXTURES["mixtral"],
+    # Each token takes every expert. A changed choice can move a gradient by half, which would hide a wrong term.
+    "qwen3_moe": MIXTURES["qwen3_moe"] | {"head_dim": 16, "num_experts_per_tok": 5},
+    "mixtral": MIXTURES["mixtral"] | {"num_experts_per_tok": 4},
     "gemma": {"head_dim": 16},
     "gemma2": {"head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
     "gemma3_text": STACKED | {"head_dim": 64, "sliding_window": 4},

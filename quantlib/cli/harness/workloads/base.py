@@ -1,7 +1,7 @@
 """What `tune` and `doctor` know of a kernel, and the pieces that several workloads share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div
 from quantlib.quantize.quantizer import BlockQuantizer, SharedScaleQuantizer, SubchannelQuantizer
-from quantlib.target import Target, triton_unsupported_reason
+from quantlib.target import Target, gluon_unsupported_reason, override_target, triton_unsupported_reason
 from quantlib.tensor import QuantizedTensor
 
 Candidates = Sequence[Mapping[str, Any]]
@@ -58,6 +58,25 @@ class Workload:
     @property
     def configs(self) -> tuple[str, ...]:
         return *self.tunes, *self.checks
+
+
+def _without_gluon(call: Callable[..., Sequence[Tensor]], target: Target, *inputs: Any) -> Sequence[Tensor]:
+    with override_target(own := target._replace(disabled=target.disabled | {"hopper"})):
+        return call(own, *inputs)
+
+
+def in_triton_and_gluon(workload: Workload) -> tuple[Workload, Workload]:
+    """For a call that takes Gluon kernels on Hopper: the workload of the Triton ones, and a check of those."""
+    on_hopper = replace(
+        workload,
+        name=f"{workload.name}, on hopper",
+        timed=(),
+        tunes={},
+        checks=(),
+        unsupported_reason=gluon_unsupported_reason,
+        way_around="set QUANTLIB_DISABLE=hopper",
+    )
+    return replace(workload, call=partial(_without_gluon, workload.call)), on_hopper
 
 
 def backend_on(backend: str, target: Target) -> str:

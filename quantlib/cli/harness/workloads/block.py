@@ -13,6 +13,7 @@ from quantlib.cli.harness.workloads.base import (
     LIGHT_TILE,
     SHARED,
     Workload,
+    in_triton_and_gluon,
     raw_buffers,
     varied_matrix,
 )
@@ -78,18 +79,22 @@ _workload = partial(Workload, family="block", inputs=_inputs, way_around='pass c
 
 WORKLOADS = [
     _workload(name="RMSNorm", call=_norm, checked=(203, 400), persistent=True),
-    _workload(
-        name="RMSNorm, quantized",
-        call=_quantized_norm,
-        checked=(203, 400),
-        timed=(8192, 4096),
-        tunes={"rms_norm_quantize": [*LIGHT_TILE, *HEAVY_TILE[2:]]},
-        tolerance=FP8_TOLERANCE,
+    *in_triton_and_gluon(
+        _workload(
+            name="RMSNorm, quantized",
+            call=_quantized_norm,
+            checked=(203, 400),
+            timed=(8192, 4096),
+            tunes={"rms_norm_quantize": [*LIGHT_TILE, *HEAVY_TILE[2:]]},
+            tolerance=FP8_TOLERANCE,
+        )
     ),
     _workload(name="rows, quantized", call=_strips, checked=(37, 400), tolerance=FP8_TOLERANCE),
     _workload(name="stacked frozen weights and adapters", call=_decoding, checked=(128, 400), tolerance=FP8_TOLERANCE),
     _workload(name="rotary embedding", call=_rotary, checked=(37, 3 * _HEAD), persistent=True),
-    _workload(name="stacked weights", call=_stacked, checked=(128, 400), checks=("quantize",), tolerance=0),
+    *in_triton_and_gluon(
+        _workload(name="stacked weights", call=_stacked, checked=(128, 400), checks=("quantize",), tolerance=0)
+    ),
     _workload(
         name="packed activations", call=_packed, checked=(203, 400), tolerance=0, way_around="leave fp8_activations off"
     ),

@@ -27,6 +27,7 @@ from quantlib.matmul.epilogues import (
     DGelu,
     EpilogueArgs,
     Gelu,
+    add_outer,
     add_residual,
     low_rank,
 )
@@ -118,7 +119,8 @@ def _dynamic_bounds(backend: str, target: Target, a: QuantizedTensor, b: Quantiz
     a, total = dataclasses.replace(a, _data=a._data.clone()), first_rows.new_ones((a.shape[0], b.shape[0]))
     a._data.view(torch.uint8)[:, BLOCK:] = 0
     dispatch_and_run(a, b, EpilogueArgs("Accumulate", aux_out=total), total.dtype, requested, DynamicBounds(k=end))
-    return [first_rows, total]
+    outer = add_outer(a._scale[0, : a.shape[0]].contiguous(), first_rows[0].float(), total.clone())
+    return [first_rows, total, dispatch_and_run(a, b, outer, total.dtype, requested, DynamicBounds(k=end))]
 
 
 def _low_rank(

@@ -13,12 +13,13 @@ from quantlib.cli.harness.workloads.base import (
     SHARED,
     Workload,
     dequantize_all,
+    in_triton_and_gluon,
     varied_matrix,
     with_tiny_channels,
 )
 from quantlib.ops.glu.op import gated, gated_backward
 from quantlib.quantize.quantizer import QuantizeSpec
-from quantlib.target import Target, gluon_unsupported_reason, override_target
+from quantlib.target import Target
 
 
 def _inputs(tokens: int, width: int) -> list[Tensor]:
@@ -33,12 +34,11 @@ def _forward(target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Ten
     return [gated(gate, up, "silu", BY_1X128).dequantize(gate.dtype)]
 
 
-def _backward(turned_off: set[str], target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
+def _backward(target: Target, grad: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
     """Backward for the default recipe; and with the other activation, `tile_wgrad` and biases."""
     both, summed = QuantizeSpec(BY_1X128, BY_1X128), QuantizeSpec(BY_1X128, BY_1X128, sums=True)
-    with override_target(target._replace(disabled=target.disabled | turned_off)):
-        default = gated_backward(grad, gate, up, "silu", both, both, SHARED)
-        tiled = gated_backward(grad, gate, up, "gelu", summed, summed, BY_128X128)
+    default = gated_backward(grad, gate, up, "silu", both, both, SHARED)
+    tiled = gated_backward(grad, gate, up, "gelu", summed, summed, BY_128X128)
     results = [result for of_gate, of_up, hidden_t in (default, tiled) for result in (*of_gate, *of_up, hidden_t)]
     return dequantize_all(results, gate.dtype)
 
@@ -55,14 +55,7 @@ _workload = partial(
 
 WORKLOADS = [
     _workload(name="gated activation", call=_forward, tunes={"gated": LIGHT_TILE}),
-    _workload(
-        name="gated activation, backward", call=partial(_backward, {"hopper"}), tunes={"gated_backward": HEAVY_TILE}
-    ),
-    _workload(
-        name="gated activation, backward on hopper",
-        call=partial(_backward, set()),
-        unsupported_reason=gluon_unsupported_reason,
-        timed=(),
-        way_around="set QUANTLIB_DISABLE=hopper",
+    *in_triton_and_gluon(
+        _workload(name="gated activation, backward", call=_backward, tunes={"gated_backward": HEAVY_TILE})
     ),
 ]

@@ -26,6 +26,7 @@ from quantlib.formats import BLOCK
 from quantlib.matmul.dispatch import BACKENDS
 from quantlib.matmul.grouped.high_precision import checked_ends, k_grouped_mm, m_grouped_mm
 from quantlib.matmul.grouped.op import k_grouped_gemm, m_grouped_gemm
+from quantlib.matmul.grouped.quantizing import quantizing_gemm
 from quantlib.matmul.problem import Grouping, Problem
 from quantlib.modules.core.grouped import grouped_weight_operand
 from quantlib.modules.core.weights import SOURCES, Weight, WeightUse
@@ -34,6 +35,7 @@ from quantlib.ops.glu.op import gated, weighted_gated_backward
 from quantlib.ops.moe_combine.op import combine, combine_backward
 from quantlib.quantize.grouped.metadata import TILE_ROWS, plan_groups
 from quantlib.quantize.grouped.op import RowPermutation, gather
+from quantlib.quantize.grouped.routing import route, sum_to_choices, to_rows
 from quantlib.quantize.quantizer import QuantizeSpec
 from quantlib.target import Target
 
@@ -81,6 +83,28 @@ def _gated_gemm(target: Target, offsets: Tensor, x: Tensor, g: Tensor, w: Tensor
     weight: Any = grouped_weight_operand(SOURCES["trainable"], Weight(w), WeightUse(BY_128X128))
     results = gated_grouped_gemm(rows, weight, metadata, x.dtype, "silu", BY_1X128, True, backend_on("hopper", target))
     return dequantize_all(results, x.dtype)
+
+
+def _quantizing_gemms(target: Target, offsets: Tensor, x: Tensor, g: Tensor, w: Tensor, bias: Tensor) -> list[Tensor]:
+    metadata, results = plan_groups(offsets, len(x), aligned_out=True), []
+    for values, transposed in ((x, False), (g, True)):
+        rows: Any = gather(values, metadata, BY_1X128, None).rowwise
+        if target.vendor == "cpu":
+            weight: Any = grouped_weight_operand(SOURCES["trainable"], Weight(w), WeightUse(BY_128X128, transposed))
+            results.append(m_grouped_gemm(rows, weight, metadata, x.dtype))
+        else:
+            results.append(quantizing_gemm(rows, w.mT if transposed else w, metadata))
+    return results
+
+
+def _choices(tokens: int, experts: int) -> list[Any]:
+    return [torch.randint(experts, (tokens, _TOP_K)), torch.rand(tokens, _TOP_K), experts]
+
+
+def _route(target: Target, ids: Tensor, weights: Tensor, experts: int) -> list[Tensor]:
+    metadata, routing = route(ids, experts)
+    rows = to_rows(weights, routing, metadata)
+    return [*routing, rows, sum_to_choices(rows[None], routing, weights.dtype)]
 
 
 def _high_precision_gemms(
@@ -154,6 +178,12 @@ WORKLOADS = [
         checks=("gemm_grouped",),
         tolerance=FP8_TOLERANCE,
     ),
+    hopper_workload(
+        name="grouped gemm that quantizes its weights on hopper",
+        inputs=_inputs,
+        call=_quantizing_gemms,
+        checked=(_CHECKED[0], 256, 640),
+    ),
     _workload(
         name="grouped gemm on triton",
         inputs=_inputs,
@@ -177,6 +207,7 @@ WORKLOADS = [
         unsupported_reason=non_fp8_unsupported_reason,
         way_around="call torch.nn.functional.grouped_mm in place of GroupedLinear",
     ),
+    _workload(name="experts' routing", inputs=_choices, call=_route, checked=(203, 37), tolerance=0),
     _workload(name="experts' weighted sum", inputs=_routed_inputs, call=_combine),
     _workload(
         name="experts' gated activation",

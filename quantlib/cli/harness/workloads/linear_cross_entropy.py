@@ -12,6 +12,7 @@ from quantlib.cli.harness.workloads.base import (
     LIGHT_TILE,
     Workload,
     candidates,
+    in_triton_and_gluon,
     labels_for,
     non_fp8_unsupported_reason,
     raw_buffers,
@@ -134,12 +135,14 @@ high_precision_workload = partial(
 fp8_workload = partial(_any, way_around="keep the head out of FP8, with BlockScaling(head=False)")
 
 WORKLOADS = [
-    high_precision_workload(
-        name="head's logits and gradient",
-        inputs=score_inputs,
-        call=_score,
-        tunes={"head_logits": _GEMM, "head_losses": _LOSSES, "head_gradient": HEAVY_TILE},
-        tolerance=0.05,  # The logits pass through float16 on their way.
+    *in_triton_and_gluon(
+        high_precision_workload(
+            name="head's logits and gradient",
+            inputs=score_inputs,
+            call=_score,
+            tunes={"head_logits": _GEMM, "head_losses": _LOSSES, "head_gradient": HEAVY_TILE},
+            tolerance=0.05,  # The logits pass through float16 on their way.
+        )
     ),
     high_precision_workload(
         name="head's share of the classes",
@@ -167,21 +170,25 @@ WORKLOADS = [
         checked=(32, 4112, 48),
         tunes={"head_rows": _ROWS},
     ),
-    fp8_workload(
-        name="head's gradient in FP8",
-        inputs=score_inputs,
-        call=partial(_score, fp8=True),
-        tunes={"head_gradient_fp8": LIGHT_TILE},
-        checks=("head_logits",),
-        tolerance=FP8_TOLERANCE,
+    *in_triton_and_gluon(
+        fp8_workload(
+            name="head's gradient in FP8",
+            inputs=score_inputs,
+            call=partial(_score, fp8=True),
+            tunes={"head_gradient_fp8": LIGHT_TILE},
+            checks=("head_logits",),
+            tolerance=FP8_TOLERANCE,
+        )
     ),
-    fp8_workload(
-        name="head's gradient in FP8, every option",
-        inputs=partial(score_inputs, options=EVERY_OPTION),
-        call=partial(_score, fp8=True),
-        timed=(),
-        checks=("head_gradient",),
-        tolerance=FP8_TOLERANCE,
+    *in_triton_and_gluon(
+        fp8_workload(
+            name="head's gradient in FP8, every option",
+            inputs=partial(score_inputs, options=EVERY_OPTION),
+            call=partial(_score, fp8=True),
+            timed=(),
+            checks=("head_gradient",),
+            tolerance=FP8_TOLERANCE,
+        )
     ),
     fp8_workload(
         name="head's centered weight",

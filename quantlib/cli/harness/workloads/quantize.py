@@ -11,6 +11,7 @@ from quantlib.cli.harness.workloads.base import (
     LIGHT_TILE,
     SHARED,
     Workload,
+    in_triton_and_gluon,
     raw_buffers,
     varied_matrix,
     with_tiny_channels,
@@ -59,11 +60,13 @@ def _quantize_to_e5m2(target: Target, x: Tensor) -> list[Tensor]:
 _workload = partial(Workload, family="quantize", inputs=_matrix, checked=(203, 400, torch.bfloat16), tolerance=0)
 
 WORKLOADS = [
-    _workload(
-        name="quantize",
-        call=_quantize_by_default,
-        timed=(16384, 4096, torch.bfloat16),
-        tunes={"quantize": LIGHT_TILE},
+    *in_triton_and_gluon(
+        _workload(
+            name="quantize",
+            call=_quantize_by_default,
+            timed=(16384, 4096, torch.bfloat16),
+            tunes={"quantize": LIGHT_TILE},
+        )
     ),
     _workload(
         name="quantize with fp32 scales",

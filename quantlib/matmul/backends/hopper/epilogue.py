@@ -1,4 +1,4 @@
-"""What a warpgroup of the "hopper" kernel does with its results, 64 rows at a time."""
+"""What a warpgroup of the tall kernel does with its results, 64 rows at a time."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,7 +12,7 @@ _BYTES = gl.constexpr(gl.BlockedLayout([1, 1, 16], [1, 32, 1], [4, 1, 1], [2, 1,
 
 
 @gluon.jit
-def _locate(tensor: gl.tensor, half: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+def pointers_to(tensor: gl.tensor, half: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
     first_row, first_column, m, n = half
     LAYOUT: gl.constexpr = MMA if tensor.dtype.element_ty == gl.float32 else SECTORS
     row = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -31,7 +31,7 @@ def store(
     """Store, by TMA if the tensor has a descriptor: 64 columns at a time, since the ring leaves room for no more."""
     values = values.to(tensor.dtype.element_ty)
     if boxes is None:
-        pointers, inside = _locate(tensor, half)
+        pointers, inside = pointers_to(tensor, half)
         gl.store(pointers, gl.convert_layout(values, pointers.type.layout), mask=inside)
     else:
         buffer = reinterpret(staging, boxes.dtype, boxes.block_shape, boxes.layout)
@@ -66,7 +66,7 @@ def finish(
     LOW_RANK: gl.constexpr = EPILOGUE == "LowRank"
     ADDS: gl.constexpr = EPILOGUE == "Accumulate" or EPILOGUE == "Residual" or (LOW_RANK and aux_out is not None)
     if loaded is None and (EPILOGUE == "DGelu" or ADDS):
-        pointers, inside = _locate(out if EPILOGUE == "Accumulate" else aux_out if LOW_RANK else aux_in, half)
+        pointers, inside = pointers_to(out if EPILOGUE == "Accumulate" else aux_out if LOW_RANK else aux_in, half)
         loaded = gl.load(pointers, mask=inside)
     # The branch also keeps ptxas from spreading those loads among their uses, which waits for memory many times.
     if first_row < m:
@@ -84,19 +84,6 @@ def finish(
             column = first_column + gl.arange(0, 128, gl.SliceLayout(0, MMA))
             sums = gl.sum(gl.where(row < m, total, 0.0), 0)
             gl.store(aux_out + (first_row // 64).to(gl.int64) * n + column, sums, mask=column < n)
-
-
-@gluon.jit
-def finish_group(total: gl.tensor, out: gl.tensor, boxes: gl.tuple, half: gl.tuple, begin: gl.tensor) -> None:
-    """Store the rows from `begin` on. TMA cannot stop where a group does, so the edges go through pointers."""
-    first_row, _, end, _ = half
-    if boxes[0] is not None and (first_row >= begin) & (first_row + 64 <= end):
-        store(total, out, boxes[0], boxes[2], half)
-    elif first_row < end:
-        pointers, inside = _locate(out, half)
-        LAYOUT: gl.constexpr = pointers.type.layout
-        inside &= first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))[:, None] >= begin
-        gl.store(pointers, gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT), mask=inside)
 
 
 @gluon.jit

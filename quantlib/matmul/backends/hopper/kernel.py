@@ -1,8 +1,8 @@
-"""The kernel of the "hopper" backend, in Gluon.
+"""The tall kernel of the "hopper" backend, in Gluon: for heavy epilogues, and shapes that wide tiles fit badly.
 
 Each block stays on its SM and works through 256x128 tiles of the output. One warp loads K blocks of 128 into a ring of
-stages. Two warpgroups own 128 rows each, in two halves of 64, and take turns: while one scales a partial product and
-adds it to its total, the tensor cores work for the other.
+stages, and two warpgroups own 128 rows each, in two halves of 64. The epilogue comes after a tile's last product, so it
+has all the registers.
 """
 
 from triton.experimental import gluon
@@ -17,12 +17,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret
-from quantlib.matmul.backends.hopper.epilogue import MMA, finish, finish_group, load_bias, sum_rows
+from quantlib.matmul.backends.hopper.epilogue import MMA, finish, load_bias, sum_rows
 from quantlib.matmul.backends.hopper.mainloop import STAGES, claim, multiply_tile, slot
-from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
+from quantlib.matmul.backends.hopper.scheduler import sweep
 
 # The same registers as `MMA`, for 16-bit operands.
 _MMA_16_BIT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
+
+
+@gluon.jit
+def _corner(tile: gl.tensor, sizes: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+    row, column = sweep(tile, gl.cdiv(sizes[0], 256), gl.cdiv(sizes[1], 128), sizes[5])
+    return row * 256, column * 128
 
 
 @gluon.jit
@@ -65,24 +71,24 @@ def _add_low_rank(
 
 
 @gluon.jit
-def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, EPILOGUE: gl.constexpr) -> None:
+def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, EPILOGUE: gl.constexpr) -> None:
     a, b, a_scales, b_scales, aux_in = sources
     a_tiles, b_tiles, row_scales, column_scales, full, empty = ring
-    m, _, _, a_stride, b_stride, _ = sizes
+    m, n, steps, a_stride, b_stride, _ = sizes
     SCALES: gl.constexpr = (0 if a_scales is None else 256) + (0 if b_scales is None else 128)
     count = 0
-    for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
-        row, column, a_step, b_step, steps = locate(tile, sizes, split)[0]
+    for tile in range(gl.program_id(0), gl.cdiv(m, 256) * gl.cdiv(n, 128), gl.num_programs(0)):
+        row, column = _corner(tile, sizes)
         for step in range(steps):
             stage, arrived = claim(full, empty, count, (256 + 128) * 128 + SCALES * 4)
             # Past an edge, data reads as zeros and scales as those of the next step. No such row or column is stored.
-            async_load(a, [row, (a_step + step) * 128], arrived, a_tiles.index(stage))
-            async_load(b, [column, (b_step + step) * 128], arrived, b_tiles.index(stage))
+            async_load(a, [row, step * 128], arrived, a_tiles.index(stage))
+            async_load(b, [column, step * 128], arrived, b_tiles.index(stage))
             fence_async_shared()  # Unlike the tiles, the stage's last scales were read by plain loads.
             if a_scales is not None:
-                async_load(a_scales, [(a_step + step) * a_stride + row], arrived, row_scales.index(stage))
+                async_load(a_scales, [step * a_stride + row], arrived, row_scales.index(stage))
             if b_scales is not None:
-                async_load(b_scales, [(b_step + step) * b_stride + column], arrived, column_scales.index(stage))
+                async_load(b_scales, [step * b_stride + column], arrived, column_scales.index(stage))
             count += 1
         if EPILOGUE == "LowRank":
             for first in range(0, aux_in.shape[1], aux_in.block_shape[1]):
@@ -102,27 +108,12 @@ def _load(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tuple, E
 
 
 @gluon.jit
-def _pass_over(
-    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, count: gl.tensor, steps: gl.tensor
-) -> gl.tensor:
-    """Skip a tile's steps, for a warpgroup past the end of its group. The other one then has the tensor cores."""
-    for _ in range(steps):
-        stage, phase = slot(count)
-        mbarrier.wait(full.index(stage), phase)
-        barrier()
-        mbarrier.arrive(empty.index(stage))
-        count += 1
-    return count
-
-
-@gluon.jit
 def _multiply(
     operands: gl.tuple,
     tensors: gl.tuple,
     boxes: gl.tuple,
     ring: gl.tuple,
     sizes: gl.tuple,
-    split: gl.tuple,
     FIRST: gl.constexpr,
     A_TILED: gl.constexpr,
     B_TILED: gl.constexpr,
@@ -130,11 +121,9 @@ def _multiply(
     TANH: gl.constexpr,
 ) -> None:
     """One warpgroup's work: the 128 rows of each tile that start at `FIRST`."""
-    a_data, a_scales, b_scales, shared_scales, all_steps = operands
+    a_data, a_scales, b_scales = operands
     a_tiles, _, _, _, full, empty = ring
-    _, n, _, a_stride, b_stride, _ = sizes
-    SHARED: gl.constexpr = shared_scales is not None
-    GROUPED: gl.constexpr = split[1] is not None
+    m, n, steps, a_stride, b_stride, _ = sizes
     own, aux_in = (boxes[0], boxes[1], boxes[2].index(FIRST // 128)), boxes[3]
     # A loop halves a long epilogue's code, which runs too seldom to stay in the instruction cache. With pointers to
     # keep as well, it would spill.
@@ -142,31 +131,20 @@ def _multiply(
     LOOPED: gl.constexpr = (aux_in is not None and EPILOGUE != "LowRank") or (EPILOGUE == "Gelu" and BY_TMA)
     if EPILOGUE == "BiasGrad":
         sum_rows(a_data, a_scales, tensors[3], sizes, FIRST // 128 * gl.num_programs(0) + gl.program_id(0), A_TILED)
-    if SHARED:
-        b_scales, b_stride = shared_scales, all_steps
     count = 0
-    for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
-        read_at, written_at = locate(tile, sizes, split)
-        a_row, b_row, a_step, b_step, steps = read_at
-        row, column, begin, end = written_at
-        if GROUPED:  # noqa: SIM102
-            if row + FIRST >= end:
-                count, steps = _pass_over(full, empty, count, steps), 0
-        rows = a_scales + ((a_row + gl.minimum(FIRST, end - 1 - row)) // 128 * a_stride + a_step) if A_TILED else None
-        columns = b_scales + (b_row // 128 * b_stride + b_step) if B_TILED or SHARED else None
-        top, bottom, count = multiply_tile(ring, rows, columns, count, steps, FIRST, GROUPED, SHARED)
+    for tile in range(gl.program_id(0), gl.cdiv(m, 256) * gl.cdiv(n, 128), gl.num_programs(0)):
+        row, column = _corner(tile, sizes)
+        rows = a_scales + gl.minimum(row + FIRST, m - 1) // 128 * a_stride if A_TILED else None
+        columns = b_scales + column // 128 * b_stride if B_TILED else None
+        top, bottom, count = multiply_tile(ring, rows, columns, count, steps, FIRST)
         if EPILOGUE == "LowRank":
             top, bottom, count = _add_low_rank((top, bottom), aux_in, ring, count, FIRST // 128)
         if tensors[1] is not None:
             bias = load_bias(tensors[1], column, n)
             top, bottom = top + bias, bottom + bias
-        if GROUPED:
-            for half in range(2):
-                finish_group(top, tensors[0], own, (row + FIRST + 64 * half, column, end, n), begin)
-                top = bottom
-        elif not LOOPED:
-            finish(top, None, tensors, own, (row + FIRST, column, end, n), EPILOGUE, TANH)
-            finish(bottom, None, tensors, own, (row + FIRST + 64, column, end, n), EPILOGUE, TANH)
+        if not LOOPED:
+            finish(top, None, tensors, own, (row + FIRST, column, m, n), EPILOGUE, TANH)
+            finish(bottom, None, tensors, own, (row + FIRST + 64, column, m, n), EPILOGUE, TANH)
         else:
             for half in range(2):
                 loaded = None
@@ -178,167 +156,44 @@ def _multiply(
                     barrier()
                     mbarrier.arrive(empty.index(stage))
                     count += 1
-                finish(top, loaded, tensors, own, (row + FIRST + 64 * half, column, end, n), EPILOGUE, TANH)
+                finish(top, loaded, tensors, own, (row + FIRST + 64 * half, column, m, n), EPILOGUE, TANH)
                 top = bottom
     tma.store_wait(0)
 
 
-@gluon.jit
-def _work(
-    sources: gl.tuple,
-    operands: gl.tuple,
-    tensors: gl.tuple,
-    stores: gl.tuple,
-    sizes: gl.tuple,
-    split: gl.tuple,
-    EPILOGUE: gl.constexpr,
-    TANH: gl.constexpr,
-) -> None:
-    """A block's work. 128x128 scales have no descriptor, and nor has a matrix that TMA cannot take."""
-    A_TILED: gl.constexpr = sources[2] is None
-    B_TILED: gl.constexpr = sources[3] is None
+@dependent_launch
+@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group"])
+def gemm_kernel(
+    a: tma.tensor_descriptor, b: tma.tensor_descriptor,
+    row_scales: tma.tensor_descriptor, column_scales: tma.tensor_descriptor,
+    out_boxes: tma.tensor_descriptor, aux_out_boxes: tma.tensor_descriptor, aux_in_boxes: tma.tensor_descriptor,
+    a_data: gl.tensor, a_scales: gl.tensor, b_scales: gl.tensor,
+    out: gl.tensor, bias: gl.tensor, aux_in: gl.tensor, aux_out: gl.tensor,
+    m: gl.tensor, n: gl.tensor, steps: gl.tensor, a_stride: gl.tensor, b_stride: gl.tensor, group: gl.tensor,
+    EPILOGUE: gl.constexpr, TANH: gl.constexpr,
+) -> None:  # fmt: skip
+    """128x128 scales have no descriptor, and nor has a matrix that TMA cannot take."""
+    wait_for_previous_kernel()
+    A_TILED: gl.constexpr = row_scales is None
+    B_TILED: gl.constexpr = column_scales is None
     VECTOR: gl.constexpr = gl.NVMMASharedLayout(0, element_bitwidth=32, rank=1)
     ring = (
-        buffers(sources[0], STAGES),
-        buffers(sources[1], STAGES),
+        buffers(a, STAGES),
+        buffers(b, STAGES),
         gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR),
         gl.allocate_shared_memory(gl.float32, [STAGES, 128], VECTOR),
         barriers(STAGES, 1),
         barriers(STAGES, 2),
     )
     staging = gl.allocate_shared_memory(gl.float16, [2, 64, 64], gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
-    boxes = stores[0], stores[1], staging, sources[4]
+    operands, tensors = (a_data, a_scales, b_scales), (out, bias, aux_in, aux_out)
+    boxes, sizes = (out_boxes, aux_out_boxes, staging, aux_in_boxes), (m, n, steps, a_stride, b_stride, group)
     gl.warp_specialize(
         [
-            (_multiply, (operands, tensors, boxes, ring, sizes, split, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
-            (_multiply, (operands, tensors, boxes, ring, sizes, split, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
-            (_load, (sources, ring, sizes, split, EPILOGUE)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, 0, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_multiply, (operands, tensors, boxes, ring, sizes, 128, A_TILED, B_TILED, EPILOGUE, TANH)),
+            (_load, ((a, b, row_scales, column_scales, aux_in_boxes), ring, sizes, EPILOGUE)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],
-    )
-
-
-@dependent_launch
-@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "batch"])
-def gemm_kernel(
-    a: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
-    row_scales: tma.tensor_descriptor,
-    column_scales: tma.tensor_descriptor,
-    out_boxes: tma.tensor_descriptor,
-    aux_out_boxes: tma.tensor_descriptor,
-    aux_in_boxes: tma.tensor_descriptor,
-    a_data: gl.tensor,
-    a_scales: gl.tensor,
-    b_scales: gl.tensor,
-    shared_scales: gl.tensor,
-    out: gl.tensor,
-    bias: gl.tensor,
-    aux_in: gl.tensor,
-    aux_out: gl.tensor,
-    live_rows: gl.tensor,
-    live_k: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
-    steps: gl.tensor,
-    a_stride: gl.tensor,
-    b_stride: gl.tensor,
-    group: gl.tensor,
-    batch: gl.tensor,
-    EPILOGUE: gl.constexpr,
-    TANH: gl.constexpr,
-) -> None:
-    wait_for_previous_kernel()
-    all_steps = steps
-    if live_rows is not None:
-        m = gl.minimum(m, gl.load(live_rows))
-    if live_k is not None:
-        live_steps = gl.load(live_k) // 128
-        steps = gl.minimum(steps, gl.maximum(live_steps, 1))
-        if EPILOGUE == "Accumulate":
-            m = gl.where(live_steps > 0, m, 0)
-    _work(
-        (a, b, row_scales, column_scales, aux_in_boxes),
-        (a_data, a_scales, b_scales, shared_scales, None if shared_scales is None else all_steps),
-        (out, bias, aux_in, aux_out),
-        (out_boxes, aux_out_boxes),
-        (m, n, steps, a_stride, b_stride, group),
-        (batch, None, None),
-        EPILOGUE,
-        TANH,
-    )
-
-
-@dependent_launch
-@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "count"])
-def grouped_kernel(
-    a: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
-    row_scales: tma.tensor_descriptor,
-    column_scales: tma.tensor_descriptor,
-    out_boxes: tma.tensor_descriptor,
-    a_scales: gl.tensor,
-    b_scales: gl.tensor,
-    shared_scales: gl.tensor,
-    out: gl.tensor,
-    table: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
-    steps: gl.tensor,
-    a_stride: gl.tensor,
-    b_stride: gl.tensor,
-    group: gl.tensor,
-    count: gl.tensor,
-) -> None:
-    """The K-grouped GEMM of `count` groups."""
-    wait_for_previous_kernel()
-    _work(
-        (a, b, row_scales, column_scales, None),
-        (None, a_scales, b_scales, shared_scales, steps),
-        (out, None, None, None),
-        (out_boxes, None),
-        (m, n, steps, a_stride, b_stride, group),
-        (count, table, None),
-        "",
-        False,
-    )
-
-
-_SPACING = ["length", "source", "source_pitch", "destination", "destination_pitch"]
-
-
-@dependent_launch
-@gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", *_SPACING])
-def spaced_kernel(
-    a: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
-    row_scales: tma.tensor_descriptor,
-    out_boxes: tma.tensor_descriptor,
-    b_scales: gl.tensor,
-    out: gl.tensor,
-    bias: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
-    steps: gl.tensor,
-    a_stride: gl.tensor,
-    b_stride: gl.tensor,
-    group: gl.tensor,
-    length: gl.tensor,
-    source: gl.tensor,
-    source_pitch: gl.tensor,
-    destination: gl.tensor,
-    destination_pitch: gl.tensor,
-) -> None:
-    """The GEMM of `m` rows in ranges of whole tiles. Reading their places from a table would stall each tile."""
-    wait_for_previous_kernel()
-    _work(
-        (a, b, row_scales, None, None),
-        (None, None, b_scales, None, None),
-        (out, bias, None, None),
-        (out_boxes, None),
-        (m, n, steps, a_stride, b_stride, group),
-        (None, None, (length, source, source_pitch, destination, destination_pitch)),
-        "",
-        False,
     )

@@ -1,4 +1,4 @@
-"""The "hopper" backend: a persistent, warp-specialized kernel for large GEMMs on sm_90."""
+"""The "hopper" backend: persistent, warp-specialized kernels for large GEMMs on sm_90."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -11,13 +11,22 @@ from quantlib.formats import BLOCK, SUBCHANNEL, TILE, ceil_div, next_power_of_2
 from quantlib.launch import REMEMBERED_LAUNCHES, Launch, descriptor
 from quantlib.matmul.backends.outputs import Outputs
 from quantlib.matmul.epilogues import EpilogueArgs
-from quantlib.matmul.problem import DynamicBounds, Grouping, Problem, StridedRanges, kernel_unsupported_reason
-from quantlib.quantize.grouped.metadata import TILE_ROWS, TILE_START
+from quantlib.matmul.problem import (
+    NO_BOUNDS,
+    DynamicBounds,
+    Grouping,
+    Problem,
+    StridedRanges,
+    kernel_unsupported_reason,
+)
+from quantlib.quantize.grouped.metadata import TILE_START
 from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tensor import QuantizedTensor, kernel_scales
-from quantlib.tuning import config_for
+from quantlib.tuning import Config, config_for
 
-_TILE_M, _TILE_N, _HALF = 256, 128, 64  # The kernel is written for these. Its epilogue takes `_HALF` rows at a time.
+_HALF = 64  # An epilogue takes this many rows at a time.
+_HEAVY_EPILOGUES = "Gelu", "DGelu", "BiasGrad", "LowRank"
+_WIDE_LEAD = 1.06  # over the tall kernel, with as many waves
 _RESIDENT_BYTES = 2**24
 _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
 
@@ -48,80 +57,139 @@ def _grouped_unsupported_reason(problem: Problem, grouping: Grouping) -> str | N
     return None
 
 
-def _tiles(problem: Problem, height: int) -> int:
-    """The number of tiles. An M-grouped GEMM has its own shape of them, and this is the most that there can be."""
-    grouping = problem.grouping
+def _wide_tiles(problem: Problem) -> int:
+    """The number of the wide kernel's tiles. For an M-grouped GEMM, this is the most that there can be."""
+    grouping, columns = problem.grouping, ceil_div(problem.n, 2 * BLOCK)
     if grouping is not None and grouping.pitch is not None:
-        return grouping.tiles * ceil_div(problem.n, 2 * _TILE_N)
-    matrices = problem.batch if grouping is None else grouping.groups
-    return matrices * ceil_div(problem.m, height) * ceil_div(problem.n, _TILE_N)
+        return grouping.tiles * columns
+    return (problem.batch if grouping is None else grouping.groups) * ceil_div(problem.m, BLOCK) * columns
+
+
+def _tall_tiles(problem: Problem) -> int:
+    return ceil_div(problem.m, 2 * BLOCK) * ceil_div(problem.n, BLOCK)
 
 
 def _reads_marks(problem: Problem) -> bool:
-    """Whether the kernel uses `b`'s shared scales. Its tiles must be those of the quantizer."""
+    """Whether the wide kernel uses `b`'s shared scales. Its tiles must be those of the quantizer."""
     whole = problem.batch == 1 and (problem.grouping is None or problem.grouping.pitch is None)
     return problem.shared and whole and problem.blocks == (SUBCHANNEL, SUBCHANNEL)
 
 
-def _shared_scales(problem: Problem, b: QuantizedTensor) -> Tensor | None:
-    if not _reads_marks(problem):
-        return None
-    from quantlib.matmul.backends.hopper.shared_scales import list_shared_scales  # Triton may be absent.
+def _is_wide(problem: Problem, target: Target) -> bool:
+    """Whether the wide kernel runs it. The tall one is faster with a scale for each column, or with fewer waves."""
+    if problem.epilogue in _HEAVY_EPILOGUES:
+        return False
+    outer = problem.epilogue in ("Outer", "Accumulate") and problem.bias_dtype is not None
+    if problem.grouping is not None or problem.batch > 1 or outer or _reads_marks(problem):
+        return True
+    wide, tall = (ceil_div(tiles(problem), target.sms) for tiles in (_wide_tiles, _tall_tiles))
+    return problem.tiled[1] and wide <= _WIDE_LEAD * tall
 
-    return list_shared_scales(b, problem.n, problem.k)
+
+def _tiles(problem: Problem, target: Target) -> int:
+    return _wide_tiles(problem) if _is_wide(problem, target) else _tall_tiles(problem)
 
 
 def beats_triton(problem: Problem, target: Target) -> bool:
-    return 2 * _tiles(problem, 256) >= target.sms
+    return 2 * _tiles(problem, target) >= target.sms
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
-    """Whether its lead covers the SMs that its tall tiles leave idle. Misaligned rows or a tiled `a` leave none."""
+    """Whether its lead covers the SMs that its large tiles leave idle. Misaligned rows or a tiled `a` leave none."""
     if problem.coarse:  # It would apply the same scales at every step.
         return False
     a_tiled, b_tiled = problem.tiled
     lead, least_busy = (1.12 if problem.k <= 1024 else 1.04, 0.8) if b_tiled else (1.0, 0.9)
     if _reads_marks(problem):
         lead, least_busy = 1.35, 0.5
-    waves, short_waves = (ceil_div(_tiles(problem, height), target.sms) for height in (256, 128))
-    busy = problem.m * problem.n / (waves * target.sms * _TILE_M * _TILE_N)
+    waves = ceil_div(_tiles(problem, target), target.sms)
+    short_waves = ceil_div(problem.batch * ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK), target.sms)
+    busy = problem.m * problem.n / (waves * target.sms * 2 * BLOCK**2)
     return not a_tiled and problem.n % 8 == 0 and busy >= least_busy and 2 * waves <= lead * short_waves
 
 
-@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> Launch:
-    from quantlib.matmul.backends.hopper.kernel import gemm_kernel  # Triton may be absent.
-
-    (m, n, k), config = problem[:3], config_for("gemm_hopper", target)
-    # If all of `b` stays in L2, wide waves read each operand from memory once.
-    group = max(config.group // 2, 1) if problem.batch == 1 and n * k <= _RESIDENT_BYTES else config.group
-    sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, group, problem.batch if problem.batch > 1 else None
-    programs = min(_tiles(problem, _TILE_M), target.sms)
-    return Launch(gemm_kernel, programs, (*sizes, problem.epilogue or "", tanh), config)
+def _dense_config(problem: Problem, target: Target) -> Config:
+    """If all of `b` stays in L2, wide waves read each operand from memory once."""
+    config, resident = (
+        config_for("gemm_hopper", target),
+        problem.batch == 1 and problem.n * problem.k <= _RESIDENT_BYTES,
+    )
+    return config._replace(group=max(config.group // 2, 1)) if resident else config
 
 
-def _boxes(matrix: Tensor | None, n: int, width: int) -> Any:
+def _boxes(matrix: Tensor | None, n: int, width: int = _HALF) -> Any:
     """The descriptor of an epilogue's 16-bit matrix whose rows are all aligned. Others go through pointers."""
     if matrix is None or matrix.itemsize != 2 or n % 8 or matrix.data_ptr() % 16:
         return None
     return descriptor(matrix if matrix.ndim == 2 else matrix.view(-1, n), _HALF, width)
 
 
-def _aux_in_boxes(problem: Problem, out: Tensor | None, aux_in: Tensor | None) -> Any:
-    if aux_in is not None and problem.rank:
-        return descriptor(aux_in, _TILE_N, min(next_power_of_2(problem.rank), BLOCK // aux_in.itemsize))
-    return _boxes(out if problem.epilogue == "Accumulate" else aux_in, problem.n, _TILE_N)
-
-
 def _operands(
-    a: QuantizedTensor, a_scales: Tensor, b: QuantizedTensor, b_scales: Tensor, height: int = _TILE_M
-) -> tuple[Any, ...]:
-    return (
+    a: QuantizedTensor, b: QuantizedTensor, height: int = BLOCK
+) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]:
+    """Their scales, and the descriptors of their data and of any 1x128 scales."""
+    a_scales, b_scales = kernel_scales(a), kernel_scales(b)
+    return (a_scales, b_scales), (
         descriptor(a._data, height, BLOCK),
-        descriptor(b._data, _TILE_N, BLOCK),
+        descriptor(b._data, BLOCK, BLOCK),
         None if a._block == TILE else descriptor(a_scales, height),
-        None if b._block == TILE else descriptor(b_scales, _TILE_N),
+        None if b._block == TILE else descriptor(b_scales, BLOCK),
     )
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _tall_launch(problem: Problem, variant: Hashable, tanh: bool, target: Target) -> Launch:
+    from quantlib.matmul.backends.hopper.kernel import gemm_kernel  # Triton may be absent.
+
+    (m, n, k), config = problem[:3], _dense_config(problem, target)
+    scalars = m, n, ceil_div(k, BLOCK), *problem.scale_strides, config.group, problem.epilogue or "", tanh
+    return Launch(gemm_kernel, min(_tall_tiles(problem), target.sms), scalars, config_for("gemm_hopper", target))
+
+
+def _run_tall(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, epilogue: EpilogueArgs, outputs: Outputs, target: Target
+) -> None:
+    (out, _, aux_in, aux_out), (scales, operands) = outputs.tensors, _operands(a, b, 2 * BLOCK)
+    if aux_in is not None and problem.rank:
+        added = descriptor(aux_in, BLOCK, min(next_power_of_2(problem.rank), BLOCK // aux_in.itemsize))
+    else:
+        added = _boxes(out if epilogue.kind == "Accumulate" else aux_in, problem.n, BLOCK)
+    boxes = _boxes(out, problem.n), _boxes(aux_out if epilogue.kind == "Gelu" else None, problem.n), added
+    variant = epilogue.variant, *[box is None for box in boxes]
+    launch = _tall_launch(problem, variant, epilogue.approximate == "tanh", target)
+    launch(a._data, *scales, *outputs.tensors, descriptors=operands + boxes)
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _wide_launch(
+    problem: Problem,
+    variant: Hashable,
+    target: Target,
+    strided: StridedRanges | None = None,
+    activation: str = "",
+    pow2: bool = True,
+) -> Launch:
+    """`variant` is only part of the cache's key."""
+    from quantlib.matmul.backends.hopper.wide_kernel import wide_kernel  # Triton may be absent.
+
+    (m, n, k), tiles, count, pitch = (
+        problem[:3],
+        _wide_tiles(problem),
+        problem.batch if problem.batch > 1 else None,
+        None,
+    )
+    config = config_for("gemm_hopper" if problem.grouping is None else "gemm_grouped", target)
+    group = _dense_config(problem, target).group if problem.grouping is None else config.group
+    if strided is not None:
+        m = strided.ranges * strided.length
+        tiles = m // BLOCK * ceil_div(n, 2 * BLOCK)
+    elif problem.grouping is not None:
+        count, pitch = problem.grouping.groups if problem.grouping.pitch is None else None, problem.grouping.pitch
+    sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, 2 * group, count, pitch, *(strided or [None] * 6)[1:]
+    epilogue = activation or (problem.epilogue if problem.epilogue != "Bias" else "") or ""
+    marked = int(problem.tiled[1] or _reads_marks(problem))
+    flags = marked, epilogue, bool(activation) and problem.out_dtype == torch.float16, pow2
+    return Launch(wide_kernel, min(tiles, target.sms), (*sizes, *flags), config)
 
 
 def run(
@@ -133,56 +201,32 @@ def run(
     target: Target,
 ) -> Tensor:
     outputs = Outputs(problem, epilogue, _HALF, a.device)
-    out, _, aux_in, aux_out = outputs.tensors
-    a_scales, b_scales = kernel_scales(a), kernel_scales(b)
-    boxes = (
-        _boxes(out, problem.n, _TILE_N // 2),
-        _boxes(aux_out if epilogue.kind == "Gelu" else None, problem.n, _TILE_N // 2),
-        _aux_in_boxes(problem, out, aux_in),
-    )
-    variant = epilogue.variant, bounds.variant, *[box is None for box in boxes]
-    launch = _launch(problem, variant, epilogue.approximate == "tanh", target)
-    operands = a._data, a_scales, b_scales, _shared_scales(problem, b)
-    launch(*operands, *outputs.tensors, *bounds, descriptors=_operands(a, a_scales, b, b_scales) + boxes)
-    return outputs.finish()
-
-
-@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _k_grouped_launch(problem: Problem, target: Target) -> Launch:
-    from quantlib.matmul.backends.hopper.kernel import grouped_kernel
-
-    assert problem.grouping is not None
-    (m, n, k), (count, _, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
-    sizes = m, n, ceil_div(k, BLOCK), *strides, config.group, count
-    return Launch(grouped_kernel, min(_tiles(problem, _TILE_M), target.sms), sizes, config)
-
-
-@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _m_grouped_launch(
-    problem: Problem, target: Target, activation: str = "", pow2: bool = True, variant: Hashable = None
-) -> Launch:
-    """`variant` is only part of the cache's key."""
-    from quantlib.matmul.backends.hopper.wide_kernel import wide_kernel
-
-    assert problem.grouping is not None
-    (m, n, k), (_, pitch, _, strides), config = problem[:3], problem.grouping, config_for("gemm_grouped", target)
-    sizes = m, n, ceil_div(k, BLOCK), *strides, config.group * _TILE_M // TILE_ROWS, pitch
-    flags = activation, problem.out_dtype == torch.float16, pow2
-    return Launch(wide_kernel, min(_tiles(problem, _TILE_M), target.sms), (*sizes, *flags), config)
+    out, bias, aux_in, _ = outputs.tensors
+    if not _is_wide(problem, target) and bounds.variant == NO_BOUNDS.variant:
+        _run_tall(problem, a, b, epilogue, outputs, target)
+        return outputs.finish()
+    (scales, operands), boxes = _operands(a, b), _boxes(out, problem.n)
+    added = boxes if epilogue.kind == "Accumulate" else None
+    if epilogue.kind == "Residual" and aux_in is not None:  # It comes through the result's buffers.
+        added = _boxes(aux_in, problem.n) if boxes is not None and aux_in.dtype == out.dtype else None
+        boxes = None if added is None else boxes
+    launch = _wide_launch(problem, (epilogue.variant, bounds.variant, boxes is None), target)
+    launch(*scales, out, bias, aux_in, None, None, *bounds, descriptors=(*operands, boxes, added, None))
+    return out
 
 
 def grouped_launcher(
     problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
-) -> Callable[[Tensor], None]:
-    assert problem.grouping is not None
-    boxes = _boxes(out, problem.n, _TILE_N // 2)
-    if problem.grouping.pitch is None:
-        launch, tensors = _k_grouped_launch(problem, target), (_shared_scales(problem, b), out)
-        descriptors = *_operands(a, a._scale, b, b._scale), boxes
-        return functools.partial(launch, a._scale, b._scale, *tensors, descriptors=descriptors)
-    launch = _m_grouped_launch(problem, target, variant=boxes is None)
-    descriptors = *_operands(a, a._scale, b, b._scale, TILE_ROWS), boxes, None
-    return functools.partial(launch, a._scale, b._scale, out, bias, None, descriptors=descriptors)
+) -> Callable[[Tensor | StridedRanges], None]:
+    """The launcher also takes evenly spaced ranges of one matrix's rows, which need no table."""
+    (scales, operands), boxes = _operands(a, b), _boxes(out, problem.n)
+
+    def launch(rows: Tensor | StridedRanges) -> None:
+        table, strided = (rows, None) if isinstance(rows, Tensor) else (None, rows)
+        tensors = *scales, out, bias, None, None, table, None, None
+        _wide_launch(problem, boxes is None, target, strided)(*tensors, descriptors=(*operands, boxes, None, None))
+
+    return launch
 
 
 def run_gated(
@@ -197,32 +241,9 @@ def run_gated(
 ) -> None:
     """An M-grouped GEMM into aligned 16-bit rows, each a gate and then the value that it multiplies, of whole blocks.
 
-    It fills `out`, if there is one, and the `hidden` data and 1x128 scales of their product.
+    It fills `out`, if there is one, and the `hidden` data and 1x128 scales of their product. `b` has 128x128 scales.
     """
-    (a, b), (data, scales) = operands, hidden
-    boxes = _boxes(out, problem.n, _TILE_N // 2), descriptor(data, _HALF, BLOCK)
-    launch = _m_grouped_launch(problem, target, activation, pow2, (out is None, data.dtype))
-    descriptors = _operands(a, a._scale, b, b._scale, TILE_ROWS) + boxes
-    launch(a._scale, b._scale, out, None, scales, tiles, descriptors=descriptors)
-
-
-@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
-def _strided_launch(problem: Problem, strided: StridedRanges, boxed: bool, target: Target) -> Launch:
-    """The launch for these ranges. `boxed` is only part of the cache's key."""
-    from quantlib.matmul.backends.hopper.kernel import spaced_kernel
-
-    (_, n, k), m, config = problem[:3], strided.ranges * strided.length, config_for("gemm_grouped", target)
-    sizes = m, n, ceil_div(k, BLOCK), *problem.scale_strides, config.group, *strided[1:]
-    return Launch(spaced_kernel, min(m // _TILE_M * ceil_div(n, _TILE_N), target.sms), sizes, config)
-
-
-def strided_launcher(
-    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, out: Tensor, target: Target
-) -> Callable[[StridedRanges], None]:
-    """The launcher for a grouped problem of one matrix, with 1x128 by 128x128 scales."""
-    descriptors = *_operands(a, a._scale, b, b._scale)[:3], _boxes(out, problem.n, _TILE_N // 2)
-
-    def launch(strided: StridedRanges) -> None:
-        _strided_launch(problem, strided, descriptors[-1] is None, target)(b._scale, out, bias, descriptors=descriptors)
-
-    return launch
+    (scales, descriptors), (data, hidden_scales) = _operands(*operands), hidden
+    descriptors += _boxes(out, problem.n), None, descriptor(data, _HALF, BLOCK)
+    launch = _wide_launch(problem, (out is None, data.dtype), target, None, activation, pow2)
+    launch(*scales, out, None, None, hidden_scales, tiles, None, None, descriptors=descriptors)

@@ -1,4 +1,4 @@
-"""The "hopper" kernel's ring of stages, and a warpgroup's loop over the K blocks of one tile.
+"""The tall kernel's ring of stages, and a warpgroup's loop over the K blocks of one tile.
 
 Speed depends on how soon a warpgroup issues its next MMA, and on how early a stage is freed. Moving the barriers
 or the loads of the scales can cost 15%, so measure any change to `_step`.
@@ -78,47 +78,19 @@ def _step(
 
 
 @gluon.jit
-def _shared_steps(
-    ring: gl.tuple, sums: gl.tuple, table: gl.tensor, count: gl.tensor, end: gl.tensor, FIRST: gl.constexpr
-) -> gl.tuple:
-    """The `sums` after the steps from `count` up to `end`, and that count. It reads two entries past the tile's last.
-
-    Each run of either kind has a loop. One loop with a branch is 7% to 15% slower, and reading one entry ahead 1%.
-    """
-    scale, following = gl.load(table), gl.load(table + 1)
-    while count < end:
-        while (count < end) & (scale > 0):
-            table += 1
-            later = gl.load(table + 1)
-            sums = _step(ring, sums, None, scale, count, count + 1 < end, FIRST)
-            scale, following, count = following, later, count + 1
-        while (count < end) & ~(scale > 0):
-            table += 1
-            later = gl.load(table + 1)
-            sums = _step(ring, sums, None, None, count, count + 1 < end, FIRST)
-            scale, following, count = following, later, count + 1
-    return sums, count
-
-
-@gluon.jit
 def multiply_tile(
-    ring: gl.tuple, a_scales: gl.tensor, b_scales: gl.tensor, count: gl.tensor, steps: gl.tensor, FIRST: gl.constexpr,
-    GROUPED: gl.constexpr, SHARED: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    ring: gl.tuple, a_scales: gl.tensor, b_scales: gl.tensor, count: gl.tensor, steps: gl.tensor, FIRST: gl.constexpr
+) -> gl.tuple:
     """The two halves of the tile's 128 rows that start at `FIRST`, and the new count of steps.
 
-    An operand with 128x128 scales has a pointer to the tile's first, and so has a `b` with `SHARED` ones, in their
-    table. Any other has None. A step with one scale for all columns takes one multiply-add for each value, and not two.
+    An operand with 128x128 scales has a pointer to the tile's first, and any other has None.
     """
     zeros = gl.zeros((64, 128), gl.float32, MMA)
     sums, stage, phase = (zeros, zeros, zeros), slot(count)[0], slot(count)[1]
-    mbarrier.wait(ring[4].index(stage), phase, pred=steps > 0 if GROUPED else True)
-    if SHARED:
-        sums, count = _shared_steps(ring, sums, b_scales, count, count + steps, FIRST)
-    else:
-        for step in range(steps):
-            rows = None if a_scales is None else gl.load(a_scales + step)
-            columns = None if b_scales is None else gl.load(b_scales + step)
-            sums = _step(ring, sums, rows, columns, count, step + 1 < steps, FIRST)
-            count += 1
+    mbarrier.wait(ring[4].index(stage), phase)
+    for step in range(steps):
+        rows = None if a_scales is None else gl.load(a_scales + step)
+        columns = None if b_scales is None else gl.load(b_scales + step)
+        sums = _step(ring, sums, rows, columns, count, step + 1 < steps, FIRST)
+        count += 1
     return sums[1], sums[2], count

@@ -1,24 +1,14 @@
-"""Which tiles the "hopper" kernel computes, and where each one's operands and result lie.
+"""Which 128x256 tiles the wide kernel computes, and where each one's operands and result lie.
 
-`split` is (count, table, ranges). A single GEMM has none of them, and a batch has only the count of its matrices.
-A K-grouped one has a count and the metadata's `groups`. Evenly spaced ranges of rows have only a `StridedRanges`.
+`split` is (count, table, pitch, ranges), which may be None or hold None. A single GEMM has none, and a batch only the
+count of its matrices. A K-grouped one has a count and the metadata's `groups`, and an M-grouped one its `tiles` and a
+pitch. Evenly spaced ranges of rows have only a `StridedRanges`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantlib.quantize.grouped.metadata_kernel import k_blocks_of
-
-
-@gluon.jit
-def _tiles_of_a_matrix(sizes: gl.tuple) -> gl.tensor:
-    return gl.cdiv(sizes[0], 256) * gl.cdiv(sizes[1], 128)
-
-
-@gluon.jit
-def tile_count(sizes: gl.tuple, split: gl.tuple) -> gl.tensor:
-    tiles = _tiles_of_a_matrix(sizes)
-    return tiles if split[0] is None else split[0] * tiles
+from quantlib.quantize.grouped.metadata_kernel import k_blocks_of, row_tile
 
 
 @gluon.jit
@@ -31,35 +21,47 @@ def sweep(tile: gl.tensor, rows: gl.tensor, columns: gl.tensor, group: gl.tensor
 
 
 @gluon.jit
-def _corner(tile: gl.tensor, sizes: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
-    row, column = sweep(tile, gl.cdiv(sizes[0], 256), gl.cdiv(sizes[1], 128), sizes[5])
-    return row * 256, column * 128
+def _tiles_of_a_matrix(sizes: gl.tuple) -> gl.tensor:
+    return gl.cdiv(sizes[0], 128) * gl.cdiv(sizes[1], 256)
 
 
 @gluon.jit
-def locate(tile: gl.tensor, sizes: gl.tuple, split: gl.tuple) -> gl.tuple:
-    """What a tile reads: its first rows of `a` and `b`, its first steps in them, and its number of steps.
+def tile_count(sizes: gl.tuple, split: gl.tuple) -> gl.tensor:
+    """For an M-grouped GEMM, the first of `sizes` counts 128 rows for each of the metadata's tiles."""
+    tiles = _tiles_of_a_matrix(sizes)
+    return tiles if split[0] is None else split[0] * tiles
 
-    And what it writes: its first row and column, and the rows at which its matrix begins and ends.
+
+@gluon.jit
+def locate(tile: gl.tensor, sizes: gl.tuple, split: gl.tuple, GATED: gl.constexpr) -> gl.tuple:
+    """What a tile reads: its first row of `a`, its halves' first rows of `b`, its first steps in both, and its steps.
+
+    And what it writes: its first row, its halves' first columns, the rows at which its matrix begins and ends, and the
+    group whose bias it adds, or -1. With `GATED`, the halves lie in the two halves of `b`.
     """
-    m, n, steps = sizes[0], sizes[1], sizes[2]
-    count, table, ranges = split
-    if count is None:
-        row, column = _corner(tile, sizes)
-        if ranges is None:
-            place = (row, column, 0, 0, steps), (row, column, 0, m)
-        else:
-            length, source, source_pitch, destination, destination_pitch = ranges
-            run, within = row // length, row % length
-            out_row = destination + run * destination_pitch + within
-            place = (source + run * source_pitch + within, column, 0, 0, steps), (out_row, column, 0, out_row + 256)
-    else:
-        index = tile // _tiles_of_a_matrix(sizes)
-        row, column = _corner(tile % _tiles_of_a_matrix(sizes), sizes)
+    m, n, steps, _, _, group = sizes
+    count, table, pitch, ranges = split
+    within = tile if count is None else tile % _tiles_of_a_matrix(sizes)
+    index, column = sweep(within, gl.cdiv(m, 128), gl.cdiv(n, 256), group)
+    left = column * (128 if GATED else 256)
+    right = left + (n // 2 if GATED else 128)
+    a_row, b_row, a_step, b_step = index * 128, 0, 0, 0
+    row, begin, end, owner = a_row, 0, m, 0
+    if pitch is not None:
+        owner, a_row, row, begin, end = row_tile(table, index)
+        b_row, b_step, steps = owner * pitch, gl.where(pitch == 0, owner * steps, 0), gl.where(owner < 0, 0, steps)
+    elif count is not None:
+        matrix = tile // _tiles_of_a_matrix(sizes)
         if table is None:
-            reads = index * m + row, index * n + column, 0, 0, steps
+            a_row, b_row = matrix * m + a_row, matrix * n
         else:
-            index, first, blocks = k_blocks_of(table, index)
-            reads = row, column, first, first, blocks
-        place = reads, (index * m + row, column, 0, index * m + m)
-    return place
+            matrix, a_step, steps = k_blocks_of(table, matrix)
+            b_step = a_step
+        row, end = matrix * m + row, matrix * m + m
+    elif ranges[0] is not None:
+        length, source, source_pitch, destination, destination_pitch = ranges
+        run, offset = a_row // length, a_row % length
+        a_row, row = source + run * source_pitch + offset, destination + run * destination_pitch + offset
+        end = row + 128
+    b_rows = b_row + left, b_row + gl.where(right < n, right, left)
+    return (a_row, b_rows, a_step, b_step, steps), (row, (left, right), begin, end, owner)

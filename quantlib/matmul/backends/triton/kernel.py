@@ -73,7 +73,10 @@ def finish(
     offsets = row[:, None] * n + column[None, :]
     inside = (row[:, None] < m) & (column[None, :] < n)
     if bias is not None:
-        total += tl.load(bias + column, mask=column < n).to(tl.float32)[None, :]
+        term = tl.load(bias + column, mask=column < n).to(tl.float32)[None, :]
+        if EPILOGUE == "Outer" or EPILOGUE == "Accumulate":
+            term *= tl.load(aux_in + row, mask=row < m)[:, None]
+        total += term
     if EPILOGUE == "Gelu":
         if aux_out is not None:
             tl.store(aux_out + offsets, total, mask=inside)

@@ -59,6 +59,16 @@ def logits_tile(
 
 
 @triton.jit
+def block_softmax(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's log-sum-exp, and the log2 of its softmax. In that form 16 bits lose almost nothing."""
+    top = tl.maximum(tl.max(z, 1), LOWEST)
+    powers = (z - top[:, None]) * LOG2_E  # One fused multiply-add would leave a huge logit far from 0 at its own top.
+    total = tl.sum(tl.exp2(powers), 1)
+    log2_total = tl.log2(tl.where(total == 0, 1.0, total))
+    return top + log2_total * (1.0 / LOG2_E), powers - log2_total[:, None]
+
+
+@triton.jit
 def _store_logits(
     logits: tl.tensor,
     first_row: tl.tensor,
@@ -76,7 +86,7 @@ def _store_logits(
     softcap: tl.tensor,
     CAPPED: tl.constexpr,
 ) -> None:
-    """Store 128 columns, without the label's, as the log2 of their own softmax: 16 bits then lose almost nothing."""
+    """Store the `block_softmax` of 128 columns, without the label's."""
     row, column = first_row + tl.arange(0, logits.shape[0]), first_column + tl.arange(0, 128)
     real, wanted = column < classes, first_column < classes
     statistic = (first_column // 128).to(tl.int64) * rows + row
@@ -87,15 +97,12 @@ def _store_logits(
         tl.store(block_sums + statistic, tl.sum(z * class_weights(class_weight, column, real)[None, :], 1), wanted)
     if masked:  # Most tiles hold no label, and the tensor cores are idle meanwhile.
         z = tl.where(real[None, :] & (column[None, :] != label[:, None]), z, -float("inf"))
-    top = tl.maximum(tl.max(z, 1), LOWEST)
-    powers = (z - top[:, None]) * LOG2_E  # One fused multiply-add would leave a huge logit far from 0 at its own top.
-    total = tl.sum(tl.exp2(powers), 1)
-    log2_total = tl.log2(tl.where(total == 0, 1.0, total))
-    tl.store(block_lse + statistic, top + log2_total * (1.0 / LOG2_E), mask=wanted)
+    lse, log2_p = block_softmax(z)
+    tl.store(block_lse + statistic, lse, mask=wanted)
     if stored is not None:
         within = first_row % 128 + tl.arange(0, logits.shape[0])
         pointers = stored_pointers(stored, stored_t, first_row // 128, first_column // 128, within, rows, classes)
-        tl.store(pointers, powers - log2_total[:, None], mask=wanted)
+        tl.store(pointers, log2_p, mask=wanted)
 
 
 @triton.jit(do_not_specialize=["rows", "classes", "width"])

@@ -33,7 +33,8 @@ from quantlib.ops.linear_cross_entropy.triton.softmax import (
     own_statistics_kernel,
     shared_losses_kernel,
 )
-from quantlib.target import Target
+from quantlib.quantize.source import HOPPER_TILE
+from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tensor import QuantizedTensor
 from quantlib.tuning import Config, config_for
 
@@ -97,10 +98,23 @@ def _half_of_logits(hidden: Tensor, classes: int) -> Tensor:
     return room.narrow(0, -room.data_ptr() % 128 // 2, size).view(len(hidden), -1)
 
 
+def _logits(
+    hidden: Tensor, weight: Tensor, inputs: tuple[Any, ...], outputs: tuple[Any, ...], softcap: float, target: Target
+) -> None:
+    if weight.itemsize == 2 and gluon_unsupported_reason(target) is None:
+        from quantlib.ops.linear_cross_entropy.triton.hopper_logits import launch_logits
+
+        return launch_logits(hidden, weight, inputs, outputs, softcap, target)
+    config, shape = gemm_config("head_logits", weight, target), (len(hidden), len(weight))
+    operands = [(hidden, [config.tile_m, config.tile_k]), (weight, [config.tile_n, config.tile_k])]
+    scalars = *shape, weight.shape[1], softcap, softcap > 0
+    launch_gemm(logits_kernel, config, shape, operands, (*inputs, *outputs), scalars, target)
+
+
 def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: bool, target: Target) -> Scores:
     hidden, info, _, live, shard = chunk
     labels = chunk.labels(len(weight), round_up(len(weight), 2 * BLOCK))  # No tile holds another rank's.
-    options, rows, (classes, width) = info.options, len(hidden), weight.shape
+    options, rows, classes = info.options, len(hidden), len(weight)
     stored = stored_t = None
     if any(needs) and fp8:  # Two allocations, since the transposed gradient may outlive the other.
         stored, stored_t = (_half_of_logits(hidden, classes) for _ in range(2))
@@ -110,14 +124,11 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     block_lse = hidden.new_empty((ceil_div(classes, BLOCK), rows), dtype=torch.float32)
     block_sums = torch.empty_like(block_lse) if options.label_smoothing else None
 
-    config = gemm_config("head_logits", weight, target)
-    operands = [(hidden, [config.tile_m, config.tile_k]), (weight, [config.tile_n, config.tile_k])]
     smoothing_weight = None if block_sums is None else info.class_weight
     if smoothing_weight is not None and shard is not None:
         smoothing_weight = smoothing_weight[shard.first :][:classes].clone()
-    tensors = live, bias, smoothing_weight, labels, stored, stored_t, block_lse, block_sums
-    scalars: tuple[Hashable, ...] = rows, classes, width, options.softcap, options.softcap > 0
-    launch_gemm(logits_kernel, config, (rows, classes), operands, tensors, scalars, target)
+    inputs, outputs = (live, bias, smoothing_weight, labels), (stored, stored_t, block_lse, block_sums)
+    _logits(hidden, weight, inputs, outputs, options.softcap, target)
 
     results = _row_terms(chunk, weight, bias, labels, (block_lse, block_sums), target)
     if stored is None:
@@ -195,9 +206,15 @@ def _split_gradient(logits: _ChunkLogits, classes: int, options: Options, target
     rest, rest_t = fp8_gradient_in(logits.stored, logits.stored_t, rows, classes)
     column_sums = block_lse.new_zeros((rows // BLOCK, classes))
     simple = not (options.label_smoothing or options.softcap) and logits.bias_sums is None  # The rest take registers.
-    config = config_for("head_gradient_fp8" if simple else "head_gradient", target)
-    outputs = None, rest._data, rest._scale, rest_t._data, rest_t._scale, column_sums
-    _replace_logits(logits, outputs, classes, options, config, target)
+    outputs = rest._data, rest._scale, rest_t._data, rest_t._scale, column_sums
+    if simple and gluon_unsupported_reason(target) is None:
+        from quantlib.ops.linear_cross_entropy.triton.hopper_gradient import hopper_gradient_kernel
+
+        tensors, tiles = (*logits[:3], block_lse, logits.results, *outputs), rows // BLOCK * ceil_div(classes, BLOCK)
+        launch(hopper_gradient_kernel, tiles, HOPPER_TILE, tensors, (rows, classes))
+    else:
+        config = config_for("head_gradient_fp8" if simple else "head_gradient", target)
+        _replace_logits(logits, (None, *outputs), classes, options, config, target)
     return SplitGradient(logits.results[4], rest, rest_t, block_lse.sum(0), column_sums.sum(0))
 
 
@@ -225,10 +242,8 @@ def quantize_centered(weight: Tensor, center: Tensor, target: Target) -> Quantiz
 def add_exact_terms(
     out: Tensor, sums: Tensor, center: Tensor, own: Tensor, hidden: Tensor, labels: Tensor, target: Target
 ) -> None:
-    (classes, width), config = out.shape, config_for("head_exact_terms", target)
+    width, config = out.shape[1], config_for("head_exact_terms", target)
     # Sorted, not added with atomics: those would round a frequent token's row many times, in an order that varies.
-    sorted_labels, tokens = labels.sort(stable=True)
-    edges = torch.arange(0, classes + config.tile_m, config.tile_m, device=out.device)
-    tensors = out, sums, center, own, hidden, sorted_labels, tokens, torch.searchsorted(sorted_labels, edges)
-    programs = ceil_div(classes, config.tile_m) * ceil_div(width, config.tile_n)
-    launch(exact_terms_kernel, programs, config, tensors, (classes, width // 8, config.tile_m, config.tile_n))
+    tensors, programs = (out, sums, center, own, hidden, *labels.sort(stable=True)), ceil_div(width, config.tile_n)
+    scalars = len(labels), width // 8, config.tile_m, config.tile_n
+    launch(exact_terms_kernel, len(labels) * programs, config, tensors, scalars)

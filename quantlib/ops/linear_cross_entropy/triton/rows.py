@@ -70,7 +70,7 @@ def center_kernel(
     store_quantized(x.T, data_t, scales_t, column_block, row_block, width, classes, 1, WAYS, "all", True, VIA_FP16)
 
 
-@triton.jit(do_not_specialize=["classes", "width_groups"])
+@triton.jit(do_not_specialize=["count", "width_groups"])
 def exact_terms_kernel(
     out: tl.tensor,
     sums: tl.tensor,
@@ -79,22 +79,25 @@ def exact_terms_kernel(
     hidden: tl.tensor,
     sorted_labels: tl.tensor,
     tokens: tl.tensor,
-    starts: tl.tensor,
-    classes: tl.tensor,
+    count: tl.tensor,
     width_groups: tl.tensor,
-    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Add the exact terms. `tokens` are sorted by label, and those of each `ROWS` classes begin at `starts`."""
+    """Add the exact terms. The `count` tokens are sorted by label, and the first of each label sums them all."""
     width = width_groups * 8
     steps = tl.cdiv(width, COLUMNS)
-    group, column = tl.program_id(0) // steps, tl.program_id(0) % steps * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    row = group.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    pointers, inside = out + row * width + column, (row < classes) & (column < width)
-    total = tl.load(pointers, mask=inside).to(tl.float32)
-    total += tl.load(sums + row, mask=row < classes) * tl.load(center + column, mask=column < width)
-    for place in range(tl.load(starts + group), tl.load(starts + group + 1)):
-        token = tl.load(tokens + place)
-        x = tl.load(hidden + token * width + column, mask=column < width).to(tl.float32)
-        total += tl.where(row == tl.load(sorted_labels + place), tl.load(own + token), 0.0) * x
-    tl.store(pointers, total, mask=inside)
+    first, column = tl.program_id(0) // steps, tl.program_id(0) % steps * COLUMNS + tl.arange(0, COLUMNS)
+    label, inside = tl.load(sorted_labels + first), column < width
+    if label >= 0 and label != tl.load(sorted_labels + first - 1, first > 0, -1):
+        total = tl.load(out + label * width + column, inside).to(tl.float32)
+        total += tl.load(sums + label) * tl.load(center + column, inside)
+        terms = tl.zeros((TOKENS, COLUMNS), tl.float32)
+        while tl.load(sorted_labels + first, first < count, -1) == label:
+            place = first + tl.arange(0, TOKENS)[:, None]
+            same = tl.load(sorted_labels + place, place < count, -1) == label
+            token = tl.load(tokens + place, same, 0)
+            x = tl.load(hidden + token * width + column[None, :], same & inside[None, :], 0.0)
+            terms += tl.load(own + token, same, 0.0) * x.to(tl.float32)
+            first += TOKENS
+        tl.store(out + label * width + column, total + tl.sum(terms, 0), inside)
