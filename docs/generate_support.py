@@ -81,7 +81,7 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
 - `hopper` takes those cells too, but only on Triton {releases}, where it has been run; on another
   release it [warns once](tuning.md#other-triton-releases). It gives way to
-  `cublaslt` unless N is a multiple of 8, its 256x128 tiles keep the SMs busy and the first operand has 1x128 scales;
+  `cublaslt` unless N is a multiple of 8, its large tiles keep the SMs busy and the first operand has 1x128 scales;
   and to `triton` if its tiles would fill under half of the SMs.
 - Up to {few} rows go to `triton`, which has a kernel for them. It gives way to `cublaslt` where N is so large that
   its programs would not all run at once: on an H100, above 33,792 for 16 rows, 16,896 for 64 and 8,448 for 128.

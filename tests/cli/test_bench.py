@@ -28,7 +28,7 @@ from quantlib.cli.bench import (
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, Timing
 from quantlib.cli.harness import timing
 
-MIXTURE = "Qwen3-30B-A3B, 16 layers"
+MIXTURE = "Qwen3-30B-A3B, 24 layers"
 TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY_EXPERTS = {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 SMALL = {

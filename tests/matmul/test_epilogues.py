@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import SUBCHANNEL, TILE
-from quantlib.matmul.epilogues import add_outer, low_rank
+from quantlib.matmul.epilogues import EpilogueArgs, add_outer, low_rank
 from quantlib.matmul.op import dispatch_and_run, run_gemm
 from quantlib.matmul.problem import DynamicBounds
 from tests.support.data import ROWS, TILES, assert_all_equal, assert_within, exact_product, small_integers
@@ -187,3 +187,10 @@ def test_epilogues_compile_with_and_without_written_tensors(real_device):
 def test_bad_epilogues_are_refused_before_any_launch(options, error, message):
     with pytest.raises(error, match=message):
         ql.gemm(*exact_operands("cpu")[:2], **options)
+
+
+def test_an_extent_leaves_the_epilogue_in_place(device):
+    a, b, product = exact_operands(device)
+    bounds = DynamicBounds(rows=torch.tensor(70, dtype=torch.int32, device=device))
+    out = dispatch_and_run(a, b, EpilogueArgs("Gelu"), torch.float32, None, bounds)
+    assert_within(out, F.gelu(product), 1e-5)

@@ -69,4 +69,5 @@ def test_it_is_chosen_for_few_rows_of_whole_bfloat16_tiles_on_hopper():
     others = [{"weights": other} for other in (weights.float(), weights[:, :128], weights.view(2, 512, 64))]
     others += [{"quantizer": other} for other in (ROWS, ql.BlockQuantizer(pow2=False), ql.BlockQuantizer(dtype=E5M2))]
     others += [{"rows": 769}, {"rows": 0}, {"dtype": torch.float32}, {"arch": "sm_89"}]
+    others += [{"weights": weights.new_empty(weights.numel() + 1)[1:].view_as(weights)}]
     assert not any(chosen(**other) for other in others)

@@ -202,20 +202,21 @@ def test_weighted_rows_have_autograd_s_gradients(kernel_device, of_gates, produc
 
 @pytest.mark.ragged
 @pytest.mark.parametrize(
-    ("activation", "dtype", "quantizer", "keeps_gates"),
+    ("activation", "dtype", "quantizer", "keeps_gates", "of_weights"),
     [
-        ("silu", torch.bfloat16, ROWS, True),
-        ("gelu", torch.float16, ql.SubchannelQuantizer(pow2=False), False),
-        ("gelu_tanh", torch.bfloat16, ql.SubchannelQuantizer(dtype=E5M2), False),
-        ("silu", torch.float32, ROWS, True),
-        ("silu", torch.bfloat16, TILES, False),
+        ("silu", torch.bfloat16, ROWS, True, TILES),
+        ("gelu", torch.float16, ql.SubchannelQuantizer(pow2=False), False, TILES),
+        ("gelu_tanh", torch.bfloat16, ql.SubchannelQuantizer(dtype=E5M2), False, TILES),
+        ("silu", torch.float32, ROWS, True, TILES),
+        ("silu", torch.bfloat16, TILES, False, TILES),
+        ("silu", torch.bfloat16, ROWS, True, ROWS),
     ],
     ids=label,
 )
-def test_the_activation_after_a_grouped_gemm(real_device, activation, dtype, quantizer, keeps_gates):
+def test_the_activation_after_a_grouped_gemm(real_device, activation, dtype, quantizer, keeps_gates, of_weights):
     x, w = torch.randn(sum(LENGTHS) + 9, 272, device=real_device), torch.randn(len(LENGTHS) * 512, 272) / 32
     metadata = plan_groups(offsets_of(LENGTHS, real_device), len(x), aligned_out=True)
-    operands = gather(x, metadata, ROWS, None).rowwise, GroupedOperand(TILES.quantize(w.to(real_device)), 512, 512)
+    operands = gather(x, metadata, ROWS, None).rowwise, GroupedOperand(of_weights.quantize(w.to(x.device)), 512, 512)
     expected = m_grouped_gemm(*operands, metadata, dtype)
     with expect_gemms(1):
         gates, hidden = gated_grouped_gemm(*operands, metadata, dtype, activation, quantizer, keeps_gates)

@@ -47,8 +47,8 @@ MODELS = {
     "Qwen3-1.7B": Sizes("qwen3", 2048, 6144, 28, 16, 151936, True),
     "Qwen3-4B": Sizes("qwen3", 2560, 9728, 36, 32, 151936, True),
     "Llama 8B": Sizes("llama", 4096, 14336, 32, 32, 128256, False),
-    # A third of its layers, which take 42 GB with their gradients.
-    "Qwen3-30B-A3B, 16 layers": Sizes("qwen3_moe", 2048, 6144, 16, 32, 151936, False, 4, experts=_EXPERTS),
+    # Half of its layers, which take 62 GB with their gradients.
+    "Qwen3-30B-A3B, 24 layers": Sizes("qwen3_moe", 2048, 6144, 24, 32, 151936, False, 4, experts=_EXPERTS),
 }
 CONTEXT = 2048
 # Each model's numbers of sequences, and whether the row counts in the geometric mean.
@@ -57,7 +57,7 @@ ROWS = {
     "Qwen3-1.7B": {1: False, 2: True, 4: True},
     "Qwen3-4B": {1: False, 2: True},
     "Llama 8B": {1: True, 2: True},
-    "Qwen3-30B-A3B, 16 layers": {2: False},
+    "Qwen3-30B-A3B, 24 layers": {2: False},
 }
 # With random weights, FP8 leaves a gradient of Llama 8B 86% from bf16's, fused or not. An unrelated one is 141% off.
 _TOLERANCE = 1.0

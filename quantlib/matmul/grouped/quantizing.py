@@ -25,7 +25,7 @@ def quantizes_on_load(weights: Tensor, quantizer: object, metadata: GroupMetadat
     groups, n, k = weights.shape
     whole = n % BLOCK == k % BLOCK == 0 < n * k and (weights.is_contiguous() or weights.mT.is_contiguous())
     suits = quantizer == _QUANTIZER and weights.dtype == dtype == torch.bfloat16
-    return whole and suits and 0 < metadata.rows <= MOST_ROWS * groups
+    return whole and suits and weights.data_ptr() % 16 == 0 and 0 < metadata.rows <= MOST_ROWS * groups
 
 
 def quantizing_gemm(a: QuantizedTensor, weights: Tensor, metadata: GroupMetadata) -> Tensor:

@@ -32,7 +32,8 @@ def gated_grouped_gemm(
     if isinstance(matrix, QuantizedTensor) and not needs_dispatcher(a._data, matrix._data, metadata.groups):
         problem = describe_grouped(a, matrix, None, (metadata.groups, metadata.tiles), (rows, b.n, b.pitch), dtype)
         target, scaling = target_of(a.device), format_named(quantizer._scheme)
-        if dtype.itemsize == 2 and scaling.is_blockwise_by_row and choose(problem, target, backend) == "hopper":
+        fits = dtype.itemsize == 2 and problem.tiled[1]  # in shared memory
+        if fits and scaling.is_blockwise_by_row and choose(problem, target, backend) == "hopper":
             count_gemm("hopper")
             gates = allocate([((rows, b.n), dtype)], a.device)[0] if keeps_gates else None
             data, scales = allocate(layout_of(torch.Size((rows, b.n // 2)), quantizer._scheme, None), a.device)

@@ -202,7 +202,8 @@ def run(
 ) -> Tensor:
     outputs = Outputs(problem, epilogue, _HALF, a.device)
     out, bias, aux_in, _ = outputs.tensors
-    if not _is_wide(problem, target) and bounds.variant == NO_BOUNDS.variant:
+    bounded = bounds.variant != NO_BOUNDS.variant and problem.epilogue not in _HEAVY_EPILOGUES
+    if not (bounded or _is_wide(problem, target)):  # The tall kernel ignores bounds.
         _run_tall(problem, a, b, epilogue, outputs, target)
         return outputs.finish()
     (scales, operands), boxes = _operands(a, b), _boxes(out, problem.n)
