@@ -92,7 +92,7 @@ def release_notice(target: Target) -> str | None:
             "an epilogue;",
             "- the Hopper grouped GEMM: experts' GEMMs run at 1.1x to 1.4x bf16's speed instead of 1.7x to 1.8x;",
             "- the Hopper triangle update: training runs at about half the speed;",
-            "- the Hopper kernel of the gated activation's backward (cost not measured);",
+            "- the Hopper kernels of the quantizers, the gated activation and the loss head (cost not measured);",
         ]
     lines += [
         "- direct kernel launches: each launch takes more host time (cost not measured).",

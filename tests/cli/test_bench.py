@@ -203,7 +203,7 @@ def test_the_other_ways_to_train_them_run(monkeypatch, on_cpu):
     pytest.importorskip("transformers")
     calls = itertools.count()
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: -(next(calls) ** 2))
-    assert len({row.case for row in on_cpu("model_variants")}) == 5
+    assert len({row.case for row in on_cpu("model_variants")}) == 6
 
 
 def test_the_frozen_model_trains_adapters_and_generates(on_cpu):
