@@ -31,7 +31,8 @@ def hopper_gradient_kernel(
         gl.store(scales_t + row_block * padded + own, 1.0, own < padded)
     else:
         lines = gl.where(column < 64, column_blocks, row_blocks)[None, :] * row[:, None]
-        log2_p = gl.load((gl.where(column < 64, left, right) + column % 64)[None, :] + lines.to(gl.int64) * 64)
+        pointers = (gl.where(column < 64, left, right) + column % 64)[None, :] + lines.to(gl.int64) * 64
+        log2_p = gl.load(gl.max_contiguous(gl.multiple_of(pointers, [2, 16]), [1, 64]))  # Triton 3.9 cannot tell.
         sums, of_rows = block_lse + column_block * rows + row_block * 128 + index, results + row_block * 128 + index
         mass = gl.load(of_rows + 2 * rows)  # 0 for a row that is ignored
         factor = gl.where(mass == 0, 0.0, mass * exp(gl.load(sums) - gl.load(of_rows + rows)))
