@@ -110,10 +110,8 @@ def beats_cublaslt(problem: Problem, target: Target) -> bool:
 
 def _dense_config(problem: Problem, target: Target) -> Config:
     """If all of `b` stays in L2, wide waves read each operand from memory once."""
-    config, resident = (
-        config_for("gemm_hopper", target),
-        problem.batch == 1 and problem.n * problem.k <= _RESIDENT_BYTES,
-    )
+    config = config_for("gemm_hopper", target)
+    resident = problem.batch == 1 and problem.n * problem.k <= _RESIDENT_BYTES
     return config._replace(group=max(config.group // 2, 1)) if resident else config
 
 
@@ -172,12 +170,8 @@ def _wide_launch(
     """`variant` is only part of the cache's key."""
     from quantlib.matmul.backends.hopper.wide_kernel import wide_kernel  # Triton may be absent.
 
-    (m, n, k), tiles, count, pitch = (
-        problem[:3],
-        _wide_tiles(problem),
-        problem.batch if problem.batch > 1 else None,
-        None,
-    )
+    (m, n, k), tiles = problem[:3], _wide_tiles(problem)
+    count, pitch = problem.batch if problem.batch > 1 else None, None
     config = config_for("gemm_hopper" if problem.grouping is None else "gemm_grouped", target)
     group = _dense_config(problem, target).group if problem.grouping is None else config.group
     if strided is not None:
