@@ -55,10 +55,13 @@ class Source(NamedTuple):
         exact = self.formats[1] is not None and all(found.pow2 for found in self.formats if found)
         return wide and exact and gluon_unsupported_reason(target) is None
 
+    @property
+    def is_light(self) -> bool:
+        """Whether it takes few registers. Narrow loads need more for their pointers, and so do two exact divisions."""
+        return self.sizes[-2:] == (1, 16) and (None in self.formats or all(s and s.pow2 for s in self.formats))
+
     def config(self, target: Target) -> Config:
-        # Narrow loads need a pointer for each element, and two exact divisions their temporaries: more registers.
-        light = self.sizes[-2:] == (1, 16) and (None in self.formats or all(s and s.pow2 for s in self.formats))
-        return config_for("quantize" if light else "quantize_heavy", target)
+        return config_for("quantize" if self.is_light else "quantize_heavy", target)
 
     def outputs(self, buffers: list[Tensor]) -> tuple[Tensor | None, ...]:
         """The data and scales of what the kernel reads, and then of its transpose. `buffers` has the caller's order."""

@@ -43,6 +43,18 @@ def test_small_integers_multiply_exactly(device, pair, m, n, k):
     assert torch.equal(ql.gemm(a, b, out_dtype=torch.float32).double(), exact_product(a, b)[0])
 
 
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("device", ["hopper"], indirect=True)
+@pytest.mark.parametrize("n", [64, 136, 256, 520, 768])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_two_blocks_share_the_last_of_an_odd_number_of_tiles(device, n, dtype):
+    a, b = small_integers(300, 600, SUBCHANNEL, device=device), small_integers(n, 600, TILE, device=device)
+    total = torch.ones(300, n, dtype=dtype, device=device)
+    ql.gemm(a, b, epilogue=ql.Accumulate(total))
+    assert torch.equal(total, (exact_product(a, b)[0] + 1).to(dtype))
+
+
 @settings(max_examples=12)
 @given(st.sampled_from(SCALING_PAIRS), st.integers(1, 300), st.integers(1, 300), st.integers(1, 700))
 def test_every_element_is_within_its_bound(device, pair, m, n, k):

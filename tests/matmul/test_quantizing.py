@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import quantlib as ql
+from quantlib._compat.triton import DIRECT_RELEASES
 from quantlib.formats import E4M3, E5M2
 from quantlib.matmul.grouped import quantizing
 from quantlib.matmul.grouped.quantizing import quantizes_on_load, quantizing_gemm
@@ -51,7 +52,7 @@ def test_experts_take_it_for_all_four_products_and_give_the_same_bits(column_maj
             actual = [step(layer, *inputs) for _ in range(2)]  # The second replays the first.
         with pretend(target._replace(name="no plan yet")), mock.patch.object(quantizing, "MOST_ROWS", 0):
             expected = step(layer, *inputs)
-    assert calls.call_count == 4
+    assert calls.call_count == (4 if target.triton in DIRECT_RELEASES else 8)
     for results in actual:
         assert_all_equal(results, expected)
 

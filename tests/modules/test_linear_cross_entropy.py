@@ -105,6 +105,14 @@ def test_padding_gets_no_probability(loss_device, tokens, width, classes, recipe
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize(("tokens", "width", "classes"), [(7, 16, 129), (300, 136, 257)])
+def test_ragged_shapes_without_a_bias_or_options(plain_device, tokens, width, classes):
+    """On Hopper, these have a gradient kernel of their own."""
+    hidden, weight, _ = head_inputs(tokens, width, classes, plain_device)
+    check(ql.BlockScaling(), (hidden, weight, None), labels_for((tokens,), classes, plain_device))
+
+
+@pytest.mark.ragged
 @each_mode
 def test_gpt2s_vocabulary(plain_device, recipe):
     target = labels_for((70,), 50257, plain_device).index_fill(0, torch.tensor(0, device=plain_device), 50256)

@@ -86,13 +86,13 @@ def launcher(
     group, formats = group_of(columns, stride), formats_named(rowwise, columnwise)
     flags, tiles = kernel_flags(*formats), count * ceil_div(columns, BLOCK)
     scalars = count, columns // group, stride // group, height, repeats
-    if Source(count * BLOCK, columns, (stride, 1), tuple(formats), False).suits_hopper(target, dtype):
+    source = Source(count * BLOCK, columns, (stride, 1), tuple(formats), False)
+    if source.suits_hopper(target, dtype):
         from quantlib.quantize.grouped.hopper_kernel import hopper_gather_kernel
 
         launch = Launch(hopper_gather_kernel, tiles, (*scalars, *flags[::2]), HOPPER_TILE)
     else:
-        light = group == 16 and not sums and (None in formats or all(flags[1::2]))
-        config = config_for("gather" if light else "quantize_heavy", target)
+        config = config_for("gather" if source.is_light and not sums else "quantize_heavy", target)
         launch = Launch(
             gather_kernel, tiles, (*scalars, group, config.interleave, *flags, target.casts_via_fp16), config
         )

@@ -27,6 +27,7 @@ from quantlib.tuning import Config, config_for
 _HALF = 64  # An epilogue takes this many rows at a time.
 _HEAVY_EPILOGUES = "Gelu", "DGelu", "BiasGrad", "LowRank"
 _WIDE_LEAD = 1.06  # over the tall kernel, with as many waves
+_HALF_WAVE = 0.7  # the time of a wave of the wide kernel's half tiles
 _RESIDENT_BYTES = 2**24
 _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
 
@@ -69,6 +70,15 @@ def _tall_tiles(problem: Problem) -> int:
     return ceil_div(problem.m, 2 * BLOCK) * ceil_div(problem.n, BLOCK)
 
 
+def _wide_waves(problem: Problem, target: Target) -> float:
+    whole, last = divmod(_wide_tiles(problem), target.sms)
+    return whole + (_HALF_WAVE if whole and 0 < 2 * last <= target.sms else bool(last))
+
+
+def _tall_waves(problem: Problem, target: Target) -> float:
+    return ceil_div(_tall_tiles(problem), target.sms)
+
+
 def _reads_marks(problem: Problem) -> bool:
     """Whether the wide kernel uses `b`'s shared scales. Its tiles must be those of the quantizer."""
     whole = problem.batch == 1 and (problem.grouping is None or problem.grouping.pitch is None)
@@ -82,16 +92,11 @@ def _is_wide(problem: Problem, target: Target) -> bool:
     outer = problem.epilogue in ("Outer", "Accumulate") and problem.bias_dtype is not None
     if problem.grouping is not None or problem.batch > 1 or outer or _reads_marks(problem):
         return True
-    wide, tall = (ceil_div(tiles(problem), target.sms) for tiles in (_wide_tiles, _tall_tiles))
-    return problem.tiled[1] and wide <= _WIDE_LEAD * tall
-
-
-def _tiles(problem: Problem, target: Target) -> int:
-    return _wide_tiles(problem) if _is_wide(problem, target) else _tall_tiles(problem)
+    return problem.tiled[1] and _wide_waves(problem, target) <= _WIDE_LEAD * _tall_waves(problem, target)
 
 
 def beats_triton(problem: Problem, target: Target) -> bool:
-    return 2 * _tiles(problem, target) >= target.sms
+    return 2 * (_wide_tiles if _is_wide(problem, target) else _tall_tiles)(problem) >= target.sms
 
 
 def beats_cublaslt(problem: Problem, target: Target) -> bool:
@@ -102,7 +107,7 @@ def beats_cublaslt(problem: Problem, target: Target) -> bool:
     lead, least_busy = (1.12 if problem.k <= 1024 else 1.04, 0.8) if b_tiled else (1.0, 0.9)
     if _reads_marks(problem):
         lead, least_busy = 1.35, 0.5
-    waves = ceil_div(_tiles(problem, target), target.sms)
+    waves = (_wide_waves if _is_wide(problem, target) else _tall_waves)(problem, target)
     short_waves = ceil_div(problem.batch * ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK), target.sms)
     busy = problem.m * problem.n / (waves * target.sms * 2 * BLOCK**2)
     return not a_tiled and problem.n % 8 == 0 and busy >= least_busy and 2 * waves <= lead * short_waves

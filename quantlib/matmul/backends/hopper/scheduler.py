@@ -26,25 +26,35 @@ def _tiles_of_a_matrix(sizes: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def tile_count(sizes: gl.tuple, split: gl.tuple) -> gl.tensor:
-    """For an M-grouped GEMM, the first of `sizes` counts 128 rows for each of the metadata's tiles."""
-    tiles = _tiles_of_a_matrix(sizes)
-    return tiles if split[0] is None else split[0] * tiles
+def tile_counts(sizes: gl.tuple, split: gl.tuple, GATED: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The number of whole tiles, and of all. If half the blocks would sit out the last wave, its tiles are halved.
+
+    For an M-grouped GEMM, the first of `sizes` counts 128 rows for each of the metadata's tiles.
+    """
+    tiles = _tiles_of_a_matrix(sizes) * (1 if split[0] is None else split[0])
+    last = 0 if GATED else tiles % gl.num_programs(0)
+    halved = gl.where(2 * last <= gl.num_programs(0), last, 0)
+    return tiles - halved, tiles + halved
 
 
 @gluon.jit
-def locate(tile: gl.tensor, sizes: gl.tuple, split: gl.tuple, GATED: gl.constexpr) -> gl.tuple:
+def locate(tile: gl.tensor, whole: gl.tensor, sizes: gl.tuple, split: gl.tuple, GATED: gl.constexpr) -> gl.tuple:
     """What a tile reads: its first row of `a`, its halves' first rows of `b`, its first steps in both, and its steps.
 
     And what it writes: its first row, its halves' first columns, the rows at which its matrix begins and ends, and the
-    group whose bias it adds, or -1. With `GATED`, the halves lie in the two halves of `b`.
+    group whose bias it adds, or -1. With `GATED`, the halves lie in the two halves of `b`. `whole` is the number of
+    whole tiles, or None if this is one. Any other has its right half outside the result.
     """
     m, n, steps, _, _, group = sizes
     count, table, pitch, ranges = split
+    if whole is not None:
+        beyond, tile = tile - whole, gl.minimum(tile, (tile + whole) >> 1)
     within = tile if count is None else tile % _tiles_of_a_matrix(sizes)
     index, column = sweep(within, gl.cdiv(m, 128), gl.cdiv(n, 256), group)
     left = column * (128 if GATED else 256)
     right = left + (n // 2 if GATED else 128)
+    if whole is not None:
+        left, right = gl.where(beyond < 0, left, left + (beyond & 1) * 128), gl.where(beyond < 0, right, n)
     a_row, b_row, a_step, b_step = index * 128, 0, 0, 0
     row, begin, end, owner = a_row, 0, m, 0
     if pitch is not None:
@@ -63,5 +73,7 @@ def locate(tile: gl.tensor, sizes: gl.tuple, split: gl.tuple, GATED: gl.constexp
         run, offset = a_row // length, a_row % length
         a_row, row = source + run * source_pitch + offset, destination + run * destination_pitch + offset
         end = row + 128
+    if whole is not None:
+        steps = gl.where(left < n, steps, 0)
     b_rows = b_row + left, b_row + gl.where(right < n, right, left)
     return (a_row, b_rows, a_step, b_step, steps), (row, (left, right), begin, end, owner)

@@ -4,8 +4,8 @@ A warpgroup only puts a half in shared memory. A warp of its own stores that one
 stores holds up the loads, and then fills the same buffer with what the next tile's epilogue adds.
 
 `outputs` is (tensors, descriptors, staging). The staging has the buffers of the result and of a gated
-activation's product; two barriers for each half, at which it is `staged` and its buffers are `ready` again; and the
-buffers of the bias and of an outer product's rows.
+activation's product; a barrier for each half, at which its buffers are `ready` again; and the buffers of the bias and
+of an outer product's rows.
 """
 
 from triton.experimental import gluon
@@ -14,9 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from quantlib.jit.activations import activated
 from quantlib.jit.fp8 import amax_bits, block_scale, to_fp8
-from quantlib.jit.gluon import ONE_WARP, async_load, async_store, barrier, reinterpret
+from quantlib.jit.gluon import ONE_WARP, arrive_at, async_load, async_store, barrier, reinterpret, wait_at
 from quantlib.matmul.backends.hopper.epilogue import MMA, pointers_to
-from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
+from quantlib.matmul.backends.hopper.scheduler import locate, tile_counts
+from quantlib.matmul.backends.hopper.wide_mainloop import STAGED
 
 
 @gluon.jit
@@ -40,7 +41,7 @@ def _with_additions(
     out, bias, aux_in, _ = outputs[0]
     row, column, end = place[0] + 64 * GROUP, place[1][HALF], place[3]
     if bias is not None:
-        vectors = outputs[2][4]
+        vectors = outputs[2][3]
         term = vectors.index(2 * GROUP + HALF).load(gl.SliceLayout(0, MMA))[None, :]
         if EPILOGUE == "Outer" or EPILOGUE == "Accumulate":
             total += vectors.index(4 + 2 * GROUP + HALF).slice(0, 64).load(gl.SliceLayout(1, MMA))[:, None] * term
@@ -84,7 +85,7 @@ def finish_half(
     values that `ops/glu` reads are.
     """
     out, hidden_scales, out_boxes = outputs[0][0], outputs[0][3], outputs[1][0]
-    staged, ready, n = outputs[2][2], outputs[2][3], sizes[1]
+    ready, n = outputs[2][2], sizes[1]
     left, right = totals
     zeros, INDEX = gl.zeros((64, 128), gl.float32, MMA), 2 * GROUP + HALF
     half = place[0] + 64 * GROUP, place[1][HALF], place[3], n
@@ -108,8 +109,7 @@ def finish_half(
             _stage_product((rounded.to(gl.float32) * left).to(rounded.dtype), outputs, place, GROUP, POW2)
             left, right = zeros, zeros
     fence_async_shared()
-    barrier()
-    mbarrier.arrive(staged.index(INDEX))
+    arrive_at(STAGED + INDEX, 160)
     barrier()  # Otherwise Triton puts it in every step.
     return left, right
 
@@ -119,7 +119,7 @@ def _make_ready(
     outputs: gl.tuple, place: gl.tuple, n: gl.tensor, GROUP: gl.constexpr, HALF: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     """Fetch what the epilogue adds to a half."""
-    bias, added, ready, vectors = outputs[0][1], outputs[1][1], outputs[2][3].index(2 * GROUP + HALF), outputs[2][4]
+    bias, added, ready, vectors = outputs[0][1], outputs[1][1], outputs[2][2].index(2 * GROUP + HALF), outputs[2][3]
     if bias is not None:
         column, owner = place[1][HALF] + gl.arange(0, 128, ONE_WARP), place[4]
         term = gl.load(bias + owner.to(gl.int64) * n + column, (column < n) & (owner >= 0), 0.0)
@@ -149,24 +149,26 @@ def store_halves(
 ) -> None:
     """The warp that stores a warpgroup's results."""
     out_boxes, _, hidden_boxes = outputs[1]
-    buffers, hidden, staged, _, _ = outputs[2]
+    buffers, hidden, _, _ = outputs[2]
     GATED: gl.constexpr = hidden_boxes is not None
-    tiles, phase = tile_count(sizes, split), 0
+    whole, tiles = tile_counts(sizes, split, GATED)
     if gl.program_id(0) < tiles:
-        place = locate(gl.program_id(0), sizes, split, GATED)[1]
+        place = locate(gl.program_id(0), whole, sizes, split, GATED)[1]
         for half in gl.static_range(2):
-            _make_ready(outputs, place, sizes[1], GROUP, half, EPILOGUE)
-        for later in range(gl.program_id(0) + gl.num_programs(0), tiles + gl.num_programs(0), gl.num_programs(0)):
-            row, following = place[0] + 64 * GROUP, locate(gl.minimum(later, tiles - 1), sizes, split, GATED)[1]
+            if gl.program_id(0) < (whole if half else tiles):
+                _make_ready(outputs, place, sizes[1], GROUP, half, EPILOGUE)
+        for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+            row, later = place[0] + 64 * GROUP, tile + gl.num_programs(0)
+            following = locate(gl.minimum(later, tiles - 1), whole, sizes, split, GATED)[1]
             for half in gl.static_range(2):
-                mbarrier.wait(staged.index(2 * GROUP + half), phase)
-                if out_boxes is not None and (split[1] is None or _is_whole(place, GROUP)):
-                    for side in gl.static_range(2):
-                        _store_box(
-                            out_boxes, (row, place[1][half] + 64 * side), buffers.index(4 * GROUP + 2 * half + side)
-                        )
-                if GATED and half == 1:
-                    _store_box(hidden_boxes, (row, place[1][0]), hidden.index(GROUP))
-                if later < tiles:
+                if half == 0 or tile < whole:
+                    wait_at(STAGED + 2 * GROUP + half, 160)
+                    if out_boxes is not None and (split[1] is None or _is_whole(place, GROUP)):
+                        for side in gl.static_range(2):
+                            corner = row, place[1][half] + 64 * side
+                            _store_box(out_boxes, corner, buffers.index(4 * GROUP + 2 * half + side))
+                    if GATED and half == 1:
+                        _store_box(hidden_boxes, (row, place[1][0]), hidden.index(GROUP))
+                if later < (whole if half else tiles):
                     _make_ready(outputs, following, sizes[1], GROUP, half, EPILOGUE)
-            place, phase = following, phase ^ 1
+            place = following

@@ -3,7 +3,8 @@
 Each block stays on its SM and works through 128x256 tiles of the output. One warp loads K blocks of 128 into a ring of
 stages. Two warpgroups own 64 rows each, in a left and a right half, and take turns: while one scales a partial product
 and adds it to its total, the tensor cores work for the other. They never stop between tiles. A warpgroup finishes its
-left half during the tile's last product, and its right half during the next tile's first.
+left half during the tile's last product, and its right half during the next tile's first. A block's last tile may
+have only a left half.
 """
 
 from triton.experimental import gluon
@@ -13,13 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.gluon import barriers, buffers
 from quantlib.matmul.backends.hopper.epilogue import MMA
-from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
+from quantlib.matmul.backends.hopper.scheduler import locate, tile_counts
 from quantlib.matmul.backends.hopper.wide_epilogue import finish_half, store_halves
 from quantlib.matmul.backends.hopper.wide_mainloop import (
     STAGES,
     add,
     begin,
     end,
+    left_steps,
     load_tiles,
     next_slot,
     plain_steps,
@@ -38,15 +40,16 @@ def _multiply(
     OVERLAPS: gl.constexpr = outputs[1][0] is not None or GATED  # Pointers take too many registers for that.
     totals = gl.zeros((64, 128), gl.float32, MMA), gl.zeros((64, 128), gl.float32, MMA)
     # The tile's place and number in the block, and how many of its steps are left over: none before its first.
-    tile, tiles, place, number, left_over = gl.program_id(0), tile_count(sizes, split), (0, (0, 0), 0, 0, 0), -1, 0
+    tile, place, number, left_over = gl.program_id(0), (0, (0, 0), 0, 0, 0), -1, 0
+    whole, tiles = tile_counts(sizes, split, GATED)
     step, pending = begin(ring, tile < tiles, GROUP)
-    while tile < tiles:
+    while tile < whole:
         if OVERLAPS and left_over == 0 and number >= 0:
             totals = finish_half(totals, outputs, place, number, sizes, split, GROUP, 1, EPILOGUE, FLOAT16, POW2)
         partial, left = add(ring, step, pending, totals[0], marked, 0)
         pending, totals = start(ring, step, None, partial, GROUP, 1), (left, totals[1])
         if left_over == 0:
-            read_at, place = locate(tile, sizes, split, GATED)
+            read_at, place = locate(tile, None, sizes, split, GATED)
             number, left_over = number + 1, gl.maximum(read_at[4], 1)
         left_over -= 1
         if left_over == 0:
@@ -59,13 +62,24 @@ def _multiply(
         if not OVERLAPS and left_over == 0:
             for half in gl.static_range(2):
                 totals = finish_half(totals, outputs, place, number, sizes, split, GROUP, half, EPILOGUE, FLOAT16, POW2)
-        pending = start(ring, following, step, partial, GROUP, 0)
-        step = with_scales(ring, following, GROUP)
+        slots = (step[0], step[1]), following
         if marked != 0:
-            step, pending, totals, left_over = plain_steps(ring, step, pending, totals, left_over, GROUP)
-    end(pending, GROUP)
+            slots, partial, totals, left_over = plain_steps(ring, slots, partial, totals, left_over, GROUP)
+        pending = start(ring, slots[1], slots[0], partial, GROUP, 0)
+        step = with_scales(ring, slots[1], GROUP)
     if OVERLAPS and number >= 0:
         finish_half(totals, outputs, place, number, sizes, split, GROUP, 1, EPILOGUE, FLOAT16, POW2)
+    if GATED:
+        end(pending, GROUP)
+    else:
+        steps = 0
+        if tile < tiles:
+            read_at, place = locate(tile, whole, sizes, split, GATED)
+            steps = gl.maximum(read_at[4], 1)
+        pending, total = left_steps(ring, step, pending, steps, marked, GROUP)
+        end(pending, GROUP)
+        if tile < tiles:
+            finish_half((total, total), outputs, place, number + 1, sizes, split, GROUP, 0, EPILOGUE, FLOAT16, POW2)
 
 
 _SPACING = ["length", "source", "source_pitch", "destination", "destination_pitch"]
@@ -102,7 +116,6 @@ def wide_kernel(
     staging = (
         None if out_boxes is None else buffers(out_boxes, 8),
         None if hidden_boxes is None else buffers(hidden_boxes, 2),
-        barriers(4, 1),
         barriers(4, 1),
         None if bias is None else gl.allocate_shared_memory(gl.float32, [8, 128], VECTOR),
     )

@@ -21,11 +21,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from quantlib.jit.gluon import arrive_at, async_load, barrier, copy_to_shared, wait_at
 from quantlib.matmul.backends.hopper.epilogue import MMA
 from quantlib.matmul.backends.hopper.mainloop import promote
-from quantlib.matmul.backends.hopper.scheduler import locate, tile_count
+from quantlib.matmul.backends.hopper.scheduler import locate, tile_counts
 
 STAGES = gl.constexpr(3)
-# Named barriers: a turn for each warpgroup, and one that frees each stage. Each warp arrives at those on its own.
-_TURNS, _FREE = gl.constexpr(8), gl.constexpr(10)
+# Named barriers: a turn for each warpgroup, one that frees each stage, and one at which each half is staged.
+_TURNS, _FREE, STAGED = gl.constexpr(6), gl.constexpr(8), gl.constexpr(12)
 _IN_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _IN_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 
@@ -54,16 +54,17 @@ def load_tiles(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tup
     a, b, row_boxes, column_boxes, a_scales, b_scales = sources
     a_tiles, b_tiles, row_scales, column_scales, full = ring
     SCALES: gl.constexpr = (0 if row_boxes is None else 128) + (0 if column_boxes is None else 256)
-    stage = 0
-    for tile in range(gl.program_id(0), tile_count(sizes, split), gl.num_programs(0)):
-        a_row, b_rows, a_step, b_step, steps = locate(tile, sizes, split, GATED)[0]
+    stage, counts = 0, tile_counts(sizes, split, GATED)
+    for tile in range(gl.program_id(0), counts[1], gl.num_programs(0)):
+        a_row, b_rows, a_step, b_step, steps = locate(tile, counts[0], sizes, split, GATED)[0]
+        has_right = b_rows[1] != b_rows[0]
         for step in range(gl.maximum(steps, 1)):
             live, arrived = steps > 0, full.index(stage)
             wait_at(_FREE + stage, 288)
             async_load(a, [a_row, gl.where(live, a_step + step, -1) * 128], arrived, a_tiles.index(stage))
             for half in gl.static_range(2):
                 corner = b_rows[half], gl.where(live, b_step + step, -1) * 128
-                async_load(b, corner, arrived, b_tiles.index(2 * stage + half))
+                async_load(b, corner, arrived, b_tiles.index(2 * stage + half), pred=has_right if half else True)
             fence_async_shared()  # Unlike the tiles, the stage's last scales were read by plain loads.
             _load_scales(row_boxes, a_scales, (sizes[3], a_row, a_step + step, live), row_scales.index(stage), arrived)
             for half in gl.static_range(2):
@@ -72,7 +73,8 @@ def load_tiles(sources: gl.tuple, ring: gl.tuple, sizes: gl.tuple, split: gl.tup
             if row_boxes is None or column_boxes is None:
                 async_copy.mbarrier_arrive(arrived)
                 barrier()  # Every lane's copies must count before one lane arrives.
-            mbarrier.expect(arrived, (128 + 256) * 128 + SCALES * 4)
+            mbarrier.expect(arrived, (128 + 256) * 128 + SCALES * 4, pred=has_right)
+            mbarrier.expect(arrived, (128 + 128) * 128 + SCALES * 4, pred=~has_right)
             stage = _next(stage)
     for stage in gl.static_range(STAGES):
         wait_at(_FREE + stage, 288)
@@ -141,11 +143,6 @@ def end(pending: gl.tensor, GROUP: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _is_shared(step: gl.tuple, HALF: gl.constexpr) -> gl.tensor:
-    return step[3][HALF][0] == step[3][HALF][1]
-
-
-@gluon.jit
 def _add(step: gl.tuple, pending: gl.tensor, columns: gl.tensor, total: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     partial = warpgroup_mma_wait(0, deps=[pending])
     return partial, promote(partial, step[2], columns, total)
@@ -159,7 +156,7 @@ def add(
 
     If `marked` were a constant, ptxas would finish the longer sums after the next product has started, and spill.
     """
-    if ring[3].shape[1] == 2 or (marked != 0 and _is_shared(step, HALF)):
+    if ring[3].shape[1] == 2 or (marked != 0 and step[3][HALF][0] == step[3][HALF][1]):
         partial, total = _add(step, pending, step[3][HALF][0], total)
     else:
         partial, total = _add(step, pending, ring[3].index(2 * step[0] + HALF).load(gl.SliceLayout(0, MMA)), total)
@@ -167,16 +164,49 @@ def add(
 
 
 @gluon.jit
+def _shares_scales(ring: gl.tuple, slot: gl.tuple) -> gl.tensor:
+    """Whether each half of the step in that slot has one scale for all its columns."""
+    if ring[3].shape[1] == 2:
+        shares = True
+    else:
+        left, right = _marks(ring, slot[0], 0), _marks(ring, slot[0], 1)
+        shares = (left[0] == left[1]) & (right[0] == right[1])
+    return shares
+
+
+@gluon.jit
 def plain_steps(
-    ring: gl.tuple, step: gl.tuple, pending: gl.tensor, totals: gl.tuple, left_over: gl.tensor, GROUP: gl.constexpr
+    ring: gl.tuple, slots: gl.tuple, partial: gl.tensor, totals: gl.tuple, left_over: gl.tensor, GROUP: gl.constexpr
 ) -> gl.tuple:
-    """Take steps in a loop without branches, up to the last one `left_over`, or one whose marks differ."""
+    """Take steps in a loop without branches, up to the last one `left_over`, or one whose marks differ.
+
+    `slots` are those of the step that has ended and of the following one. The loop turns while no product is under way.
+    """
+    ended, following = slots
     left, right = totals
-    while (left_over > 1) & _is_shared(step, 0) & _is_shared(step, 1):
+    shares = _shares_scales(ring, following)
+    while (left_over > 1) & shares:
+        barrier()  # With it, ptxas works out the operands' addresses before the turn, and not in it.
+        pending = start(ring, following, ended, partial, GROUP, 0)
+        step = with_scales(ring, following, GROUP)
         partial, left = _add(step, pending, step[3][0][0], left)
         pending = start(ring, step, None, partial, GROUP, 1)
-        following = next_slot(ring, step, True)
+        ended, following = following, next_slot(ring, step, True)
+        shares = _shares_scales(ring, following)
         partial, right = _add(step, pending, step[3][1][0], right)
+        left_over -= 1
+    return (ended, following), partial, (left, right), left_over
+
+
+@gluon.jit
+def left_steps(
+    ring: gl.tuple, step: gl.tuple, pending: gl.tensor, steps: gl.tensor, marked: gl.tensor, GROUP: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Take all the steps of a block's last tile, which has only a left half. Returns a product, and the total."""
+    total = gl.zeros((64, 128), gl.float32, MMA)
+    while steps > 0:
+        following = next_slot(ring, step, steps > 1)
+        partial, total = add(ring, step, pending, total, marked, 0)
         pending = start(ring, following, step, partial, GROUP, 0)
-        step, left_over = with_scales(ring, following, GROUP), left_over - 1
-    return step, pending, (left, right), left_over
+        step, steps = with_scales(ring, following, GROUP), steps - 1
+    return pending, total
