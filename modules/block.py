@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.dynamo import is_exporting
-from quantlib.formats import HIGH_PRECISION_DTYPES, SUBCHANNEL, TILE
+from quantlib.formats import HIGH_PRECISION_DTYPES, MX, SUBCHANNEL, TILE
 from quantlib.matmul.backends.triton.small_m import MAX_SMALL_M
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
 from quantlib.modules.core.eager import remembered_plan, trace_forward, unwrapping_call
 from quantlib.modules.core.halves import Heads, MLPHalfPlan, Norm, NormedLinears, OutputPlan, ProjectionPlan, weights_in
-from quantlib.modules.core.plan import LinearPlan, plan_linear, trains
+from quantlib.modules.core.plan import LinearPlan, plan_linear, takes_mx_layout, trains
 from quantlib.modules.core.programs import MLPPlan, can_pack_gates
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.gated_mlp import GatedMLP, adapter_settings, fusable_weights, fuses_activation
@@ -62,14 +62,15 @@ def _plan_linears(
     recipe: Any, norm: Norm, x: Tensor, norm_weight: Tensor, weights: Sequence[Weight], adapters: Any, may_stack: bool
 ) -> NormedLinears:
     dtype, *_ = [checked_dtype(_CALLER, x, w.values, w.bias, w.scale is not None) for w in weights]
+    of_input = dtype, x.requires_grad or trains(norm_weight), False, takes_mx_layout(*weights)
     layers = tuple(
-        _with_adapter(plan_linear(recipe, dtype, weight, dtype, x.requires_grad or trains(norm_weight)), *adapter)
+        _with_adapter(plan_linear(recipe, dtype, weight, *of_input), *adapter)
         for weight, adapter in zip(weights, adapters, strict=False)
     )
     alike = all(layer == layers[0] for layer in layers) and len({weight.bias is None for weight in weights}) == 1
     if weights[0].scale is not None:
         alike = alike and _stacks_frozen(layers[0], x)
-    tiled = recipe.forward[1].block == recipe.dgrad[1].block == TILE and layers[0].source != "gathered"
+    tiled = recipe.forward[1].block == recipe.dgrad[1].block in (TILE, MX) and layers[0].source != "gathered"
     if may_stack and alike and tiled and can_stack([weight.values for weight in weights]):
         return NormedLinears(_norm(norm, norm_weight), layers[:1], tuple(len(weight.values) for weight in weights))
     return NormedLinears(_norm(norm, norm_weight), layers, ())

@@ -27,6 +27,7 @@ from quantlib.modules.triangle import TriangleMultiplicativeUpdate, triangle_mul
 from quantlib.quantize.grouped.op import quantize_groups
 from quantlib.quantize.quantizer import (
     BlockQuantizer,
+    MXQuantizer,
     Quantizer,
     RowQuantizer,
     SharedScaleQuantizer,
@@ -34,7 +35,7 @@ from quantlib.quantize.quantizer import (
     TensorQuantizer,
 )
 from quantlib.recipes.context import bind_recipe, fp8_recipe
-from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
+from quantlib.recipes.presets import BlockScaling, MXScaling, RowScaling, TensorScaling
 from quantlib.recipes.recipe import Recipe
 from quantlib.tensor import QuantizedTensor
 
@@ -75,6 +76,8 @@ __all__ = [
     "GroupedLinear",
     "Linear",
     "LinearCrossEntropy",
+    "MXQuantizer",
+    "MXScaling",
     "QuantizedTensor",
     "Quantizer",
     "RMSNormLinear",

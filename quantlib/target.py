@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-# Architectures that the Triton kernels compile for. Minor revisions of Blackwell share their family's entry.
-TRITON_ARCHS = ("sm_89", "sm_90", "sm_100", "sm_120")
-# The kernels without FP8 compile for these too.
-HIGH_PRECISION_ARCHS = ("sm_80", "sm_86", "gfx942")
 # Gluon is experimental, a miscompiled barrier hangs, and the arguments of Triton's launcher are private. So a release
 # is listed only once the tests have run on it.
 TRITON_RELEASES = ((3, 6), (3, 8), (3, 9))
-# What QUANTLIB_DISABLE can turn off: every Gluon kernel, a GEMM backend, and every table but the default one.
-SWITCHES = ("hopper", "cublaslt", "tuning")
+# What QUANTLIB_DISABLE can turn off: every Gluon kernel, a GEMM backend, Blackwell's block-scaled instruction for
+# scales that are not MXFP8's own, and every table but the default one.
+SWITCHES = ("hopper", "cublaslt", "mxfp8", "tuning")
+# AMD's GPUs that the kernels compile for: the bytes of shared memory, and whether its FP8 formats are ours.
+_AMD = {"gfx942": (2**16, False), "gfx950": (160 * 2**10, True)}
 
 
 class Target(NamedTuple):
@@ -33,11 +32,42 @@ class Target(NamedTuple):
     disabled: frozenset[str] = frozenset()  # of `SWITCHES`
     # Configs that replace those of every table. Launchers key their caches by the target, so none needs clearing.
     forced: frozenset[Any] = frozenset()
+    # What `describe_gpu` works out from the architecture:
+    oldest_triton: tuple[int, ...] = ()  # the first release that compiles for it, or () if the kernels do not suit it
+    fp8: bool = False  # Its tensor cores take E4M3 and E5M2.
+    wgmma: bool = False  # It has Hopper's instructions, and so cuBLASLt's 1x128 scales.
+    block_scaled_mma: bool = False  # Its tensor cores apply MXFP8's scales, in the layout that cuBLASLt reads.
+    half_rate_fp8: bool = False  # Without such scales, they sum FP8 in float32 at half the rate.
+    async_mma: bool = False  # They read from shared memory, so the stage in use holds a buffer too.
+    casts_via_fp16: bool = False  # Triton's cast to FP8 rounds to fp16 on its way.
+    verified: bool = False  # The tests have run on it. On any other, each backend is checked on its first use.
 
     @property
-    def casts_via_fp16(self) -> bool:
-        """Whether Triton's cast to FP8 rounds to fp16 on its way."""
-        return self.arch == "sm_89"
+    def prefers_mx(self) -> bool:
+        """Whether other blockwise scales go through the block-scaled instruction too."""
+        return self.block_scaled_mma and "mxfp8" not in self.disabled
+
+
+def describe_gpu(arch: str, name: str, **fields: Any) -> Target:
+    """The target for an architecture, such as "sm_90" or "gfx950". Blackwell's revisions share their family's name."""
+    if not arch.startswith("sm_"):
+        shared_memory, fp8 = _AMD.get(arch, (0, False))
+        oldest = TRITON_RELEASES[0] if arch in _AMD else ()
+        return Target("amd", arch, name, shared_memory=shared_memory, oldest_triton=oldest, fp8=fp8)._replace(**fields)
+    major, minor = divmod(int(arch.removeprefix("sm_")), 10)
+    return Target(
+        "nvidia",
+        f"sm_{major}{minor if major < 10 else 0}",
+        name,
+        oldest_triton=() if major < 8 else (3, 8) if major == 11 else TRITON_RELEASES[0],
+        fp8=(major, minor) >= (8, 9),
+        wgmma=major == 9,
+        block_scaled_mma=10 <= major <= 12,
+        half_rate_fp8=major == 12,
+        async_mma=9 <= major <= 11,
+        casts_via_fp16=(major, minor) == (8, 9),
+        verified=major == 9,
+    )._replace(**fields)
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -64,20 +94,15 @@ def _probe(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device.type, name=device.type.upper())
     gpu: Any = torch.cuda.get_device_properties(device)
-    triton, disabled = installed_triton(), disabled_switches()
-    common = Target("", name=gpu.name, sms=gpu.multi_processor_count, triton=triton, disabled=disabled)
+    common = {"sms": gpu.multi_processor_count, "triton": installed_triton(), "disabled": disabled_switches()}
     if torch.version.cuda is None:
-        return common._replace(vendor="amd", arch=gpu.gcnArchName.split(":")[0])
-    return common._replace(
-        vendor="nvidia",
-        arch=f"sm_{gpu.major}{gpu.minor if gpu.major < 10 else 0}",
-        shared_memory=gpu.shared_memory_per_block_optin,
-        cuda=_release(torch.version.cuda),
-    )
+        return describe_gpu(gpu.gcnArchName.split(":")[0], gpu.name, **common)
+    common |= {"shared_memory": gpu.shared_memory_per_block_optin, "cuda": _release(torch.version.cuda)}
+    return describe_gpu(f"sm_{gpu.major}{gpu.minor}", gpu.name, **common)
 
 
 def _wants_gluon(target: Target) -> bool:
-    return target.arch == "sm_90" and "hopper" not in target.disabled
+    return target.wgmma and "hopper" not in target.disabled
 
 
 def release_notice(target: Target) -> str | None:
@@ -137,20 +162,21 @@ def switch_unsupported_reason(switch: str, target: Target) -> str | None:
 
 def triton_unsupported_reason(target: Target, fp8: bool = True) -> str | None:
     """Why the Triton kernels, with or without FP8, do not run on `target`; or None if they do."""
-    if not fp8 and target.arch not in TRITON_ARCHS + HIGH_PRECISION_ARCHS:
-        return f"needs an NVIDIA GPU from Ampere to Blackwell or an AMD MI300, not {target.name}"
-    if fp8 and target.vendor != "nvidia":
-        return f"needs an NVIDIA GPU, not {target.name}"
-    if fp8 and target.arch not in TRITON_ARCHS:
-        return f"needs a GPU with FP8 (Ada, Hopper or Blackwell), not {target.name} ({target.arch})"
+    if fp8 and not target.fp8:
+        arch = f" ({target.arch})" if target.arch else ""
+        return f"needs a GPU with FP8 (Ada, Hopper, Blackwell or an AMD MI350), not {target.name}{arch}"
+    if not target.oldest_triton:
+        return f"needs an NVIDIA GPU from Ampere on, or an AMD MI300 or MI350, not {target.name}"
     if not target.triton:
         return "needs the triton package, which is not installed (`pip install triton`, on Linux)"
+    if TRITON_RELEASES[0] < target.oldest_triton > target.triton:
+        return "needs Triton {}.{} or later on {}, so upgrade torch".format(*target.oldest_triton, target.name)
     return None
 
 
 def gluon_unsupported_reason(target: Target) -> str | None:
     """The same for a Gluon kernel for Hopper."""
-    if target.arch != "sm_90":
+    if not target.wgmma:
         return f"runs on Hopper GPUs only, not on {target.name}"
     if reason := switch_unsupported_reason("hopper", target) or triton_unsupported_reason(target):
         return reason

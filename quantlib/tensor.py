@@ -11,7 +11,9 @@ from quantlib.formats import (
     BLOCK,
     BLOCKS,
     FP8_DTYPES,
+    MX,
     TENSOR,
+    TILE,
     Block,
     ScalingFormat,
     block_name,
@@ -20,6 +22,7 @@ from quantlib.formats import (
     dtype_name,
     resolve_block,
 )
+from quantlib.mx import E8M0, from_e8m0, swizzle, to_e8m0, unswizzle
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -31,10 +34,10 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def has_layout(q: "QuantizedTensor") -> bool:
     """Whether the buffers are as a kernel reads them. Those of an instance that was built by hand may not be."""
-    data, scale = q._data, q._scale
+    data, scale, scaling = q._data, q._scale, ScalingFormat(q._block)
     return (
-        (data.shape, scale.shape) == ScalingFormat(q._block).buffer_shapes(*matrix_shape(q.shape))
-        and (data.dtype in FP8_DTYPES and scale.dtype == torch.float32 and data.device == scale.device)
+        (data.shape, scale.shape) == scaling.buffer_shapes(*matrix_shape(q.shape))
+        and (data.dtype in FP8_DTYPES and scale.dtype == scaling.scale_dtype and data.device == scale.device)
         and (data.is_contiguous() and scale.is_contiguous())
     )
 
@@ -57,18 +60,43 @@ def kernel_scales(q: "QuantizedTensor") -> Tensor:
 
 
 def pack(data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
-    """Copy logically shaped data and scales into fresh buffers."""
+    """Copy logically shaped data and scales into fresh buffers. 1x32 scales are E8M0 bytes."""
     data_shape, scale_shape = ScalingFormat(block).buffer_shapes(*matrix_shape(data.shape))
-    buffers = data.new_zeros(data_shape), scale.new_ones(scale_shape, dtype=torch.float32)
-    packed = QuantizedTensor(*buffers, data.shape, block)
+    scales = swizzle(scale) if block == MX else scale.new_ones(scale_shape, dtype=torch.float32)
+    packed = QuantizedTensor(data.new_zeros(data_shape), scales, data.shape, block)
     packed.data.copy_(data.detach())
-    packed.scale.copy_(scale.detach())
+    if block != MX:
+        packed.scale.copy_(scale.detach())
     return packed
+
+
+def as_mx(q: "QuantizedTensor") -> "QuantizedTensor":
+    """The same values and data as MXFP8. Its scales must be 1x128 or 128x128 powers of two."""
+    exponents, (rows, columns) = to_e8m0(q._scale), q._data.shape
+    by_row = exponents[:, : columns // BLOCK].repeat_interleave(BLOCK, 0)[:rows] if q._block == TILE else exponents.t()
+    return QuantizedTensor(q._data, swizzle(by_row.repeat_interleave(BLOCK // MX[1], 1)), q.shape, MX)
+
+
+def mx_exponents(q: "QuantizedTensor") -> Tensor:
+    """The E8M0 bytes of an MXFP8 tensor, as (rows, column blocks)."""
+    rows, columns = matrix_shape(q.shape)
+    return unswizzle(q._scale)[:rows, : ceil_div(columns, MX[1])]
+
+
+def _checked_exponents(caller: str, scale: Tensor) -> Tensor:
+    if scale.dtype == E8M0:
+        return scale.view(torch.uint8)
+    exponents = to_e8m0(wide := scale.detach().float())
+    if not (scale.is_meta or ((from_e8m0(exponents) == wide) | wide.isnan()).all()):
+        raise ValueError(
+            f"{caller}: a 1x32 scale is not a power of two from 2^-127 on, as MXFP8 needs. Requantize with MXQuantizer."
+        )
+    return exponents
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """FP8 values with one fp32 multiplier for each block. Make one with a quantizer or with `from_parts`.
+    """FP8 values with one multiplier for each block. Make one with a quantizer or with `from_parts`.
 
     The layout of the two buffers is private and may change; read `data` and `scale`.
     """
@@ -83,8 +111,9 @@ class QuantizedTensor:
     def from_parts(cls, data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
         """Check and copy FP8 `data` and its multipliers, which keep their exact values.
 
-        `block` is (1, 128), (128, 128), (1, -1) for rows or (-1, -1) for the tensor. A size may stand for its -1,
-        but one that gives either of the first two is read as that.
+        `block` is (1, 128), (128, 128), (1, -1) for rows, (-1, -1) for the tensor, or (1, 32) for MXFP8, whose scales
+        are powers of two and may be `torch.float8_e8m0fnu`. A size may stand for its -1, but one that gives either of
+        the first two is read as that.
         """
         caller = "QuantizedTensor.from_parts"
         if not isinstance(data, Tensor) or data.dtype not in FP8_DTYPES:
@@ -93,14 +122,18 @@ class QuantizedTensor:
                 f"{caller}: data is {found}, but must be a float8_e4m3fn or float8_e5m2 tensor. "
                 "Use a quantizer for high-precision values, or .view(dtype) for raw bytes."
             )
-        check_high_precision(caller, "scale", scale)
         rows, columns = matrix_shape(data.shape)
         given = tuple(block) if isinstance(block, (tuple, list)) else None
-        known = next((kind for kind in BLOCKS if given in (kind, resolve_block(kind, rows, columns))), None)
+        if given == MX and getattr(scale, "dtype", None) == E8M0:
+            kinds = [MX]
+        else:
+            check_high_precision(caller, "scale", scale)
+            kinds = sorted(BLOCKS, key=MX.__eq__)  # A row of 32 may have any scale.
+        known = next((kind for kind in kinds if given in (kind, resolve_block(kind, rows, columns))), None)
         if known is None:
             raise UnsupportedError(
-                f"{caller}: block {block} is not supported. Requantize with a block of (1, 128) or (128, 128), or with "
-                "one scale for each row, (1, -1), or for the tensor, (-1, -1)."
+                f"{caller}: block {block} is not supported. Requantize with a block of (1, 128), (128, 128) or "
+                "(1, 32), or with one scale for each row, (1, -1), or for the tensor, (-1, -1)."
             )
         block, (height, width) = known, resolve_block(known, rows, columns)
         expected = ceil_div(rows, height), ceil_div(columns, width)
@@ -111,7 +144,7 @@ class QuantizedTensor:
             )
         if scale.device != data.device:
             raise ValueError(f"{caller}: data is on {data.device} and scale on {scale.device}. Move one of them.")
-        return pack(data, scale, block)
+        return pack(data, _checked_exponents(caller, scale) if block == MX else scale, block)
 
     @property
     def block(self) -> Block:
@@ -126,7 +159,12 @@ class QuantizedTensor:
 
     @property
     def scale(self) -> Tensor:
-        """The multipliers, `(ceil(rows / block[0]), ceil(columns / block[1]))`. A view of the stored buffer."""
+        """The multipliers, `(ceil(rows / block[0]), ceil(columns / block[1]))`, in float32.
+
+        A view of the stored buffer; but for MXFP8, a copy.
+        """
+        if self._block == MX:
+            return from_e8m0(mx_exponents(self))
         return ScalingFormat(self._block).scale_view(self._scale, *matrix_shape(self.shape))
 
     @property

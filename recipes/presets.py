@@ -8,6 +8,7 @@ from quantlib.errors import check_switch
 from quantlib.formats import E4M3, E5M2, FP8_DTYPES
 from quantlib.quantize.quantizer import (
     BlockQuantizer,
+    MXQuantizer,
     Quantizer,
     RowQuantizer,
     SubchannelQuantizer,
@@ -79,6 +80,19 @@ class BlockScaling(_Preset):
         check_switch("BlockScaling", "fp8_activations", self.fp8_activations)
         saved = BlockQuantizer if self.tile_wgrad else saved_input_kind(self.pow2)
         self._arrange(SubchannelQuantizer, BlockQuantizer, saved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXScaling(_Preset):
+    """MXFP8 for every operand. Blackwell's tensor cores apply its scales, and other GPUs emulate that in bfloat16.
+
+    Options as in `BlockScaling`, less its first two. `pow2` must stay True.
+    """
+
+    def __post_init__(self) -> None:
+        if self.pow2 is False:
+            raise ValueError("MXScaling: E8M0 scales are powers of two. For pow2=False, use BlockScaling.")
+        self._arrange(MXQuantizer, MXQuantizer, MXQuantizer)
 
 
 @dataclass(frozen=True, kw_only=True)

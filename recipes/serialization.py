@@ -7,17 +7,18 @@ from typing import Any
 from quantlib.formats import FP8_DTYPES
 from quantlib.quantize.quantizer import (
     BlockQuantizer,
+    MXQuantizer,
     Quantizer,
     RowQuantizer,
     SharedScaleQuantizer,
     SubchannelQuantizer,
     TensorQuantizer,
 )
-from quantlib.recipes.presets import BlockScaling, RowScaling, TensorScaling
+from quantlib.recipes.presets import BlockScaling, MXScaling, RowScaling, TensorScaling
 from quantlib.recipes.recipe import GEMMS, Recipe
 
-_RECIPES = Recipe, BlockScaling, RowScaling, TensorScaling
-_QUANTIZERS = SubchannelQuantizer, SharedScaleQuantizer, BlockQuantizer, RowQuantizer, TensorQuantizer
+_RECIPES = Recipe, BlockScaling, MXScaling, RowScaling, TensorScaling
+_QUANTIZERS = SubchannelQuantizer, SharedScaleQuantizer, BlockQuantizer, MXQuantizer, RowQuantizer, TensorQuantizer
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FP8_DTYPES}
 _CALLER = "Recipe.from_dict"
 

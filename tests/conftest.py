@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 INTERPRETING = not HAS_GPU and importlib.util.find_spec("triton") is not None
-ON_GPU = ("cuda", "cublaslt", "hopper", "portable")
+ON_GPU = ("cuda", "cublaslt", "hopper", "portable", "blackwell")
 _CACHE = tempfile.TemporaryDirectory(prefix="quantlib-tests-")
 
 # The developer's own table and switches must not reach the tests.
@@ -71,19 +71,22 @@ def _tier(name):
     """Yields the device for tensors.
 
     "portable" and "untuned interpreter" take the path of a GPU that has no tuning table, and "interpreter" that of an
-    H100 with no other backend. "cuda" is the GPU as it is. "cublaslt" and "hopper" are the same GPU preferring that
-    backend at every size; with its two SMs, each block of the persistent kernel gets several tiles.
+    H100 with no other backend. The two "blackwell" tiers take that of an RTX 5090, whose block-scaled instruction
+    Triton emulates. "cuda" is the GPU as it is. "cublaslt" and "hopper" are the same GPU preferring that backend at
+    every size; with its two SMs, each block of the persistent kernel gets several tiles.
     """
     from quantlib.matmul import dispatch
     from quantlib.target import target_of
     from tests.support.cells import cells
-    from tests.support.targets import GPUS, pretend
+    from tests.support.targets import GPUS, pretend, triton_only
 
     if "interpreter" in name and not INTERPRETING:
         pytest.skip("the interpreter runs only where Triton is installed and there is no GPU")
     with contextlib.ExitStack() as stack:
         if name in ("untuned interpreter", "portable"):
-            stack.enter_context(pretend(GPUS["sm_89"]))
+            stack.enter_context(pretend(triton_only("sm_89")))
+        if name in ("blackwell interpreter", "blackwell"):
+            stack.enter_context(pretend(triton_only("sm_120")))
         if name in ("cublaslt", "hopper"):
             target = target_of(torch.device("cuda"))._replace(name=name, sms=2)
             if reason := dispatch.BACKENDS[name].unsupported_reason(next(cells(128, 128, 128)), target):
@@ -101,7 +104,7 @@ def _tier(name):
 
 def _tiers(*names):
     marks = dict.fromkeys(ON_GPU, pytest.mark.gpu)
-    marks |= dict.fromkeys(("interpreter", "untuned interpreter"), pytest.mark.interpreted)
+    marks |= dict.fromkeys(("interpreter", "untuned interpreter", "blackwell interpreter"), pytest.mark.interpreted)
     return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
@@ -136,6 +139,13 @@ def plain_device(request):
 @pytest.fixture(params=_tiers("untuned interpreter", "portable"))
 def untuned_device(request):
     """The Triton kernels with the default configs."""
+    with _tier(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=_tiers("blackwell interpreter", "blackwell"))
+def blackwell_device(request):
+    """The Triton kernels as Blackwell takes them."""
     with _tier(request.param) as device:
         yield device
 

@@ -13,7 +13,7 @@ from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.matmul.grouped.high_precision import checked_ends, group_sums, k_grouped_mm, m_grouped_mm
 from quantlib.matmul.grouped.op import GroupedOperand, k_grouped_gemm, m_grouped_gemm
 from quantlib.modules.core.operands import OperandSpec, as_quantizer, cast
-from quantlib.modules.core.weights import SOURCES, Weight, WeightSource, WeightUse
+from quantlib.modules.core.weights import SOURCES, Weight, WeightSource, WeightUse, in_layout_of
 from quantlib.ops.moe_combine.op import combine
 from quantlib.quantize.grouped.metadata import FIRST_BLOCK, ROW, plan_groups
 from quantlib.quantize.grouped.op import IN_ORDER, RowPermutation, gather, gather_even_groups
@@ -77,6 +77,7 @@ def grouped_weight_operand(source: WeightSource, weight: Weight, use: WeightUse)
             scale = F.pad(scale, (0, 0, 0, padding), value=1.0) if weight.has_row_scales else scale
             values = F.pad(values, (0, 0, 0, padding))
         matrix = SOURCES["frozen"](values.flatten(0, 1), scale.flatten(0, 1), use)
+        matrix = in_layout_of(spec, matrix) if source is SOURCES["gathered"] else matrix
     elif n % BLOCK:
         both = gather_even_groups(values.reshape(groups * n, k), n, *((None, spec) if transposed else (spec, None)))
         matrix = both[1 if transposed else 0]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from quantlib._compat.dynamo import assume_constant_result
 from quantlib.formats import BLOCK
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, bias_epilogue, low_rank
 from quantlib.modules.core.dense import Gemms
@@ -25,7 +26,8 @@ from quantlib.modules.core.operands import (
     to_saved,
 )
 from quantlib.modules.core.weights import SOURCES, Weight, WeightUse, source_of
-from quantlib.quantize.quantizer import Quantizer
+from quantlib.quantize.quantizer import Quantizer, in_mx_layout
+from quantlib.target import target_of
 
 Specs = tuple[OperandSpec, OperandSpec]
 
@@ -173,16 +175,37 @@ def trains(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
+@assume_constant_result
+def _prefers_mx(device: torch.device) -> bool:
+    return target_of(device).prefers_mx
+
+
+def takes_mx_layout(*weights: Weight) -> bool:
+    """Whether layers with these weights and one input have their scales written as MXFP8's. Frozen ones may be any."""
+    return all(weight.scale is None for weight in weights) and _prefers_mx(weights[0].values.device)
+
+
 def plan_linear(
-    recipe: Any, dtype: torch.dtype, weight: Weight, x_dtype: torch.dtype, x_trains: bool, keeps_input: bool = False
+    recipe: Any,
+    dtype: torch.dtype,
+    weight: Weight,
+    x_dtype: torch.dtype,
+    x_trains: bool,
+    keeps_input: bool = False,
+    mx_layout: bool | None = None,
 ) -> LinearPlan:
-    """Plan a call. `recipe` has the three GEMMs' quantizers, and `dtype` is the layer's high precision."""
+    """Plan a call. `recipe` has the three GEMMs' quantizers, and `dtype` is the layer's high precision.
+
+    `mx_layout` is by default what `takes_mx_layout` says of this weight alone.
+    """
     values, bias = weight.values, weight.bias
     fprop = operand_specs(recipe.forward, dtype)
     dgrad = operand_specs(recipe.dgrad, dtype, x_trains and torch.is_grad_enabled())
     wgrad = operand_specs(recipe.wgrad, dtype, trains(values))
     if isinstance(values, GatheredWeight):
         check_specs(values, fprop[1], dgrad[1])
+    if takes_mx_layout(weight) if mx_layout is None else mx_layout:
+        fprop, dgrad, wgrad = in_mx_layout(fprop), in_mx_layout(dgrad), in_mx_layout(wgrad)
     return LinearPlan(
         fprop,
         dgrad,

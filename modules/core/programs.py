@@ -14,7 +14,7 @@ from quantlib._compat.dynamo import is_exporting
 from quantlib.formats import BLOCK
 from quantlib.modules.core.dense import DENSE, Gemms
 from quantlib.modules.core.operands import cast, from_saved, matmul
-from quantlib.modules.core.plan import Gradient, LinearPlan, is_smaller_unquantized, plan_linear
+from quantlib.modules.core.plan import Gradient, LinearPlan, is_smaller_unquantized, plan_linear, takes_mx_layout
 from quantlib.modules.core.quantize_ahead import quantize_ahead
 from quantlib.modules.core.weights import Weight
 from quantlib.ops.glu.op import gated, gated_backward, gated_high_precision
@@ -136,7 +136,8 @@ def can_pack_gates(weight: Weight) -> bool:
 
 
 def plan_mlp(recipe: Any, dtype: torch.dtype, x: Tensor, weights: Sequence[Weight], activation: str) -> MLPPlan:
-    of_input = x.dtype, x.requires_grad, is_smaller_unquantized(DENSE, recipe, x)
+    mx_layout = takes_mx_layout(*[weight for weight in weights[:2] if weight.values is not None])
+    of_input = x.dtype, x.requires_grad, is_smaller_unquantized(DENSE, recipe, x), mx_layout
     gate = plan_linear(recipe, dtype, weights[0], *of_input)
     up = None if weights[1].values is None else plan_linear(recipe, dtype, weights[1], *of_input)
     down = plan_linear(recipe, dtype, weights[2], dtype, gate.trains or (up is not None and up.trains))

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from quantlib.custom_ops import needs_dispatcher
-from quantlib.formats import BLOCKWISE, TILE, format_named
+from quantlib.formats import BLOCKWISE, MX, TILE
 from quantlib.launch import allocate
 from quantlib.modules.core.dense import DENSE, DenseGemms, Gemms
 from quantlib.modules.core.operands import OperandSpec
 from quantlib.modules.core.plan import LinearPlan
 from quantlib.modules.core.weights import Weight, WeightSource, WeightUse
-from quantlib.quantize.op import layout_of
+from quantlib.quantize.op import formats_named, layout_of
 from quantlib.quantize.quantizer import Quantizer, QuantizeSpec
 from quantlib.quantize.source import Source, group_of
 from quantlib.target import target_of, triton_unsupported_reason
@@ -50,7 +50,7 @@ def _suits_kernel(x: Tensor, specs: Sequence[OperandSpec], weights: list[Tensor]
     given = [spec for spec in (*specs, *tiles) if spec is not None]
     if not all(isinstance(spec, Quantizer) and spec.pow2 and spec.block in BLOCKWISE for spec in given):
         return False
-    alike = [spec.block for spec in tiles] == [TILE] and len({weight.dtype for weight in weights}) == 1
+    alike = [spec.block for spec in tiles] in ([TILE], [MX]) and len({weight.dtype for weight in weights}) == 1
     wide_loads = all(
         t.numel() > 0 and t.stride(1) == 1 and group_of(t.shape[1], t.stride(0)) == 16 for t in (x, *weights)
     )
@@ -80,7 +80,7 @@ def quantize_ahead(
     from quantlib.quantize.blockwise_kernel import launch_with_weights  # Triton may be absent.
 
     prepared, of_weight = _PreparedGemms(), _orientations(tiles.pop(), backward)
-    formats = tuple(None if name is None else format_named(name) for name in QuantizeSpec(*specs).format_names)
+    formats, of_weights = (tuple(formats_named(*QuantizeSpec(*own).format_names)) for own in (specs, of_weight))
     buffers, filled = prepared.allocate(x, *specs), [[w, *prepared.allocate(w, *of_weight)] for w in values]
-    launch_with_weights(x, Source.of(x.shape, x.stride(), formats), buffers, filled, backward, target)
+    launch_with_weights(x, Source.of(x.shape, x.stride(), formats), buffers, filled, of_weights, target)
     return prepared

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import needs_dispatcher
+from quantlib.formats import MX
 from quantlib.launch import call_opaque
 from quantlib.modules.core.fsdp import GatheredWeight, tiles_of
 from quantlib.modules.core.operands import Operand, OperandSpec, make_operands
 from quantlib.quantize import stored
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.quantize.weight_cache import LazyQuantizedWeight, scopes, weight_buffers
-from quantlib.tensor import from_buffers
+from quantlib.tensor import QuantizedTensor, as_mx, from_buffers
 
 
 class Weight(NamedTuple):
@@ -87,7 +88,13 @@ def _gathered(values: Tensor, scale: Tensor | None, use: WeightUse) -> Operand |
     """The source of a weight whose tiles FSDP2 has gathered, in either memory order."""
     if scale is None:  # A hook has saved it in pinned memory, which takes its values in high precision.
         return _trainable(values, None, use)
-    return tiles_of(values.t(), scale.t(), use.depends_on) if use.transposed else tiles_of(values, scale)
+    tiles = tiles_of(values.t(), scale.t(), use.depends_on) if use.transposed else tiles_of(values, scale)
+    return in_layout_of(use.spec, tiles)
+
+
+def in_layout_of(spec: Any, tiles: QuantizedTensor) -> QuantizedTensor:
+    """A gathered weight's tiles, as the quantizer that they stand for would have written them."""
+    return as_mx(tiles) if spec.block == MX else tiles
 
 
 SOURCES: dict[str, WeightSource] = {

@@ -28,8 +28,9 @@ from quantlib.matmul.problem import Problem
 from quantlib.modules.triangle import BACKEND_VARIABLE, chosen_backend
 from quantlib.ops.triangle.op import choose
 from quantlib.target import (
-    HIGH_PRECISION_ARCHS,
+    TRITON_RELEASES,
     Target,
+    describe_gpu,
     gluon_unsupported_reason,
     release_notice,
     target_of,
@@ -40,20 +41,26 @@ from quantlib.tuning.config import shipped_table
 from quantlib.tuning.search_space import CHOICES
 from quantlib.tuning.user_table import TableError, read_table, table_path, user_configs
 
+_COMPILED = "Compiled only. Each GEMM backend is checked on its first use."
+_UNKNOWN = "Neither run nor compiled. Each GEMM backend is checked on its first use."
+_STATUSES = {
+    ("sm_90", "Hopper"): "Run and tuned on an H100 and an H200. MXFP8 is emulated in bfloat16.",
+    ("sm_89", "Ada"): f"{_COMPILED} MXFP8 is emulated in bfloat16.",
+    ("sm_100", "Blackwell"): _COMPILED,
+    ("sm_110", "Thor"): f"{_COMPILED} It needs Triton 3.8 or later.",
+    ("sm_120", "Blackwell RTX"): _COMPILED,
+    ("gfx950", "AMD MI350"): _COMPILED,
+    ("sm_80", "Ampere and Orin"): "FP8 is refused, since it has none. The fused layers without FP8 are compiled only.",
+    (
+        "gfx942",
+        "AMD MI300",
+    ): "FP8 is refused, since its hardware has another format. All the kernels are compiled only.",
+}
 # Each device, and how far its code has been checked.
 DEVICES = {
-    Target("nvidia", "sm_90", "Hopper", sms=132, cuda=(13, 0), triton=(3, 6)): "Run and tuned on an H100.",
-    Target("nvidia", "sm_89", "Ada", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
-    Target("nvidia", "sm_100", "Blackwell", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
-    Target("nvidia", "sm_120", "Blackwell RTX", cuda=(13, 0), triton=(3, 6)): "Compiled only.",
-    Target(
-        "nvidia", "sm_80", "Ampere", cuda=(13, 0), triton=(3, 6)
-    ): "FP8 is refused, since it has none. The fused layers without FP8 are compiled only.",
-    Target(
-        "amd", "gfx942", "AMD MI300"
-    ): "FP8 is refused, since its hardware has another format. All the kernels are compiled only.",
-    Target("cpu"): "Run. FP8 is emulated, slowly.",
-}
+    describe_gpu(arch, name, sms=132, cuda=(13, 0), triton=TRITON_RELEASES[-1]): status
+    for (arch, name), status in _STATUSES.items()
+} | {Target("cpu"): "Run. FP8 is emulated, slowly."}
 
 _MOST_LISTED = 15
 
@@ -113,7 +120,7 @@ def _device(target: Target) -> dict[str, str]:
     if target.vendor == "cpu":
         return {"GPU": "none"}
     statuses = {device.arch: status for device, status in DEVICES.items()}
-    unlisted = statuses["sm_80"] if target.arch in HIGH_PRECISION_ARCHS else "Not supported."
+    unlisted = _UNKNOWN if target.fp8 else statuses["sm_80"] if target.oldest_triton else "Not supported."
     rows = {"GPU": f"{target.name}, {target.arch}, {target.sms} SMs", "status": statuses.get(target.arch, unlisted)}
     if target.triton:
         rows["configs"] = _tables(target)

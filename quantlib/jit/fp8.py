@@ -32,13 +32,13 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def amax_bits(x: tl.tensor) -> tl.tensor:
+def amax_bits(x: tl.tensor, AXIS: tl.constexpr = 1) -> tl.tensor:
     """The float32 bits of each row's largest magnitude. As integers, NaN sorts last; `tl.max` on floats drops it."""
     if x.dtype == tl.float32:
-        bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+        bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
     else:
         # `tl.max` would widen every element first, which doubles the registers.
-        narrow = tl.reduce(x.to(tl.int16, bitcast=True) & 0x7FFF, 1, _larger)
+        narrow = tl.reduce(x.to(tl.int16, bitcast=True) & 0x7FFF, AXIS, _larger)
         bits = narrow.to(x.dtype, bitcast=True).to(tl.float32).to(tl.int32, bitcast=True)
     return bits
 
@@ -179,6 +179,33 @@ def store_tile_scale(
 
 
 @triton.jit
+def _store_exponents(
+    words: tl.tensor, scales: tl.tensor, tile: tl.tensor, stored: tl.tensor, WAYS: tl.constexpr
+) -> None:
+    """Store a word of four E8M0 scales for each of the tile's rows, in the order of `mx.swizzle`."""
+    row = interleaved(WAYS)
+    pointers = scales.to(tl.pointer_type(tl.int32)) + tile * 128 + (row % 32 * 4 + row // 32)
+    tl.store(pointers, tl.where(stored, words, 0))
+
+
+@triton.jit
+def _to_mx(x: tl.tensor, FP8: tl.constexpr, WAYS: tl.constexpr, VIA_FP16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile in MXFP8, and a word of scales for each row. Its columns are in the order `interleaved(WAYS)`."""
+    if WAYS == 1:
+        blocks = x.reshape(128, 4, 32)
+        amax = amax_bits(blocks, 2)
+        scale = block_scale(amax, FP8, True)
+        values = to_fp8(blocks, scale[:, :, None], FP8, True, VIA_FP16)
+    else:
+        blocks = x.reshape(128, 128 // WAYS, 4, WAYS // 4)
+        amax = tl.max(amax_bits(blocks), 2)
+        scale = block_scale(amax, FP8, True)
+        values = to_fp8(blocks, scale[:, None, :, None], FP8, True, VIA_FP16)
+    exponents = tl.where(amax == 0, 0, scale.to(tl.int32, bitcast=True) >> 23)
+    return values.reshape(128, 128), tl.sum(exponents << (8 * tl.arange(0, 4))[None, :], 1)
+
+
+@triton.jit
 def store_quantized(
     x: tl.tensor,
     data: tl.tensor,
@@ -196,23 +223,35 @@ def store_quantized(
     """Quantize tile (`row_block`, `step`) of a `rows` x `columns` matrix. `x` holds zeros past the matrix's edges.
 
     Its rows are in the order `interleaved(ROW_WAYS)`, and its columns likewise. `row_block` and `step` are 64-bit.
-    Never feed two stores from one `to_fp8`: ptxas before 13.3 miscompiles that.
+    `scales` of bytes get MXFP8's layout. Never feed two stores from one `to_fp8`: ptxas before 13.3 miscompiles that.
     """
     FP8: tl.constexpr = data.dtype.element_ty
     padded_rows, steps = round_up(rows.to(tl.int64), ROW_MULTIPLE), tl.cdiv(columns.to(tl.int64), 128)
     stored = stored_rows(row_block, padded_rows, ROW_WAYS)
-    if SHARING == "all":
-        scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
-        store_tile_scale(scale, scales, row_block, step, steps)
+    if SHARING == "mx":
+        values, words = _to_mx(x, FP8, COLUMN_WAYS, VIA_FP16)
+        _store_exponents(words, scales, row_block * steps + step, stored, ROW_WAYS)
+        store_data(values, data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
     else:
-        scale = row_scales(x, interleaved(ROW_WAYS), FP8, POW2, SHARING)
-        tl.store(scales + (step * padded_rows + row_block * 128) + interleaved(ROW_WAYS), scale, mask=stored)
-        scale = scale[:, None]
-    if POW2:  # The head's gradient kernel spills unless the pointers come before the cast.
-        pointers = _data_pointers(data, row_block, step, steps, interleaved(ROW_WAYS))
-        tl.store(pointers, _in_order(to_fp8(x, scale, FP8, POW2, VIA_FP16), COLUMN_WAYS), mask=stored[:, None])
-    else:
-        store_data(to_fp8(x, scale, FP8, POW2, VIA_FP16), data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
+        if SHARING == "all":
+            scale = block_scale(tl.max(amax_bits(x), 0), FP8, POW2)
+        else:
+            scale = row_scales(x, interleaved(ROW_WAYS), FP8, POW2, SHARING)
+        if scales.dtype.element_ty == tl.uint8:
+            words = (scale.to(tl.int32, bitcast=True) >> 23) * 0x01010101
+            _store_exponents(words, scales, row_block * steps + step, stored, ROW_WAYS)
+        elif SHARING == "all":
+            store_tile_scale(scale, scales, row_block, step, steps)
+        else:
+            tl.store(scales + (step * padded_rows + row_block * 128) + interleaved(ROW_WAYS), scale, mask=stored)
+        if SHARING != "all":
+            scale = scale[:, None]
+        if POW2:  # The head's gradient kernel spills unless the pointers come before the cast.
+            pointers = _data_pointers(data, row_block, step, steps, interleaved(ROW_WAYS))
+            tl.store(pointers, _in_order(to_fp8(x, scale, FP8, POW2, VIA_FP16), COLUMN_WAYS), mask=stored[:, None])
+        else:
+            values = to_fp8(x, scale, FP8, POW2, VIA_FP16)
+            store_data(values, data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
 
 
 @triton.jit

@@ -1,20 +1,23 @@
-"""Chooses a GEMM's backend. Pure: it reads a `Problem` and a `Target`, never a device."""
+"""Chooses a GEMM's backend. All but `select` read a `Problem` and a `Target`, never a device."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from quantlib.errors import UnsupportedError
+from quantlib.matmul import self_check
 from quantlib.matmul.backends import cublaslt, reference
 from quantlib.matmul.backends.hopper import launch as hopper
 from quantlib.matmul.backends.triton import launch as triton_backend
 from quantlib.matmul.backends.triton import small_m
 from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.matmul.problem import DynamicBounds, Problem
-from quantlib.target import Target
+from quantlib.target import Target, target_of
 from quantlib.tensor import QuantizedTensor
 
 
@@ -68,7 +71,7 @@ def _fastest_first(problem: Problem, target: Target) -> tuple[str, ...]:
     # The Triton kernel's launch takes a fraction of the others'.
     if triton_backend.is_launch_bound(problem, target) or small_m.beats_cublaslt(problem, target):
         return "triton", "cublaslt", "reference"
-    if target.arch != "sm_90" or small_m.takes(problem) or not hopper.beats_triton(problem, target):
+    if not target.wgmma or small_m.takes(problem) or not hopper.beats_triton(problem, target):
         return "cublaslt", "triton", "reference"
     if hopper.beats_cublaslt(problem, target):
         return "hopper", "cublaslt", "triton", "reference"
@@ -76,7 +79,10 @@ def _fastest_first(problem: Problem, target: Target) -> tuple[str, ...]:
 
 
 def explain(problem: Problem, target: Target, requested: str | None) -> Explanation:
-    reasons = {name: backend.unsupported_reason(problem, target) for name, backend in BACKENDS.items()}
+    reasons = {
+        name: backend.unsupported_reason(problem, target) or self_check.refusal(name, problem, target)
+        for name, backend in BACKENDS.items()
+    }
     if requested != "reference" and target.vendor != "cpu" and reasons["reference"] is None:
         reasons["reference"] = 'is slow, so it runs on a GPU only with backend="reference"'
     candidates = _fastest_first(problem, target) if requested is None else (requested,)
@@ -95,3 +101,15 @@ def choose(problem: Problem, target: Target, requested: str | None) -> str:
     automatic = explain(problem, target, None).backend
     way_out = f' Use backend="{automatic}", or leave backend unset.' if automatic else ""
     raise UnsupportedError(f'{caller}: backend "{requested}" {explanation.refusals[requested]}.{way_out}')
+
+
+def select(problem: Problem, device: torch.device, requested: str | None) -> str:
+    """`choose`, for a GEMM that is about to run. On a GPU that is not `verified`, the backend must pass its check."""
+    name = choose(problem, target := target_of(device), requested)
+    if target.verified or name == "reference" or self_check.passes(name, BACKENDS[name], problem, device):
+        return name
+    choose.cache_clear()
+    other = select(problem, device, requested)
+    reason = self_check.refusal(name, problem, target)
+    warnings.warn(f'quantlib uses the "{other}" backend, since "{name}" {reason}.', stacklevel=1)
+    return other

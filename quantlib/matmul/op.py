@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from quantlib.custom_ops import define_op, needs_dispatcher
-from quantlib.formats import ScalingFormat, format_named
+from quantlib.formats import MX, ScalingFormat, format_named
 from quantlib.launch import count_gemm
-from quantlib.matmul.dispatch import BACKENDS, choose
+from quantlib.matmul.dispatch import BACKENDS, select
 from quantlib.matmul.epilogues import EpilogueArgs, bias_epilogue
 from quantlib.matmul.problem import NO_BOUNDS, DynamicBounds, describe
 from quantlib.quantize.weight_cache import LazyQuantizedWeight, weight_buffers
 from quantlib.target import target_of
-from quantlib.tensor import QuantizedTensor
+from quantlib.tensor import QuantizedTensor, as_mx
 
 OPERANDS = (
     "Tensor a, Tensor a_scale, int[] a_block, Tensor b, Tensor? b_scale, int[] b_block, str? b_scheme, "
@@ -33,9 +33,22 @@ def dispatch_and_run(
 ) -> Tensor:
     """What the ops do, for them and for code that is itself inside an op. `bounds` is for a single GEMM."""
     problem, target = describe(a, b, epilogue, out_dtype, batch), target_of(a.device)
-    backend = choose(problem, target, requested)
+    backend = select(problem, a.device, requested)
     count_gemm(backend)
     return BACKENDS[backend].run(problem, a, b, epilogue, bounds, target)
+
+
+def gemm_of_powers_of_two(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    epilogue: EpilogueArgs,
+    out_dtype: torch.dtype,
+    bounds: DynamicBounds = NO_BOUNDS,
+    batch: int = 1,
+) -> Tensor:
+    """`dispatch_and_run`, for blockwise scales that are known to be such. On Blackwell it copies them into MXFP8's."""
+    operands = (as_mx(a), as_mx(b)) if target_of(a.device).prefers_mx else (a, b)
+    return dispatch_and_run(*operands, epilogue, out_dtype, None, bounds, batch)
 
 
 def flatten_operands(a: QuantizedTensor, b: QuantizedTensor | LazyQuantizedWeight) -> tuple[Any, ...]:
@@ -53,7 +66,7 @@ def unflatten_operands(operands: tuple[Any, ...]) -> tuple[QuantizedTensor, Quan
     if b_scale is None:
         b_data, b_scale = weight_buffers(b_data, b_format)
     a = QuantizedTensor(a_data.contiguous(), a_scale.contiguous(), (m, k), tuple(a_block))
-    shared = b_format is not None and format_named(b_format).shared
+    shared = b_format is not None and format_named(b_format).shared and tuple(b_block) != MX
     b = QuantizedTensor(b_data.contiguous(), b_scale.contiguous(), (n, k), tuple(b_block), shared)
     return a, b
 

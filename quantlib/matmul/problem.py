@@ -11,6 +11,7 @@ from quantlib.formats import (
     BLOCKWISE,
     COARSE,
     HIGH_PRECISION_DTYPES,
+    MX,
     SUBCHANNEL,
     TILE,
     Block,
@@ -20,7 +21,8 @@ from quantlib.formats import (
 from quantlib.matmul.epilogues import EpilogueArgs
 from quantlib.tensor import QuantizedTensor
 
-SCALING_PAIRS = ((SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL), *itertools.product(COARSE, COARSE))
+_BLOCKWISE_PAIRS = (SUBCHANNEL, TILE), (TILE, SUBCHANNEL), (SUBCHANNEL, SUBCHANNEL), (MX, MX)
+SCALING_PAIRS = (*_BLOCKWISE_PAIRS, *itertools.product(COARSE, COARSE))
 
 
 class Grouping(NamedTuple):
@@ -73,6 +75,11 @@ class Problem(NamedTuple):
         return self.blocks[0] in COARSE
 
     @property
+    def mx(self) -> bool:
+        """Whether the operands are MXFP8."""
+        return self.blocks[0] == MX
+
+    @property
     def scale_strides(self) -> list[int]:
         """The row stride of each operand's scale buffer. With 0, a kernel for 1x128 scales reads coarse ones."""
         if self.coarse:
@@ -110,17 +117,18 @@ def describe(
 
 def scaling_unsupported_reason(blocks: tuple[Block, Block]) -> str | None:
     """Why these two cannot be multiplied, even by the reference."""
-    if blocks in SCALING_PAIRS or (blocks[0] == blocks[1] and blocks[0][0] == 1):
+    if blocks in SCALING_PAIRS:
         return None
     fix = "quantize one operand with SubchannelQuantizer"
     if blocks != (TILE, TILE):
-        fix = "use RowQuantizer or TensorQuantizer for both operands, or for neither"
+        kinds = "MXQuantizer" if MX in blocks else "RowQuantizer or TensorQuantizer"
+        fix = f"use {kinds} for both operands, or for neither"
     return f"cannot multiply {block_name(blocks[0])} by {block_name(blocks[1])} scales: {fix}"
 
 
 def grouped_scaling_unsupported_reason(blocks: tuple[Block, Block]) -> str | None:
     if blocks[0] not in BLOCKWISE or blocks[1] not in BLOCKWISE:
-        return "takes groups only with blockwise scales: use SubchannelQuantizer and BlockQuantizer"
+        return "takes groups only with blockwise scales: use SubchannelQuantizer and BlockQuantizer, or MXQuantizer"
     return scaling_unsupported_reason(blocks)
 
 
@@ -133,10 +141,3 @@ def common_unsupported_reason(problem: Problem) -> str | None:
     if problem.grouping is not None:
         return grouped_scaling_unsupported_reason(problem.blocks)
     return scaling_unsupported_reason(problem.blocks)
-
-
-def kernel_unsupported_reason(problem: Problem) -> str | None:
-    """What no backend but the reference takes."""
-    if (reason := common_unsupported_reason(problem)) or problem.blocks in SCALING_PAIRS:
-        return reason
-    return f"has no kernel for {block_name(problem.blocks[0])} scales"

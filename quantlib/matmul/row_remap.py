@@ -13,7 +13,7 @@ from torch import Tensor
 from quantlib.formats import BLOCK, ceil_div, round_up
 from quantlib.launch import count_gemm
 from quantlib.matmul.backends.hopper import launch as hopper
-from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
+from quantlib.matmul.dispatch import GROUPED_BACKENDS, select
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
 from quantlib.matmul.problem import RANGE_ROWS, Grouping, StridedRanges, describe
 from quantlib.quantize.grouped.metadata import TABLE_WIDTH, TILE_ROWS, TILE_START
@@ -84,7 +84,7 @@ def remapped_gemms(
     (m, n), target, counts = out.shape, target_of(a.device), [len(remap.tiles) - 1 for remap in remaps]
     grouping = Grouping(1, round_up(n, BLOCK), sum(counts), (a._scale.shape[1], b._scale.shape[1]))
     problem = describe(a, b, NO_EPILOGUE if bias is None else EpilogueArgs("Bias", bias=bias), out.dtype)
-    backend = choose(problem._replace(m=m, grouping=grouping), target, requested)
+    backend = select(problem._replace(m=m, grouping=grouping), a.device, requested)
     problem = problem._replace(m=m, grouping=grouping._replace(tiles=max(counts)))
     if problem.k >= _LONG_TILES_K:
         target = target._replace(sms=2 * target.sms)

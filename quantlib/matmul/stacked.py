@@ -11,7 +11,7 @@ from quantlib.custom_ops import direct_op
 from quantlib.formats import SUBCHANNEL, TILE
 from quantlib.launch import count_gemm
 from quantlib.matmul.backends.triton import small_m
-from quantlib.matmul.dispatch import choose
+from quantlib.matmul.dispatch import select
 from quantlib.matmul.epilogues import bias_epilogue
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import describe
@@ -24,7 +24,7 @@ def _run(data: list[Tensor], scales: list[Tensor], bias: Tensor | None, m: int, 
     target = target_of(a.device)
     weights = [from_buffers(own, scale, (len(own), k), TILE) for own, scale in zip(data[1:], scales[1:], strict=True)]
     problems, heights = [describe(a, b, epilogue, dtype) for b in weights], [len(own) for own in data[1:]]
-    if all(small_m.takes(problem) and choose(problem, target, None) == "triton" for problem in problems):
+    if all(small_m.takes(problem) and select(problem, a.device, None) == "triton" for problem in problems):
         count_gemm("triton")
         return small_m.run(problems[0]._replace(n=sum(heights)), a, weights, epilogue, target)
     biases = [None] * len(weights) if bias is None else bias.split(heights)

@@ -113,8 +113,8 @@ def with_weights_kernel(
     rows: tl.tensor, column_groups: tl.tensor, row_stride_groups: tl.tensor,
     rows_0: tl.tensor, groups_0: tl.tensor, rows_1: tl.tensor, groups_1: tl.tensor,
     rows_2: tl.tensor, groups_2: tl.tensor,
-    WAYS: tl.constexpr, SHARING: tl.constexpr, SHARING_T: tl.constexpr, TRANSPOSED: tl.constexpr,
-    VIA_FP16: tl.constexpr,
+    WAYS: tl.constexpr, SHARING: tl.constexpr, SHARING_T: tl.constexpr, WEIGHT_SHARING: tl.constexpr,
+    TRANSPOSED: tl.constexpr, VIA_FP16: tl.constexpr,
 ) -> None:  # fmt: skip
     """`quantize_kernel` for a matrix, and then for the tiles of contiguous weights, as far as the grid goes.
 
@@ -132,7 +132,7 @@ def with_weights_kernel(
         )  # fmt: skip
         _quantize_tile(
             weight[0], (None, None, weight[1], weight[2]) if TRANSPOSED else (weight[1], weight[2], None, None), tile,
-            (weight[3], weight[4], weight[4], 1), 16, WAYS, "all", True, "all", True, VIA_FP16,
+            (weight[3], weight[4], weight[4], 1), 16, WAYS, WEIGHT_SHARING, True, WEIGHT_SHARING, True, VIA_FP16,
         )  # fmt: skip
 
 
@@ -150,14 +150,14 @@ def stacked_kernel(
     source: tl.tensor, second: tl.tensor, third: tl.tensor,
     data: tl.tensor, scales: tl.tensor, data_t: tl.tensor, scales_t: tl.tensor,
     rows: tl.tensor, column_groups: tl.tensor, second_start: tl.tensor, third_start: tl.tensor,
-    WAYS: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr,
+    WAYS: tl.constexpr, SHARING: tl.constexpr, POW2: tl.constexpr, VIA_FP16: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tiles of contiguous matrices, one below the other. Each starts at a tile. The width is in groups of 16."""
     wait_for_previous_kernel()
     source, tile, row_block = stacked_source((source, second, third), (second_start, third_start), column_groups)
     x, _, column_block, columns = load_tile(source, tile, (rows, column_groups, column_groups, 1), 16, WAYS)
     place = row_block, column_block, rows, columns
-    store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, "all", POW2, "all", POW2, VIA_FP16)
+    store_orientations(x, (data, scales, data_t, scales_t), place, WAYS, SHARING, POW2, SHARING, POW2, VIA_FP16)
 
 
 @triton.jit
@@ -266,9 +266,13 @@ def refreshers(source: Source, target: Target) -> tuple[Launch, Launch]:
 
 
 def launch_with_weights(
-    x: Tensor, source: Source, buffers: list[Tensor], weights: list[list[Tensor]], transposed: bool, target: Target
+    x: Tensor, source: Source, buffers: list[Tensor], weights: list[list[Tensor]], formats: Formats, target: Target
 ) -> None:
-    """Fill the `buffers` of `x`. Each of up to three weights is given with the data and scales to fill."""
+    """Fill the `buffers` of `x`. Each of up to three weights is given with the data and scales to fill.
+
+    Those are of the one orientation that has a format among `formats`.
+    """
+    transposed, (of_weights,) = formats[0] is None, filter(None, formats)
     sharing = [scaling.sharing if scaling else "none" for scaling in source.formats]
     padded = [*weights, weights[0], weights[0]][:3]
     spills = x.dtype == torch.float32 and "close" in sharing
@@ -278,10 +282,10 @@ def launch_with_weights(
     )
     sizes = [size for weight, *_ in padded for size in (weight.shape[0], weight.shape[1] // 16)]
     tensors, sizes = (x, *source.outputs(buffers), *itertools.chain(*padded)), [*source.sizes[:3], *sizes]
-    if transposed and source.suits_hopper(target, x.dtype, weights[0][0].dtype):
+    if transposed and not of_weights.has_mx_layout and source.suits_hopper(target, x.dtype, weights[0][0].dtype):
         from quantlib.quantize.hopper_kernel import hopper_with_weights_kernel
 
         launch(hopper_with_weights_kernel, tiles, HOPPER_TILE, tensors, (*sizes, *sharing))
     else:
-        flags = config.interleave, *sharing, transposed, target.casts_via_fp16
+        flags = config.interleave, *sharing, of_weights.sharing, transposed, target.casts_via_fp16
         launch(with_weights_kernel, tiles, config, tensors, (*sizes, *flags))

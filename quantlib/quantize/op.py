@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantlib.custom_ops import define_op, empty_buffers, needs_dispatcher
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCKS, COARSE, Layout, ScalingFormat, format_named
+from quantlib.formats import COARSE, Layout, ScalingFormat, format_named
 from quantlib.launch import REMEMBERED_LAUNCHES, allocate
 from quantlib.quantize import reference
 from quantlib.target import Target, target_of, triton_unsupported_reason
@@ -16,12 +16,7 @@ from quantlib.target import Target, target_of, triton_unsupported_reason
 
 def formats_named(*names: str | None) -> list[ScalingFormat | None]:
     """The formats that a kernel is to write."""
-    formats = [None if name is None else format_named(name) for name in names]
-    if unknown := [found.name for found in formats if found is not None and found.block not in BLOCKS]:
-        raise UnsupportedError(
-            f"No kernel quantizes to {unknown[0]}. Use one of quantlib's own quantizers, or move the tensor to the CPU."
-        )
-    return formats
+    return [None if name is None else format_named(name) for name in names]
 
 
 def layout_of(shape: torch.Size, rowwise: str | None, columnwise: str | None) -> Layout:

@@ -2,17 +2,17 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantlib.errors import check_switch
 from quantlib.formats import (
-    BLOCK,
     BLOCKS,
     E4M3,
     FP8_DTYPES,
+    MX,
     ROW,
     SUBCHANNEL,
     TENSOR,
@@ -48,8 +48,8 @@ class Quantizer:
             raise ValueError(
                 f"{type(self).__name__}: dtype is {self.dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
             )
-        if self.block not in BLOCKS and not (self.block[0] == 1 and self.block[1] > 0 and BLOCK % self.block[1] == 0):
-            raise ValueError(f"{type(self).__name__}: block is {self.block}. Use (1, a divisor of 128).")
+        if self.block not in BLOCKS:
+            raise ValueError(f"{type(self).__name__}: block is {self.block}. Use one of {BLOCKS}.")
         check_switch(type(self).__name__, "pow2", self.pow2)
         object.__setattr__(self, "_scheme", ScalingFormat(self.block, self.dtype, self.pow2, self._shared).name)
 
@@ -104,6 +104,28 @@ class BlockQuantizer(Quantizer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MXQuantizer(Quantizer):
+    """MXFP8: one E8M0 scale for each 32 values of a row, the smallest power of two with which nothing clips."""
+
+    block: ClassVar[Block] = MX
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.pow2:
+            raise ValueError("MXQuantizer: E8M0 scales are powers of two. For pow2=False, use SubchannelQuantizer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AsMXQuantizer(MXQuantizer):
+    """The values and scales of a 1x128 or 128x128 `source`, written in MXFP8's layout."""
+
+    source: Quantizer
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_scheme", format_named(self.source._scheme)._replace(as_mx=True).name)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowQuantizer(Quantizer):
     """One scale for each row. It reads its input twice."""
 
@@ -115,6 +137,21 @@ class TensorQuantizer(Quantizer):
     """One scale for the whole tensor, from its current values. It reads its input twice."""
 
     block: ClassVar[Block] = TENSOR
+
+
+# By the name of their source's format. They are made ahead, so that a compiler need not.
+_AS_MX: dict[str, Quantizer] = {
+    source._scheme: _AsMXQuantizer(dtype=source.dtype, source=source)
+    for kind in (SubchannelQuantizer, SharedScaleQuantizer, BlockQuantizer)
+    for source in (kind(dtype=dtype) for dtype in FP8_DTYPES)
+}
+
+
+def in_mx_layout(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    """A GEMM's two quantizers, writing the same values in MXFP8's layout if both have blockwise powers of two."""
+    if all(isinstance(quantizer, Quantizer) and quantizer._scheme in _AS_MX for quantizer in pair):
+        return _AS_MX[pair[0]._scheme], _AS_MX[pair[1]._scheme]
+    return pair
 
 
 def saved_input_kind(pow2: bool) -> type[Quantizer]:
@@ -169,6 +206,7 @@ def quantize_orientations(x: Tensor, rowwise: Quantizer | None, columnwise: Quan
 @functools.cache
 def quantizer_named(name: str) -> Quantizer:
     """The quantizer of the `ScalingFormat` of this name."""
-    block, dtype, pow2, shared = format_named(name)
+    block, dtype, pow2, shared, as_mx = format_named(name)
     kind = SharedScaleQuantizer if shared else next(kind for kind in Quantizer.__subclasses__() if kind.block == block)
-    return kind(dtype=dtype, pow2=pow2)
+    quantizer = kind(dtype=dtype, pow2=pow2)
+    return _AS_MX[quantizer._scheme] if as_mx else quantizer

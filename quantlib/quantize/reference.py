@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlib.formats import BLOCK, MAX_EXPONENT, ROW_MULTIPLE, SHARED_SPAN, ScalingFormat, ceil_div, resolve_block
-from quantlib.tensor import QuantizedTensor, buffers_of, pack
+from quantlib.formats import BLOCK, MAX_EXPONENT, MX, ROW_MULTIPLE, SHARED_SPAN, ScalingFormat, ceil_div, resolve_block
+from quantlib.mx import to_e8m0
+from quantlib.tensor import QuantizedTensor, as_mx, buffers_of, pack
 
 _SMALLEST_EXPONENT = -126
 
@@ -46,5 +47,8 @@ def quantize(x: Tensor, scaling: ScalingFormat) -> QuantizedTensor:
     # What PyTorch's cast makes of an overflow differs between releases and formats.
     largest = torch.finfo(scaling.dtype).max
     data = (blocks / scale[:, None, :, None]).clamp_(-largest, largest).to(scaling.dtype)
+    if scaling.block == MX:  # A block of zeros gets the smallest scale, as in other libraries.
+        scale = to_e8m0(scale).where(amax != 0, 0)
     packed = pack(data.reshape(padded.shape)[: None if scaling.shared else rows, :columns], scale, scaling.block)
-    return QuantizedTensor(*buffers_of(packed), x.shape, scaling.block, scaling.shared)
+    result = QuantizedTensor(*buffers_of(packed), x.shape, scaling.block, scaling.shared)
+    return as_mx(result) if scaling.as_mx else result

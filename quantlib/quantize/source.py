@@ -21,6 +21,11 @@ def group_of(columns: int, row_stride: int) -> int:
     return next(size for size in (16, 8, 1) if math.gcd(columns, row_stride) % size == 0)
 
 
+def gluon_writes(formats: Formats) -> bool:
+    """Whether the Gluon quantizers write these blockwise formats: powers of two, in float32."""
+    return all(found.pow2 and not found.has_mx_layout for found in formats if found)
+
+
 class Source(NamedTuple):
     """A matrix to read. The kernels are tuned for row-major ones, so a column-major one is `flipped`."""
 
@@ -52,8 +57,8 @@ class Source(NamedTuple):
         At the clock that a GEMM leaves, the Triton ones transpose more slowly than memory moves.
         """
         wide = self.sizes[-2:] == (1, 16) and all(dtype.itemsize == 2 for dtype in dtypes)
-        exact = self.formats[1] is not None and all(found.pow2 for found in self.formats if found)
-        return wide and exact and gluon_unsupported_reason(target) is None
+        suited = self.formats[1] is not None and gluon_writes(self.formats)
+        return wide and suited and gluon_unsupported_reason(target) is None
 
     @property
     def is_light(self) -> bool:

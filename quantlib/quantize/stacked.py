@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import direct_op, empty_buffers
-from quantlib.formats import BLOCK, ceil_div, format_named
+from quantlib.formats import BLOCK, ceil_div, format_named, kernel_flags
 from quantlib.launch import allocate, contiguous, launch
 from quantlib.quantize.op import check_target, layout_of, reference_buffers
 from quantlib.quantize.quantizer import Quantizer
@@ -44,8 +44,9 @@ def _run(weights: list[Tensor], *names: str | None) -> list[Tensor]:
 
         launch(hopper_stacked_kernel, source.tiles, HOPPER_TILE, tensors, sizes)
     else:
-        config, pow2 = source.config(target), any(scaling and scaling.pow2 for scaling in formats)
-        launch(stacked_kernel, source.tiles, config, tensors, (*sizes, config.interleave, pow2, target.casts_via_fp16))
+        config, flags = source.config(target), kernel_flags(formats[0] or formats[1])
+        scalars = *sizes, config.interleave, *flags, target.casts_via_fp16
+        launch(stacked_kernel, source.tiles, config, tensors, scalars)
     return buffers
 
 
@@ -57,6 +58,6 @@ _op = direct_op(
 
 
 def quantize_stacked(weights: Sequence[Tensor], quantizer: Quantizer, transposed: bool) -> QuantizedTensor:
-    """`torch.cat(weights)` or its transpose, with 128x128 scales."""
+    """`torch.cat(weights)` or its transpose, with 128x128 or 1x32 scales."""
     data, scale = _op(list(weights), *((None, quantizer._scheme) if transposed else (quantizer._scheme, None)))
     return quantizer._wrap(data, scale, tuple(_shape(weights))[:: -1 if transposed else 1])

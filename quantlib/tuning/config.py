@@ -42,5 +42,10 @@ def shipped_table(stem: str) -> dict[str, Config]:
     return {name: Config(**fields, name=name) for name, fields in entries.items()}
 
 
+def shipped_stems() -> list[str]:
+    names = (file.name for file in resources.files("quantlib.tuning.tables").iterdir())
+    return sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
+
+
 def shipped_config(name: str, arch: str) -> Config:
     return shipped_table(arch).get(name) or shipped_table("default")[name]

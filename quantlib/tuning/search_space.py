@@ -33,6 +33,7 @@ CHOICES: dict[str, Mapping[str, tuple[Any, ...]]] = {
     "quantize_heavy": _QUANTIZING,
     "gather": _QUANTIZING,
     "gemm": _PIPELINED | {"tile_m": (64, 128), "tile_n": (64, 128)},
+    "gemm_mx": _PIPELINED,  # Its tile is that of the scales.
     "gemm_hopper": {"group": _powers(4, 32)},
     "gemm_grouped": {"group": _powers(1, 32)},
     "gemm_rows_16": _SMALL_M,
@@ -69,9 +70,14 @@ CHOICES: dict[str, Mapping[str, tuple[Any, ...]]] = {
 }
 
 # The size of an operand's element, for the kernels that pipeline their loads through shared memory.
-_OPERAND_BYTES = {name: 1 for name in CHOICES if name == "gemm" or name.startswith("gemm_rows")}
+_OPERAND_BYTES = {name: 1 for name in CHOICES if name in ("gemm", "gemm_mx") or name.startswith("gemm_rows")}
 _OPERAND_BYTES |= {"head_logits": 2, "head_product": 2, "triangle_gated": 2, "triangle_gated_backward": 2}
 _OPERAND_BYTES |= {"head_gemm_32": 4, "triangle_gated_32": 4}
+
+
+def stage_bytes(config: Config) -> int:
+    """The shared memory of a stage's operands. Only the compiler knows what else a kernel takes."""
+    return (config.tile_m + config.tile_n) * config.tile_k * _OPERAND_BYTES.get(config.name, 0)
 
 
 def tunable_fields(config: Config) -> dict[str, Any]:
@@ -91,16 +97,12 @@ def config_unsupported_reason(config: Config, target: Target) -> str | None:
 
 
 def _hardware_unsupported_reason(config: Config, target: Target) -> str | None:
-    if config.tma and target.arch != "sm_90":
+    if config.tma and not target.wgmma:
         return "has tma true, which is for Hopper GPUs only"
     if target.vendor == "amd" and (config.registers or config.warps > 16):
         return "has a limit on registers or more than 16 warps, which is for NVIDIA GPUs only"
     if 32 * config.warps * (config.registers or 0) > 2**16:
         return f"has {config.warps} warps of {config.registers} registers, which is more than an SM holds"
-    # A lower bound: only the compiler knows the rest.
-    stage_bytes = (config.tile_m + config.tile_n) * config.tile_k * _OPERAND_BYTES.get(config.name, 0)
-    # Hopper's tensor cores read from shared memory, so the stage in use holds a buffer too.
-    buffers = config.stages if target.arch == "sm_90" else config.stages - 1
-    if 0 < target.shared_memory < buffers * stage_bytes:
-        return f"has {config.stages} stages of {stage_bytes:,} bytes, which do not fit the GPU's shared memory"
+    if 0 < target.shared_memory < (config.stages if target.wgmma else config.stages - 1) * stage_bytes(config):
+        return f"has {config.stages} stages of {stage_bytes(config):,} bytes, which do not fit the GPU's shared memory"
     return None

@@ -32,11 +32,14 @@ def _header(target: Target) -> dict[str, Any]:
     return {"format": FORMAT, "gpu": target.name, "triton": ".".join(map(str, target.triton))}
 
 
-def default_path(target: Target) -> Path:
+def cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME", "")
-    folder = Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"))
+    return Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")) / "quantlib"
+
+
+def default_path(target: Target) -> Path:
     gpu = "-".join(re.findall(r"[a-z0-9]+", target.name.lower()))
-    return folder / "quantlib" / f"{gpu}-triton-{_header(target)['triton']}.json"
+    return cache_folder() / f"{gpu}-triton-{_header(target)['triton']}.json"
 
 
 def table_path(target: Target) -> Path:

@@ -9,8 +9,9 @@ from quantlib.quantize import reference
 
 KINDS = {kind.block: kind for kind in (ql.SubchannelQuantizer, ql.BlockQuantizer, ql.RowQuantizer, ql.TensorQuantizer)}
 EACH_KIND = ROWS, TILES, WHOLE_ROWS, WHOLE = tuple(kind() for kind in KINDS.values())
-SHARED = ql.SharedScaleQuantizer()
+SHARED, MXFP8 = ql.SharedScaleQuantizer(), ql.MXQuantizer()
 QUANTIZERS = [kind(dtype=dtype, pow2=pow2) for kind in KINDS.values() for dtype in FP8_DTYPES for pow2 in (True, False)]
+KINDS[MXFP8.block] = ql.MXQuantizer
 
 # A tolerance, against the sum of the terms' magnitudes. Hopper's worst case is larger: see tensor_core.py.
 ACCUMULATION_ERROR = 2.0**-10

@@ -40,6 +40,18 @@ def _wide_product(left, right, out_dtype, *, out):
     return torch.matmul(left.to(out_dtype), right.to(out_dtype), out=out)
 
 
+def _dot_scaled(left, left_exponents, _, right, right_exponents, __, total, *___):
+    """Triton 3.6's interpreter has none."""
+
+    def scaled(values, exponents):
+        scales = np.where(exponents.handle.data == 255, np.nan, np.exp2(exponents.handle.data - 127.0))
+        return values * scales.repeat(32, 1)
+
+    rows, columns = _as_float32(left.handle).data, _as_float32(right.handle).data.T
+    result = scaled(rows, left_exponents) @ scaled(columns, right_exponents).T + total.handle.data
+    return tl.tensor(interpreter.TensorHandle(result.astype(np.float32), tl.float32), total.type)
+
+
 def _speed_up():
     """Drop work that changes no result, and takes much of the time."""
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
@@ -108,6 +120,8 @@ def repair():
         """The stock one rounds the product."""
         return interpreter.TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype)
 
+    if not hasattr(builder, "create_dot_scaled"):
+        interpreter.interpreter_semantic.dot_scaled = _dot_scaled
     builder.create_fma = fma
     interpreter._convert_float = _cast
     interpreter._patch_lang_tensor = patch_tensor_with_index

@@ -17,10 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantlib.launch import intercept_launches
-from quantlib.target import HIGH_PRECISION_ARCHS, TRITON_ARCHS, installed_triton
+from quantlib.target import installed_triton
 from quantlib.tuning.config import shipped_table
 from tests.support.offline_cases import FP8_ARCHS, cases_for
 from tests.support.targets import EVERY_GPU, pretend
+
+ARCHS = [arch for arch, target in EVERY_GPU.items() if target.oldest_triton <= installed_triton()]
 
 # The most instructions that may spill in a main loop, by release, GPU, case and kernel. Any other kernel may have none.
 # Triton 3.9 assembles for Hopper with ptxas 13.4, and the configs were tuned with ptxas 12.
@@ -116,7 +118,7 @@ def races(binary):
 
 def _compile(arch, launch):
     """Each binary that `launch()` starts, with the name of its config."""
-    target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    target = GPUTarget("hip", arch, 64) if "gfx" in arch else GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: arch, get_current_stream=id)
     )
@@ -193,7 +195,7 @@ def table(arch, rows):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.support.offline")
-    parser.add_argument("archs", nargs="*", metavar="ARCH", default=TRITON_ARCHS + HIGH_PRECISION_ARCHS)
+    parser.add_argument("archs", nargs="*", metavar="ARCH", default=ARCHS)
     parser.add_argument("-k", default="", metavar="CASE", help="only the cases whose names contain this")
     arguments, found = parser.parse_args(), []
     chosen = {arch: [case for case in cases_for(arch) if arguments.k in case] for arch in arguments.archs}

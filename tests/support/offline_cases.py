@@ -46,14 +46,14 @@ from quantlib.quantize.requantize import dequantize_rows, requantize_columnwise
 from quantlib.quantize.source import Source
 from quantlib.quantize.stacked import quantize_stacked
 from quantlib.quantize.weight_cache import _Entry
-from quantlib.target import TRITON_ARCHS, target_of
+from quantlib.target import target_of
 from quantlib.tuning.config import shipped_table
 from tests.support.data import ROWS, SHARED, TILES, WHOLE, WHOLE_ROWS
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
-from tests.support.targets import EVERY_GPU, pretend
+from tests.support.targets import EVERY_GPU, GPUS, pretend
 
 # FP8 is refused on an MI300, whose own format is another. Its kernels must compile there all the same.
-FP8_ARCHS = (*TRITON_ARCHS, "gfx942")
+FP8_ARCHS = (*GPUS, "gfx942")
 
 
 def refreshed(weight):
@@ -61,6 +61,7 @@ def refreshed(weight):
 
 
 def with_weights(x):
+    tiles = format_named(TILES._scheme)
     for transposed in (False, True):
         source, buffers = (
             Source.of(
@@ -70,7 +71,9 @@ def with_weights(x):
             ),
             [x.to(ROWS.dtype), x.float()],
         )
-        launch_with_weights(x, source, buffers * 2, [[x, *buffers]], transposed, target_of(x.device))
+        launch_with_weights(
+            x, source, buffers * 2, [[x, *buffers]], (None, tiles) if transposed else (tiles, None), target_of(x.device)
+        )
 
 
 def _tall(launch):
@@ -382,8 +385,7 @@ ALSO_WITHOUT_GLUON = (
 
 def _as_if_it_had_fp8(arch, launch, disabled=()):
     def run():
-        target = EVERY_GPU[arch]._replace(vendor="nvidia", disabled=frozenset(disabled))
-        with pretend(target), mock.patch("quantlib.target.TRITON_ARCHS", FP8_ARCHS):
+        with pretend(EVERY_GPU[arch]._replace(fp8=True, cuda=(), disabled=frozenset(disabled))):
             launch()
 
     return run

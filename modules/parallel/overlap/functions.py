@@ -36,7 +36,9 @@ class OverlapPlan(NamedTuple):
 
 def _plan_shards(recipe: Any, caller: str, x: Tensor, bias: Tensor | None, *weights: Tensor) -> LinearPlan:
     dtype, *_ = [checked_dtype(caller, x, weight, None) for weight in weights]
-    plans = [plan_linear(recipe, dtype, Weight(weight, None, bias), x.dtype, x.requires_grad) for weight in weights]
+    # The chunks are cut at any row, which MXFP8's layout of scales does not allow.
+    of_input = x.dtype, x.requires_grad
+    plans = [plan_linear(recipe, dtype, Weight(own, None, bias), *of_input, mx_layout=False) for own in weights]
     return [*[plan for plan in plans if plan.wgrad[0] is not None], *plans][0]._replace(column_major=False)
 
 

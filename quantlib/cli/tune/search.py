@@ -18,9 +18,9 @@ from quantlib.cli.harness.workers import run_jobs, worker_count
 from quantlib.cli.harness.workloads.base import Workload
 from quantlib.launch import Request, intercept_launches
 from quantlib.recipes.presets import BlockScaling
-from quantlib.target import HIGH_PRECISION_ARCHS, TRITON_ARCHS, Target, override_target
+from quantlib.target import Target, override_target
 from quantlib.tuning import Config, config_for
-from quantlib.tuning.config import shipped_config, shipped_table
+from quantlib.tuning.config import shipped_config, shipped_stems, shipped_table
 from quantlib.tuning.search_space import config_unsupported_reason
 from quantlib.tuning.user_table import KINDS_OF_CHUNKS, chunk_counts
 
@@ -41,7 +41,7 @@ def all_candidates(workloads: Sequence[Workload], target: Target) -> dict[str, l
     for workload in workloads:
         for name, changes in workload.tunes.items():
             default = shipped_table("default")[name]
-            shipped = [shipped_config(name, arch) for arch in (target.arch, *TRITON_ARCHS, *HIGH_PRECISION_ARCHS)]
+            shipped = [shipped_config(name, arch) for arch in (target.arch, *shipped_stems())]
             others = [*shipped, default, *(default._replace(**fields) for fields in changes)]
             valid = [config for config in others if config_unsupported_reason(config, target) is None]
             found[name] = list(dict.fromkeys([config_for(name, target), *valid]))

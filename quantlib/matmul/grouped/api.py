@@ -1,17 +1,18 @@
 """`grouped_gemm`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quantlib._compat.dispatch import assert_async
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCK, SUBCHANNEL, TILE
+from quantlib.formats import BLOCK, MX, SUBCHANNEL, TILE, round_up
 from quantlib.matmul.api import check_operand, check_options
 from quantlib.matmul.grouped.op import GroupedOperand, k_grouped_gemm, m_grouped_gemm
 from quantlib.matmul.problem import grouped_scaling_unsupported_reason
 from quantlib.quantize.grouped.metadata import ROW, check_offsets, plan_groups
-from quantlib.quantize.grouped.op import GroupedTensor
-from quantlib.tensor import QuantizedTensor, matrix_shape
+from quantlib.quantize.grouped.op import GroupedTensor, align_rows
+from quantlib.tensor import QuantizedTensor, matrix_shape, mx_exponents, pack
 
 _OTHER_OFFSETS = "grouped_gemm: a and b must be quantized with the offsets that it is given. Quantize them again."
 _CUT_TILE = (
@@ -61,9 +62,26 @@ def grouped_gemm(
     if reason := grouped_scaling_unsupported_reason((a._block, b._block)):
         raise UnsupportedError(f"grouped_gemm {reason}.")
     _check_tiles(a, b, offsets)
+    if a._block == MX:
+        return _mx_grouped_gemm(a, b, offsets, out_dtype, backend)
     n, matrix = b.shape[1], QuantizedTensor(b._data, b._scale, matrix_shape(b.shape), b._block)
     weight = GroupedOperand(_by_rows(matrix) if n % BLOCK else matrix, n, max(n, 1))
     return m_grouped_gemm(_by_rows(a), weight, plan_groups(offsets, a.shape[0], False), out_dtype, None, backend)
+
+
+def _mx_grouped_gemm(
+    a: QuantizedTensor, b: QuantizedTensor, offsets: Tensor, out_dtype: torch.dtype, backend: str | None
+) -> Tensor:
+    """The kernel reads the scales of 128 rows at a time, so the groups are copied to multiples of that."""
+    (groups, n, k), metadata = b.shape, plan_groups(offsets, a.shape[0])
+    data, exponents = (align_rows(part, metadata.blocks) for part in (a.data.view(torch.uint8), mx_exponents(a)))
+    rows, matrix = pack(data.view(a.dtype), exponents, MX), QuantizedTensor(b._data, b._scale, (groups * n, k), MX)
+    if n % BLOCK:
+        parts = b.data.view(torch.uint8), mx_exponents(b).unflatten(0, (groups, n))
+        data, exponents = (F.pad(part, (0, 0, 0, -n % BLOCK)).flatten(0, 1) for part in parts)
+        matrix = pack(data.view(b.dtype), exponents, MX)
+    weight = GroupedOperand(matrix, n, max(round_up(n, BLOCK), 1))
+    return m_grouped_gemm(rows, weight, metadata, out_dtype, None, backend)
 
 
 def _check_tiles(a: QuantizedTensor, b: QuantizedTensor, offsets: Tensor) -> None:

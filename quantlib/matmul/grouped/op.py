@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 from quantlib.custom_ops import define_op, needs_dispatcher
 from quantlib.launch import count_gemm
 from quantlib.matmul.backends.outputs import grouped_output
-from quantlib.matmul.dispatch import GROUPED_BACKENDS, choose
+from quantlib.matmul.dispatch import GROUPED_BACKENDS, select
 from quantlib.matmul.op import OPERANDS, flatten_operands, unflatten_operands
 from quantlib.matmul.problem import Grouping, Problem
 from quantlib.quantize.grouped.metadata import GroupMetadata
@@ -52,7 +52,7 @@ def _dispatch_and_run(
     requested: str | None,
 ) -> Tensor:
     problem, pitch, target = describe_grouped(a, b, bias, tables, sizes, out_dtype), sizes[2], target_of(a.device)
-    backend = choose(problem, target, requested)
+    backend = select(problem, a.device, requested)
     count_gemm(backend)
     bias = None if bias is None else bias.detach().contiguous()
     table = tables[0] if pitch is None or backend == "reference" else tables[1]
@@ -111,7 +111,7 @@ def m_grouped_gemm(
 ) -> Tensor:
     """Each group of `a`'s rows by its own matrix, plus its row of `bias`. Rows past the last offset give zeros.
 
-    An `a` with 128x128 scales must be aligned, and such a `b` must have a pitch that is a multiple of 128.
+    An `a` with 128x128 or 1x32 scales must be aligned, and such a `b` must have a pitch that is a multiple of 128.
     """
     return _call(a, b.matrix, bias, metadata, (metadata.out_rows, b.n, b.pitch), out_dtype, backend)
 

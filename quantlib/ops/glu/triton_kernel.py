@@ -16,7 +16,7 @@ from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_
 from quantlib.launch import Launch, launch
 from quantlib.ops.glu.reference import Wanted
 from quantlib.quantize.op import formats_named
-from quantlib.quantize.source import group_of
+from quantlib.quantize.source import gluon_writes, group_of
 from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tuning import Config, config_for
 
@@ -245,12 +245,16 @@ def _backward_launch(
     shape: torch.Size, parts: int, dtype: torch.dtype, activation: str, wanted: Wanted, target: Target
 ) -> Launch:
     names = [wanted.d_gate or wanted.d_up, wanted.d_gate_t or wanted.d_up_t, wanted.product_t]
-    flags = kernel_flags(*formats_named(*names))
-    sharing, pow2 = flags[::2], flags[1::2]
-    if dtype.itemsize == 2 and shape[1] % 16 == 0 and all(pow2) and gluon_unsupported_reason(target) is None:
+    formats = tuple(formats_named(*names))
+    if (
+        dtype.itemsize == 2
+        and shape[1] % 16 == 0
+        and gluon_writes(formats)
+        and gluon_unsupported_reason(target) is None
+    ):
         from quantlib.ops.glu.hopper_kernel import hopper_backward_kernel
 
-        sizes = shape[0], shape[1] // 16
+        sizes, sharing = (shape[0], shape[1] // 16), kernel_flags(*formats)[::2]
         return Launch(hopper_backward_kernel, _tiles(shape), (*sizes, activation, *sharing, parts), _HOPPER)
     config = config_for("gated_backward", target)
     of_gate, of_up = (*wanted[:2], wanted.d_gate_sums, wanted.d_weights), (*wanted[2:4], wanted.d_up_sums)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK, E4M3
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_outer
-from quantlib.matmul.op import dispatch_and_run
+from quantlib.matmul.op import gemm_of_powers_of_two
 from quantlib.matmul.problem import DynamicBounds
 from quantlib.ops.linear_cross_entropy.stages import Chunk, ExactRows, HighPrecisionGradient, SplitGradient, Stages
 from quantlib.quantize.quantizer import Quantizer, quantize_orientations
@@ -72,8 +72,8 @@ class FP8Gemms:
         if self._weight_t is None:
             self._weight_center = weight_center(chunk, self._weight, self._stages, self._target)
             self._weight_t = self._stages.quantize_centered(self._weight, self._weight_center, self._target)
-        result = dispatch_and_run(
-            gradient.rest, self._weight_t, NO_EPILOGUE, torch.float32, None, DynamicBounds(chunk.live)
+        result = gemm_of_powers_of_two(
+            gradient.rest, self._weight_t, NO_EPILOGUE, torch.float32, DynamicBounds(chunk.live)
         )
         residual = mean_residual(self._weight, self._weight_center, self._weight_t.scale, gradient.column_sums)
         exact = ExactRows(gradient.row_sums, self._weight_center + residual, gradient.own, self._weight)
@@ -101,7 +101,7 @@ class FP8Gemms:
                 epilogue = add_outer(
                     self._sums.where(unlabelled(self._labels, len(self._sums)), 0), self._hidden_center, total
                 )
-            total = dispatch_and_run(rest_t, hidden_t, epilogue, dtype, None, DynamicBounds(k=live))
+            total = gemm_of_powers_of_two(rest_t, hidden_t, epilogue, dtype, DynamicBounds(k=live))
         return total
 
     def finish(self, total: Tensor, hidden: Tensor, order: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantlib.matmul.epilogues import EpilogueArgs, add_outer
-from quantlib.matmul.op import dispatch_and_run
+from quantlib.matmul.op import gemm_of_powers_of_two
 from quantlib.matmul.problem import DynamicBounds
 from quantlib.ops.linear_cross_entropy.grad_gemms import (
     mean_of_kept,
@@ -80,12 +80,12 @@ class FP8Gemms:
         weight_t = self._stages.quantize_centered(self._weight[classes], self._weight_center, self._target)
         self._scales.append(weight_t.scale)
         epilogue, bounds = EpilogueArgs("Accumulate", aux_out=self._total), DynamicBounds(rows=self._chunk.live)
-        dispatch_and_run(gradient.rest, weight_t, epilogue, self._total.dtype, None, bounds)
+        gemm_of_powers_of_two(gradient.rest, weight_t, epilogue, self._total.dtype, bounds)
 
     def write_weight(self, gradient: RestGradient, classes: slice, out: Tensor) -> None:
         sums = gradient.column_sums.where(self._unlabelled[classes], 0)
         epilogue = add_outer(sums, self._hidden_center, out[classes].zero_())
-        dispatch_and_run(gradient.rest_t, self._hidden_t, epilogue, out.dtype, None, DynamicBounds(k=self._chunk.live))
+        gemm_of_powers_of_two(gradient.rest_t, self._hidden_t, epilogue, out.dtype, DynamicBounds(k=self._chunk.live))
 
     def note(self, gradient: RestGradient) -> None:
         """Keep a chunk's sums, for the exact terms. Chunks come in the order of their classes."""

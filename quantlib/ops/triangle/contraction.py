@@ -8,7 +8,7 @@ from torch import Tensor
 from quantlib.formats import BLOCK, SUBCHANNEL, TILE, Block, ScalingFormat
 from quantlib.launch import allocate, launch
 from quantlib.matmul.epilogues import NO_EPILOGUE
-from quantlib.matmul.op import dispatch_and_run
+from quantlib.matmul.op import gemm_of_powers_of_two
 from quantlib.ops.triangle.layout import Oriented, TrianglePlan, fp8_layout
 from quantlib.target import Target
 from quantlib.tensor import QuantizedTensor
@@ -116,7 +116,7 @@ class FP8:
 
     def gemm(self, result: str) -> Tensor:
         plan, (left, right) = self._plan, map(self._operand, self._gemms[result])
-        out = dispatch_and_run(left, right, NO_EPILOGUE, _dtype(result, plan), None, batch=plan.hidden * plan.batch)
+        out = gemm_of_powers_of_two(left, right, NO_EPILOGUE, _dtype(result, plan), batch=plan.hidden * plan.batch)
         return out.resize_(plan.hidden, *plan.grid)
 
 

@@ -41,7 +41,7 @@ def _layout(count: int, columns: int, rowwise: str | None, columnwise: str | Non
     return [*quantized, *[((count, columns), torch.float32)] * sums]
 
 
-def _align_rows(x: Tensor, blocks: Tensor) -> Tensor:
+def align_rows(x: Tensor, blocks: Tensor) -> Tensor:
     """A packed matrix in the aligned layout."""
     within = torch.arange(BLOCK, device=x.device)
     index = torch.where(within < blocks[:, 1:], blocks[:, :1] + within, x.shape[0])
@@ -62,7 +62,7 @@ def reference(
         matrices = x.unflatten(0, (x.shape[0] // height, height))
         matrix = torch.nn.functional.pad(matrices, (0, 0, 0, -height % BLOCK)).flatten(0, 1)
     else:
-        matrix = _align_rows(permutation.packed(x), blocks)
+        matrix = align_rows(permutation.packed(x), blocks)
     totals = [matrix.float().unflatten(0, (matrix.shape[0] // BLOCK, BLOCK)).sum(1)] if sums else []
     return reference_buffers(matrix, rowwise, columnwise) + totals
 
@@ -177,7 +177,7 @@ def quantize_groups(x: Tensor, offsets: Tensor, quantizer: Quantizer) -> Grouped
     Args:
         x: (rows, columns).
         offsets: (groups,), on the same device: the row at which each group ends.
-        quantizer: A `SubchannelQuantizer` or a `BlockQuantizer`.
+        quantizer: A `SubchannelQuantizer`, a `BlockQuantizer` or an `MXQuantizer`.
     """
     check_high_precision("quantize_groups", "x", x)
     if x.ndim != 2:
@@ -185,7 +185,10 @@ def quantize_groups(x: Tensor, offsets: Tensor, quantizer: Quantizer) -> Grouped
     check_offsets("quantize_groups", offsets, x.device)
     if not isinstance(quantizer, Quantizer) or quantizer.block not in BLOCKWISE:
         error = UnsupportedError if isinstance(quantizer, Quantizer) else TypeError
-        raise error(f"quantize_groups: quantizer is {quantizer!r}. Pass SubchannelQuantizer() or BlockQuantizer().")
+        raise error(
+            f"quantize_groups: quantizer is {quantizer!r}. Pass SubchannelQuantizer(), BlockQuantizer() or "
+            "MXQuantizer()."
+        )
     metadata = plan_groups(offsets, x.shape[0])
     matrix = gather(x.detach(), metadata, None, quantizer).columnwise
     assert matrix is not None

@@ -17,7 +17,7 @@ from quantlib.matmul.problem import (
     Grouping,
     Problem,
     StridedRanges,
-    kernel_unsupported_reason,
+    common_unsupported_reason,
 )
 from quantlib.quantize.grouped.metadata import TILE_START
 from quantlib.target import Target, gluon_unsupported_reason
@@ -33,8 +33,10 @@ _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
 
 
 def unsupported_reason(problem: Problem, target: Target) -> str | None:
-    if reason := kernel_unsupported_reason(problem) or gluon_unsupported_reason(target):
+    if reason := common_unsupported_reason(problem) or gluon_unsupported_reason(target):
         return reason
+    if problem.mx:
+        return "cannot take MXFP8"
     if 0 in problem[:3]:
         return "cannot take an empty operand"
     if (

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from quantlib.matmul.backends.triton.kernel import finish, operand_rows, scaled_dot, tile_at
+from quantlib.matmul.backends.triton.kernel import add_product, finish, operand_rows, tile_at
 from quantlib.quantize.grouped.metadata_kernel import TILE_ROWS, k_blocks_of, row_tile
 
 
@@ -11,7 +11,8 @@ from quantlib.quantize.grouped.metadata_kernel import TILE_ROWS, k_blocks_of, ro
 def _from_step(operand: tl.tuple, step: tl.tensor, TILED: tl.constexpr) -> tl.tuple:
     data, scales, stride, first, index = operand
     step = step.to(tl.int64)
-    return data + step * 128, scales + (step if TILED else step * stride), stride, first, index
+    skipped = step * 512 if scales.dtype.element_ty == tl.uint8 else step if TILED else step * stride
+    return data + step * 128, scales + skipped, stride, first, index
 
 
 @triton.jit(do_not_specialize=["most_tiles", "pitch", "a_stride", "b_stride"])
@@ -32,6 +33,7 @@ def m_grouped_kernel(
     b_stride: tl.tensor,
     A_TILED: tl.constexpr,
     B_TILED: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
 ) -> None:
@@ -50,7 +52,8 @@ def m_grouped_kernel(
     right = _from_step(right, tl.where(pitch == 0, group * steps, 0), B_TILED)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
-        total += scaled_dot(left, right, (row[:, None] < end, column[:, None] < n), step, A_TILED, B_TILED)
+        live = row[:, None] < end, column[:, None] < n
+        total = add_product(total, left, right, live, step, A_TILED, B_TILED, UNIT_SCALES)
     if bias is not None:
         total += tl.load(bias + group.to(tl.int64) * n + column, (column < n) & (group >= 0), 0).to(tl.float32)[None, :]
     inside = ((row >= begin) & (row < end))[:, None] & (column[None, :] < n)
@@ -73,6 +76,7 @@ def k_grouped_kernel(
     b_stride: tl.tensor,
     A_TILED: tl.constexpr,
     B_TILED: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
 ) -> None:
@@ -85,5 +89,6 @@ def k_grouped_kernel(
     left, right = _from_step(left, first, A_TILED), _from_step(right, first, B_TILED)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
-        total += scaled_dot(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
+        inside = row[:, None] < m, column[:, None] < n
+        total = add_product(total, left, right, inside, step, A_TILED, B_TILED, UNIT_SCALES)
     finish(total, (out + group.to(tl.int64) * m * n, bias, None, None), tile_m, row, column, m, n, "", False)

@@ -31,18 +31,65 @@ def _load_scales(operand: tl.tuple, step: tl.tensor, TILED: tl.constexpr) -> tl.
 
 
 @triton.jit
-def scaled_dot(
-    a: tl.tuple, b: tl.tuple, inside: tl.tuple, step: tl.tensor, A_TILED: tl.constexpr, B_TILED: tl.constexpr
-) -> tl.tensor:
-    """A fresh dot for every K block: chained through one accumulator, Hopper sums in reduced precision.
+def _load_exponents(operand: tl.tuple, step: tl.tensor) -> tl.tensor:
+    """The four E8M0 scales of each row of a whole tile.
+
+    On sm_100, Triton keeps the tensor cores busy only if it finds these very steps, and four warps to load the bytes.
+    """
+    _, scales, stride, first, _ = operand
+    start = tl.multiple_of(first * stride, 512) + tl.cast(step, tl.int64) * 512
+    exponents = tl.load(scales + start + tl.arange(0, 512)[None, :])
+    return exponents.reshape(1, 1, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(128, 4)
+
+
+@triton.jit
+def _block_scaled_dot(left: tl.tensor, right: tl.tensor, exponents: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """Blackwell has an instruction for this. For other GPUs, Triton scales the operands in bfloat16."""
+    LEFT: tl.constexpr = "e4m3" if left.dtype == tl.float8e4nv else "e5m2"
+    RIGHT: tl.constexpr = "e4m3" if right.dtype == tl.float8e4nv else "e5m2"
+    return tl.dot_scaled(left, exponents[0], LEFT, tl.trans(right), exponents[1], RIGHT, total)
+
+
+@triton.jit
+def add_product(
+    total: tl.tensor, a: tl.tuple, b: tl.tuple, inside: tl.tuple, step: tl.tensor,
+    A_TILED: tl.constexpr, B_TILED: tl.constexpr, UNIT_SCALES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`total` plus a K block's product. With `UNIT_SCALES`, float32 scales follow a block-scaled dot by ones.
 
     Rows that are not `inside` give values that the stores drop. If they reread the last row, as their scales do, all
     programs would queue for that one line of L2.
     """
-    a_scale, b_scale = _load_scales(a, step, A_TILED), _load_scales(b, step, B_TILED)
+    MX: tl.constexpr = a[1].dtype.element_ty == tl.uint8
+    if MX:
+        scales = _load_exponents(a, step), _load_exponents(b, step)
+    else:
+        scales = _load_scales(a, step, A_TILED), _load_scales(b, step, B_TILED)
     left, right = tl.load(a[0] + step * 128, inside[0]), tl.load(b[0] + step * 128, inside[1])
-    partial = tl.dot(left, tl.trans(right))
-    return partial * (a_scale[:, None] * b_scale[None, :])
+    if MX:
+        total = _block_scaled_dot(left, right, scales, total)
+    else:
+        # A fresh dot: chained through one accumulator, Hopper and Ada sum in reduced precision.
+        if UNIT_SCALES:
+            ones = tl.full((left.shape[0], 4), 127, tl.uint8), tl.full((right.shape[0], 4), 127, tl.uint8)
+            partial = _block_scaled_dot(left, right, ones, tl.zeros_like(total))
+        else:
+            partial = tl.dot(left, tl.trans(right))
+        total += partial * (scales[0][:, None] * scales[1][None, :])
+    return total
+
+
+@triton.jit
+def _row_sums(operand: tl.tuple, step: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
+    """The sum of each row's values in a K block."""
+    values = tl.load(operand[0] + step * 128).to(tl.float32)
+    if operand[1].dtype.element_ty == tl.uint8:
+        exponents = _load_exponents(operand, step).to(tl.int32)
+        scales = ((exponents << 23) | tl.where(exponents % 255 == 0, 1 << 22, 0)).to(tl.float32, bitcast=True)
+        sums = tl.sum(tl.sum(values.reshape(values.shape[0], 4, 32), 2) * scales, 1)
+    else:
+        sums = tl.sum(values, 1) * _load_scales(operand, step, TILED)
+    return sums
 
 
 @triton.jit
@@ -122,6 +169,7 @@ def gemm_kernel(
     b_stride: tl.tensor,
     A_TILED: tl.constexpr,
     B_TILED: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
     EPILOGUE: tl.constexpr,
     TANH: tl.constexpr,
     RANK: tl.constexpr,
@@ -147,7 +195,8 @@ def gemm_kernel(
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range(steps):
-        total += scaled_dot(left, right, (row[:, None] < m, column[:, None] < n), step, A_TILED, B_TILED)
+        inside = row[:, None] < m, column[:, None] < n
+        total = add_product(total, left, right, inside, step, A_TILED, B_TILED, UNIT_SCALES)
     if EPILOGUE == "LowRank":
         total = _add_low_rank(total, aux_in, left[4], m + b_row, RANK)
     finish(total, (out, bias, aux_in, aux_out), tile_m, row, column, m, n, EPILOGUE, TANH)
@@ -157,7 +206,7 @@ def gemm_kernel(
         if tile_n == 0:
             sums = tl.zeros((TILE_M,), tl.float32)
             for step in range(padded_k // 128):
-                sums += tl.sum(tl.load(left[0] + step * 128).to(tl.float32), 1) * _load_scales(left, step, A_TILED)
+                sums += _row_sums(left, step, A_TILED)
             tl.store(aux_out + row, sums, mask=row < m)
 
 
@@ -215,7 +264,7 @@ def small_m_kernel(
     total = tl.zeros((TILE_N, TILE_M), tl.float32)
     # Given its stages here, Triton also loads the scales ahead.
     for step in tl.range(part * span, tl.minimum(part * span + span, padded_k // 128), num_stages=STAGES):
-        total += scaled_dot(left, right, (None, row[:, None] < m), step, B_TILED, A_TILED)
+        total = add_product(total, left, right, (None, row[:, None] < m), step, B_TILED, A_TILED, False)
     if RANK > 0:  # noqa: SIM102
         if part == 0:
             total = _add_low_rank(total, aux_in, m + tl.minimum(column, n - 1), right[4], RANK)

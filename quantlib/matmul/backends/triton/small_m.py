@@ -25,7 +25,7 @@ _SUM = Config(warps=4, tile_m=4, tile_n=128)
 
 def takes(problem: Problem) -> bool:
     """Whether it takes the problem. BiasGrad belongs to wgrad, whose M is large."""
-    small = problem.m <= MAX_SMALL_M and problem.batch == 1
+    small = problem.m <= MAX_SMALL_M and problem.batch == 1 and not problem.mx
     return small and 0 not in problem[:3] and problem.epilogue != "BiasGrad"
 
 

@@ -1,0 +1,163 @@
+"""On a GPU where the tests have not run, a backend must first get a small product exactly right.
+
+A verdict is a file in the user's cache folder, for the GPU's model and for the versions of all that could change it.
+"""
+
+import contextlib
+import functools
+import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantlib.errors import UnsupportedError
+from quantlib.formats import BLOCK, Block, ScalingFormat, ceil_div, resolve_block
+from quantlib.launch import interceptors
+from quantlib.matmul.backends.outputs import grouped_output
+from quantlib.matmul.backends.triton import small_m
+from quantlib.matmul.epilogues import NO_EPILOGUE
+from quantlib.matmul.problem import NO_BOUNDS, Grouping, Problem, describe
+from quantlib.quantize.grouped.metadata import plan_groups
+from quantlib.quantize.quantizer import quantizer_named
+from quantlib.target import Target, target_of
+from quantlib.tensor import QuantizedTensor
+from quantlib.tuning.user_table import cache_folder
+
+# Several tiles on each side, and enough K blocks for a pipeline to wrap around. The first group has one block.
+_M, _N, _K = 3 * BLOCK, 2 * BLOCK, 6 * BLOCK
+_FEW_ROWS = 16
+_PASSED = "passed"
+
+
+class _Kind(NamedTuple):
+    """What decides the instructions of a GEMM's main loop."""
+
+    backend: str
+    form: str  # "dense", "few rows", "grouped rows" or "grouped terms"
+    blocks: tuple[Block, Block]
+    dtypes: tuple[torch.dtype, torch.dtype]
+    out_dtype: torch.dtype
+
+
+_passed: set[tuple[_Kind, Target]] = set()
+_failures: dict[tuple[str, bool, Target], str] = {}
+_lock = threading.Lock()
+
+
+def refusal(name: str, problem: Problem, target: Target) -> str | None:
+    """Why a backend is refused, if it has failed. MXFP8 and all other scales count apart."""
+    return _failures.get((name, problem.mx, target))
+
+
+def _kind(name: str, problem: Problem) -> _Kind:
+    if problem.grouping is not None:
+        form = "grouped terms" if problem.grouping.pitch is None else "grouped rows"
+    else:
+        form = "few rows" if name == "triton" and small_m.takes(problem) else "dense"
+    return _Kind(name, form, problem.blocks, problem.dtypes, problem.out_dtype)
+
+
+def _operand(
+    rows: int, block: Block, dtype: torch.dtype, device: torch.device, generator: torch.Generator
+) -> tuple[Tensor, QuantizedTensor]:
+    """Small integers, times a power of two for each block; and the same values, as the device quantizes them."""
+    height, width = resolve_block(block, rows, _K)
+    powers = 2 ** torch.randint(3, (ceil_div(rows, height), _K // width), generator=generator, device="cpu")
+    powers = powers.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows]
+    values = torch.randint(-2, 3, (rows, _K), generator=generator, device="cpu") * powers
+    return values, quantizer_named(ScalingFormat(block, dtype).name).quantize(values.to(device, torch.bfloat16))
+
+
+def _products(kind: _Kind, backend: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The backend's result, and the exact one."""
+    target, generator = target_of(device), torch.Generator().manual_seed(0)
+    heights = _FEW_ROWS if kind.form == "few rows" else _M, _N
+    (left, a), (right, b) = map(
+        functools.partial(_operand, device=device, generator=generator), heights, kind.blocks, kind.dtypes
+    )
+    problem = describe(a, b, NO_EPILOGUE, kind.out_dtype)
+    if not kind.form.startswith("grouped"):
+        return backend.run(problem, a, b, NO_EPILOGUE, NO_BOUNDS, target), left @ right.T
+    if kind.form == "grouped rows":
+        rows, pitch, problem = _M, BLOCK, problem._replace(n=BLOCK)
+        expected = torch.cat([left[:BLOCK] @ right[:BLOCK].T, left[BLOCK:] @ right[BLOCK:].T])
+    else:
+        rows, pitch = _K, None
+        expected = torch.stack([left[:, span] @ right[:, span].T for span in (slice(BLOCK), slice(BLOCK, _K))])
+    metadata = plan_groups(torch.tensor([BLOCK, rows], device=device), rows)
+    problem = problem._replace(grouping=Grouping(2, pitch, len(metadata.tiles) - 1, (*problem.scale_strides,)))  # type: ignore[arg-type]
+    out = grouped_output(problem, device)
+    backend.grouped_launcher(problem, a, b, None, out, target)(metadata.groups if pitch is None else metadata.tiles)
+    return out, expected
+
+
+def _verdict(kind: _Kind, backend: Any, device: torch.device) -> str:
+    actual, expected = _products(kind, backend, device)
+    wrong = int((actual.cpu() != expected.to(actual.dtype)).sum())
+    return f"{wrong:,} of {expected.numel():,} values of a small product were wrong" if wrong else _PASSED
+
+
+@functools.cache
+def _versions() -> str:
+    """PyTorch's version with its toolkit's, and in place of our own the sources of the kernels that are checked."""
+    root = Path(__file__).parents[1]
+    files = sorted(file for folder in ("jit", "matmul", "quantize") for file in (root / folder).rglob("*.py"))
+    return f"{torch.__version__} {hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()}"
+
+
+def _record_of(kind: _Kind, target: Target) -> Path:
+    key = repr((kind, target.name, target.arch, target.cuda, target.triton, sorted(target.disabled), _versions()))
+    return cache_folder() / "checks" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _check(kind: _Kind, backend: Any, device: torch.device, record: Path) -> str:
+    """The verdict. It is recorded where the folder can be written, unless it is an error, whose cause may pass."""
+    with contextlib.suppress(OSError, ValueError):
+        if recorded := record.read_text(encoding="utf-8"):
+            return recorded
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            f'The "{kind.backend}" backend must be checked on this GPU before its first use, which cannot be done '
+            "while a CUDA graph is captured. Run the same step once before the capture."
+        )
+    try:
+        # A new thread has none of this one's modes, and no launch plan records it.
+        with ThreadPoolExecutor(1) as pool:
+            verdict = pool.submit(_verdict, kind, backend, device).result()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"it raised {type(error).__name__}: {str(error).strip():.300}"
+    with contextlib.suppress(OSError):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(verdict, encoding="utf-8")
+    return verdict
+
+
+def _way_around(name: str, problem: Problem, target: Target) -> str:
+    if name != "triton":
+        return f"set QUANTLIB_DISABLE={name}"
+    if target.prefers_mx and (problem.mx or target.half_rate_fp8):
+        return "use BlockScaling with QUANTLIB_DISABLE=mxfp8"
+    return "use BlockScaling" if problem.mx else "run in high precision, under fp8_recipe(enabled=False)"
+
+
+def passes(name: str, backend: Any, problem: Problem, device: torch.device) -> bool:
+    """Whether the backend gets GEMMs of this kind right. If not, it has a `refusal` from now on."""
+    kind, target = _kind(name, problem), target_of(device)
+    if (kind, target) in _passed or interceptors:  # With those, nothing is launched.
+        return True
+    with _lock:
+        verdict = _check(kind, backend, device, record := _record_of(kind, target))
+    if verdict == _PASSED:
+        _passed.add((kind, target))
+        return True
+    again = f". To check it again, delete {record}" if record.exists() else ""
+    _failures[name, problem.mx, target] = (
+        f"failed its check on {target.name}: {verdict}. To do without it, {_way_around(name, problem, target)}{again}"
+    )
+    return False
