@@ -56,3 +56,23 @@ def test_each_kind_of_fault_is_reported():
     assert "131,072 bytes of shared memory" in too_big
     assert "no case compiled gemm" in missing
     assert known == "011"  # A known spill passes, but not a larger one, nor the same on another release.
+
+
+EMULATED = """
+import torch
+import quantlib as ql
+from tests.support import offline
+
+a = ql.SubchannelQuantizer().quantize(torch.ones(256, 256))
+def case():
+    with offline.pretend(offline.EVERY_GPU[arch]._replace(disabled=frozenset(disabled))):
+        ql.gemm(a, a, backend="triton")
+offline.cases_for = lambda arch: {"MXFP8 gemm": case}
+for arch, disabled in ("sm_100", []), ("sm_120", ["mxfp8"]), ("sm_120", []):
+    print(offline.measure(arch, "MXFP8 gemm")[0]["emulated"])
+"""
+
+
+def test_a_product_without_the_block_scaled_instruction_is_noticed():
+    """On sm_120, float32 scales take that instruction too, for its rate."""
+    assert python("-c", EMULATED).split() == ["True", "True", "False"]

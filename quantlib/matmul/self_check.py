@@ -89,7 +89,8 @@ def _products(kind: _Kind, backend: Any, device: torch.device) -> tuple[Tensor, 
         rows, pitch = _K, None
         expected = torch.stack([left[:, span] @ right[:, span].T for span in (slice(BLOCK), slice(BLOCK, _K))])
     metadata = plan_groups(torch.tensor([BLOCK, rows], device=device), rows)
-    problem = problem._replace(grouping=Grouping(2, pitch, len(metadata.tiles) - 1, (*problem.scale_strides,)))  # type: ignore[arg-type]
+    grouping = Grouping(2, pitch, len(metadata.tiles) - 1, (a._scale.shape[1], b._scale.shape[1]))
+    problem = problem._replace(grouping=grouping)
     out = grouped_output(problem, device)
     backend.grouped_launcher(problem, a, b, None, out, target)(metadata.groups if pitch is None else metadata.tiles)
     return out, expected

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantlib as ql
-from quantlib.formats import E4M3, ROW, SUBCHANNEL, TENSOR, TILE, block_name
+from quantlib.formats import E4M3, MX, ROW, SUBCHANNEL, TENSOR, TILE, block_name
 from quantlib.launch import launches
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
 from quantlib.matmul.op import dispatch_and_run
@@ -61,7 +61,7 @@ def test_every_element_is_within_its_bound(device, pair, m, n, k):
     torch.manual_seed(m + n + k)
     a, b = quantized(pair, varied(m, k, device=device), varied(n, k, device=device))
     expected, slack = exact_product(a, b)
-    if device.type == "cuda":
+    if device.type == "cuda" and MX not in pair:
         slack = truncation_bound(a, b)
     assert_within(ql.gemm(a, b, out_dtype=torch.float32), expected, slack)
 
@@ -120,7 +120,7 @@ def test_an_extent_changes_nothing_that_matters(device, block, live):
     assert torch.equal(total.double(), 2 * exact_product(a, b)[0])
 
 
-@each_pair
+@pytest.mark.parametrize("pair", [pair for pair in SCALING_PAIRS if MX not in pair], ids=str)
 def test_scales_need_not_be_powers_of_two(device, pair):
     a, b = small_integers(130, 256, pair[0], device=device), small_integers(140, 256, pair[1], device=device)
     unscaled = a.data.double() @ b.data.double().T
@@ -224,7 +224,7 @@ def test_explain_gemm_prints_the_choice_and_each_refusal():
         "backend: reference",
         "  hopper runs on Hopper GPUs only, not on CPU",
         "  cublaslt has blockwise scales on Hopper GPUs only, not on CPU",
-        "  triton needs an NVIDIA GPU, not CPU",
+        "  triton needs a GPU with FP8 (Ada, Hopper, Blackwell or an AMD MI350), not CPU",
         "  reference accepts",
     ]
 

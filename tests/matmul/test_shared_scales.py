@@ -76,7 +76,9 @@ def test_shared_scales_go_to_hopper_where_others_go_to_cublaslt():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_dispatcher_learns_that_a_layers_scales_are_shared(monkeypatch, compiled):
     seen = []
-    monkeypatch.setattr("quantlib.matmul.op.choose", lambda problem, *_: seen.append(problem.shared) or "reference")
+    monkeypatch.setattr(
+        "quantlib.matmul.dispatch.choose", lambda problem, *_: seen.append(problem.shared) or "reference"
+    )
     layer = ql.Linear(32, 32, recipe=ql.BlockScaling())
     layer = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
     layer(torch.randn(256, 32, requires_grad=True)).sum().backward()

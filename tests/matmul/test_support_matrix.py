@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from docs.generate_support import page
-from quantlib.formats import E4M3, E5M2, ROW, SUBCHANNEL, TENSOR, TILE, block_name
+from quantlib.formats import E4M3, E5M2, MX, ROW, SUBCHANNEL, TENSOR, TILE, block_name
 from quantlib.launch import launches
 from quantlib.matmul.dispatch import BACKENDS, explain
 from quantlib.matmul.problem import SCALING_PAIRS
@@ -100,14 +100,19 @@ def test_cell_with_few_rows(cell):
 def test_the_matrix_is_the_promised_one():
     """Spelled out apart from the backends, so that one which starts refusing everything cannot pass."""
     for cell in cells(4096, 4096, 4096):
-        coarse = [block in (ROW, TENSOR) for block in cell.blocks]
-        paired = cell.blocks != (TILE, TILE) and coarse[0] == coarse[1]
+        (coarse, other_coarse), (mx, other_mx) = ([b in kinds for b in cell.blocks] for kinds in ((ROW, TENSOR), [MX]))
+        paired = cell.blocks != (TILE, TILE) and (coarse, mx) == (other_coarse, other_mx)
         plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
-        vendor = cell.dtypes.count(E5M2) <= coarse[0] and (cell.epilogue is None or plain_bias)
-        gluon = cell.blocks[0] == SUBCHANNEL or not vendor
-        other_triton, otherwise = GPUS["sm_90"]._replace(triton=(3, 99)), "cublaslt" if vendor else "triton"
+        vendor = cell.dtypes.count(E5M2) <= coarse and (cell.epilogue is None or plain_bias)
+        cutlass = cell.blocks == (TENSOR, TENSOR) or (cell.dtypes[1] == E4M3 and cell.out_dtype != torch.float32)
+        on_ada = "cublaslt" if vendor and coarse and cutlass else "triton"
+        on_blackwell = "cublaslt" if vendor and mx else on_ada
+        other_triton = GPUS["sm_90"]._replace(triton=(3, 99))
+        otherwise = "cublaslt" if vendor and not mx else "triton"
+        gluon = not mx and (cell.blocks[0] == SUBCHANNEL or not vendor)
         expected = {GPUS["sm_90"]: "hopper" if gluon else otherwise, other_triton: otherwise, A100: None, MI300: None}
-        expected |= {gpu: "triton" for arch, gpu in GPUS.items() if arch != "sm_90"}
+        expected |= {GPUS["sm_89"]: None if mx else on_ada, GPUS["sm_89"]._replace(triton=(3, 8)): on_ada}
+        expected |= {GPUS[arch]: on_blackwell for arch in ("sm_100", "sm_110", "sm_120")} | {GPUS["gfx950"]: "triton"}
         expected |= {other_triton._replace(cuda=(12, 8)): "triton", ql.target.Target("cpu"): "reference"}
         for target, backend in expected.items():
             assert explain(cell, target, None).backend == (backend if paired else None)

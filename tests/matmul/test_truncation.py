@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quantlib as ql
-from quantlib.formats import E4M3, FP8_DTYPES, SUBCHANNEL, block_name
+from quantlib.formats import E4M3, FP8_DTYPES, MX, SUBCHANNEL
 from quantlib.matmul.problem import SCALING_PAIRS
 from tests.support.data import KINDS, exact_product, label, varied
 from tests.support.targets import skip_if_refused
@@ -32,7 +32,7 @@ def share_of_bound(product, a, b):
 
 
 @pytest.mark.parametrize("dtype", FP8_DTYPES, ids=label)
-@pytest.mark.parametrize("pair", SCALING_PAIRS, ids=lambda pair: "-".join(map(block_name, pair)))
+@pytest.mark.parametrize("pair", [pair for pair in SCALING_PAIRS if MX not in pair], ids=str)
 def test_the_model_stays_within_the_bound(pair, dtype):
     for k in (2, 33, 124, 300):
         a, b = (KINDS[block](dtype=dtype).quantize(varied(24, k, spread=8)) for block in pair)

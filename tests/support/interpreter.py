@@ -121,7 +121,7 @@ def repair():
         return interpreter.TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype)
 
     if not hasattr(builder, "create_dot_scaled"):
-        interpreter.interpreter_semantic.dot_scaled = _dot_scaled
+        interpreter.TritonSemantic.dot_scaled = staticmethod(_dot_scaled)
     builder.create_fma = fma
     interpreter._convert_float = _cast
     interpreter._patch_lang_tensor = patch_tensor_with_index

@@ -1,7 +1,8 @@
 """Compiles the kernels for a GPU that is not there, as the library's own launchers would specialize them.
 
 `make compile` runs it, as `python -m tests.support.offline [ARCH ...] [-k CASE]`, without Triton's interpreter. It
-prints what each kernel uses, and fails if one does not compile, does not fit shared memory or spills in its main loop.
+prints what each kernel uses, and fails if one does not compile, does not fit shared memory or spills in its main loop;
+or if an MXFP8 GEMM lacks Blackwell's instruction for it.
 """
 
 import argparse
@@ -116,6 +117,13 @@ def races(binary):
     return first is None or first[1] is None
 
 
+def is_block_scaled(binary):
+    """Whether all its products take Blackwell's block-scaled instruction, which on sm_100 only the PTX names."""
+    sass, ptx = _cuobjdump(binary.asm["cubin"], "-sass"), re.findall(r"tcgen05\.mma\S+", binary.asm["ptx"])
+    products = set(re.findall(r"\b(?:UTC[A-Z]|[QH])MMA(?:\.SF)?", sass))
+    return products == {"QMMA.SF"} or (products == {"UTCQMMA"} and all("block_scale" in name for name in ptx))
+
+
 def _compile(arch, launch):
     """Each binary that `launch()` starts, with the name of its config."""
     target = GPUTarget("hip", arch, 64) if "gfx" in arch else GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
@@ -140,8 +148,10 @@ def measure(arch, case):
         binaries = dict(_compile(arch, cases_for(arch)[case]))
     except Exception as error:
         return [{"case": case, "error": f"{type(error).__name__}: {error}"}]
+    scaled = case.startswith("MXFP8 gemm") and EVERY_GPU[arch].block_scaled_mma
     return [
         {"case": case, "kernel": binary.name, "config": config, "races": races(binary), **resources(binary)}
+        | {"emulated": scaled and not is_block_scaled(binary)}
         for binary, config in binaries.items()
     ]
 
@@ -153,6 +163,8 @@ def faults(arch, rows):
             continue
         if row["shared"] > EVERY_GPU[arch].shared_memory:
             yield f"{row['kernel']} ({row['case']}) takes {row['shared']:,} bytes of shared memory, which is too many"
+        if row["emulated"]:
+            yield f"{row['kernel']} ({row['case']}) lacks the block-scaled instruction"
         if row["races"]:
             yield f"{row['kernel']} ({row['case']}) touches memory before it waits for the previous kernel"
         if row["spills_in_main_loop"] > KNOWN_SPILLS.get((installed_triton(), arch, row["case"], row["kernel"]), 0):

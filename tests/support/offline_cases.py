@@ -39,16 +39,16 @@ from quantlib.quantize.grouped.metadata import reference as reference_plan
 from quantlib.quantize.grouped.op import RowPermutation, gather, gather_even_groups
 from quantlib.quantize.grouped.routing import Routing, sum_to_choices, to_rows
 from quantlib.quantize.packed import pack, unpack
-from quantlib.quantize.quantizer import QuantizeSpec, quantize_orientations
+from quantlib.quantize.quantizer import QuantizeSpec, in_mx_layout, quantize_orientations
 from quantlib.quantize.reference import quantize
 from quantlib.quantize.repack import repack
 from quantlib.quantize.requantize import dequantize_rows, requantize_columnwise
 from quantlib.quantize.source import Source
 from quantlib.quantize.stacked import quantize_stacked
 from quantlib.quantize.weight_cache import _Entry
-from quantlib.target import target_of
+from quantlib.target import installed_triton, target_of
 from quantlib.tuning.config import shipped_table
-from tests.support.data import ROWS, SHARED, TILES, WHOLE, WHOLE_ROWS
+from tests.support.data import MXFP8, ROWS, SHARED, TILES, WHOLE, WHOLE_ROWS
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
 from tests.support.targets import EVERY_GPU, GPUS, pretend
 
@@ -151,6 +151,43 @@ def launches(arch):
         "repack an odd width": lambda: repack(x.new_zeros(256, 257, dtype=torch.uint8), torch.ones(2, 3)),
         **epilogues("triton"),
         "gemm on triton, Accumulate": gemm(tiles, rows, ql.Accumulate(matrix.float())),
+    }
+
+
+def mx_launches(arch):
+    """The cases whose names start with "MXFP8 gemm" must have the block-scaled instruction, where the GPU has it."""
+    x, vector = torch.zeros(256, 512, dtype=torch.bfloat16), torch.zeros(256)
+    a, e5m2 = (quantize(x, format_named(q._scheme)) for q in (MXFP8, ql.MXQuantizer(dtype=torch.float8_e5m2)))
+    plan, matrix = Groups(*reference_plan([100, 256], 256, True, False), 256, 256), x[:, :256].contiguous()
+
+    def writers(rows, weights, saved):
+        request = QuantizeSpec(rows, rows)
+        quantize_orientations(x, rows, saved)
+        quantize_stacked([x, x], weights, True)
+        gated(x, x, "silu", rows)
+        gated_backward(x, x, x, "silu", request, request, saved)
+        rms_norm_operand(x, x[0], 1e-6, 0.0, x.dtype, rows, False)
+        gather(x, plan, rows, saved)
+
+    cases = {"MXFP8 quantizers": lambda: writers(MXFP8, MXFP8, MXFP8)}
+    if EVERY_GPU[arch].block_scaled_mma:
+        cases["MXFP8's layout of other scales"] = lambda: writers(
+            *in_mx_layout((ROWS, TILES)), in_mx_layout((ROWS, SHARED))[1]
+        )
+    if arch == "sm_89" and installed_triton() < (3, 8):
+        return cases
+    epilogues = ql.Accumulate(matrix.float()), ql.Gelu(vector, matrix), ql.DGelu(matrix, vector), ql.BiasGrad(vector)
+    return cases | {
+        "MXFP8 gemm": lambda: [ql.gemm(left, a, backend="triton") for left in (a, e5m2)],
+        "MXFP8 gemm, epilogues": lambda: [
+            ql.gemm(a, a, epilogue=epilogue, backend="triton")
+            for epilogue in epilogues[: 4 if EVERY_GPU[arch].block_scaled_mma else 1]
+        ],
+        "MXFP8 gemm, Residual": lambda: run_gemm(a, a, add_residual(matrix), x.dtype, "triton"),
+        "MXFP8 gemm, grouped": lambda: [
+            m_grouped_gemm(a, GroupedOperand(a, 128, 128), plan, x.dtype, None, "triton"),
+            k_grouped_gemm(a, a, plan, x.dtype, "triton"),
+        ],
     }
 
 
@@ -385,7 +422,9 @@ ALSO_WITHOUT_GLUON = (
 
 def _as_if_it_had_fp8(arch, launch, disabled=()):
     def run():
-        with pretend(EVERY_GPU[arch]._replace(fp8=True, cuda=(), disabled=frozenset(disabled))):
+        with pretend(
+            EVERY_GPU[arch]._replace(fp8=True, cuda=(), triton=installed_triton(), disabled=frozenset(disabled))
+        ):
             launch()
 
     return run
@@ -394,7 +433,7 @@ def _as_if_it_had_fp8(arch, launch, disabled=()):
 def cases_for(arch):
     fp8 = arch in FP8_ARCHS
     in_fp8 = launches(arch) | few_row_launches() | grouped_launches(arch) | gated_launches() if fp8 else {}
-    in_fp8 |= block_launches(arch) if fp8 else {}
+    in_fp8 |= block_launches(arch) | mx_launches(arch) if fp8 else {}
     in_16_bits = torch.zeros(32, 64, dtype=torch.bfloat16)
     ends = torch.tensor([9], dtype=torch.int32)
     wide_groups = {"grouped rows in 16 bits": lambda: m_grouped_mm(in_16_bits, in_16_bits[None], None, ends)}
