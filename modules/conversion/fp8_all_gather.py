@@ -9,7 +9,7 @@ from torch import nn
 
 from quantlib._compat.distributed import has_fsdp2_run, is_dtensor, is_fsdp1_flattened, is_fsdp2_managed
 from quantlib.errors import UnsupportedError
-from quantlib.formats import E4M3, TILE
+from quantlib.formats import E4M3, MX, TILE
 from quantlib.modules.conversion.converters import Change, Context, Converter
 from quantlib.modules.conversion.layers import bypass_notes
 from quantlib.modules.core.fsdp import FSDPGatherMixin, is_offloaded, row_shards, whole_tiles
@@ -75,6 +75,8 @@ class GatherConverter(Converter):
         weights = [module._parameters.get(name) for name in names]
         if any(is_fsdp1_flattened(getattr(module, name, None)) for name in names):
             reason = "FSDP1 holds it, and only FSDP2's fully_shard gathers in FP8"
+        elif recipe.forward is not None and recipe.forward[1].block == MX:
+            reason = "MXFP8 quantizes it anew along each axis, so use BlockScaling to gather it in FP8"
         elif quantizer is None:
             reason = "its recipe does not read the weight in one set of E4M3 tiles"
         elif module in self._bypassed or any(weight is None or self._owners[id(weight)] > 1 for weight in weights):

@@ -5,13 +5,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
-from quantlib.formats import is_finite
+from quantlib.formats import MX, is_finite
 from quantlib.modules.conversion.api import apply, check_frozen_fuse, fuse_frozen
 from quantlib.modules.conversion.converters import Context
 from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip
 from quantlib.modules.conversion.frozen_layers import PARTITIONED, freeze_layer, freeze_unsupported_reason, frozen_class
 from quantlib.modules.conversion.layers import ConversionPlanner
 from quantlib.modules.conversion.report import ConversionReport
+from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe
 from quantlib.modules.frozen.layers import POST_TRAINING_RECIPE
 from quantlib.modules.frozen.tensor import FrozenTensor
@@ -40,6 +41,7 @@ def freeze(
     Args:
         recipe: As for `convert`. By default a converted layer keeps the recipe that it runs inside `fp8_recipe()`, and
             an unconverted one gets `BlockScaling(pow2=False)`, which harms a model that was not trained in FP8 least.
+            With `MXScaling()` the weights are kept in MXFP8.
         skip: As for `convert`.
         fuse: "auto", "all" or `()`, as for `convert`. PEFT's adapters run inside fused blocks, also if they come later.
     """
@@ -54,8 +56,9 @@ def freeze(
         )
     recipes = {layer: module_filter.recipes.get(layer) or recipe_of(layer) for layer in layers}
     for layer, names in layers.items():
-        check_frozen_recipe(f"freeze: {names[0] or 'the model'}", recipes[layer])
+        check_frozen_recipe(subject := f"freeze: {names[0] or 'the model'}", recipes[layer])
         if not isinstance(layer, FrozenWeights):
+            check_frozen_kind(subject, recipes[layer], _weight_quantizer(recipes[layer]).block == MX)
             _check_finite(names[0], layer)
     apply(Context(module_filter, freezing=True))
     _quantize({layer: recipe for layer, recipe in recipes.items() if not isinstance(layer, FrozenWeights)})
@@ -75,7 +78,7 @@ def _quantize(recipes: dict[Any, Recipe]) -> None:
 
 def _frozen_weight(layer: nn.Module, weight: Tensor, recipe: Recipe) -> FrozenTensor:
     kind: Any = frozen_class(layer)
-    return kind.make_weight(*quantize_matrices(weight, _weight_quantizer(recipe)), weight.dtype)
+    return kind.make_weight(*quantize_matrices(weight, _weight_quantizer(recipe), kind.transposed), weight.dtype)
 
 
 def _check_finite(path: str, layer: Any) -> None:

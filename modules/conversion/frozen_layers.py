@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quantlib.errors import UnsupportedError
 from quantlib.formats import HIGH_PRECISION_DTYPES
+from quantlib.modules.core.weights import suits_frozen
 from quantlib.modules.frozen.base import SCALE, FrozenWeights, freeze_callbacks, intern_recipe
 from quantlib.modules.frozen.tensor import FrozenTensor
 from quantlib.modules.integrations.huggingface.classes import FrozenExperts
@@ -24,8 +25,8 @@ from quantlib.modules.patching.hooks import (
     has_patched_forward,
     is_offloaded_by_accelerate,
 )
-from quantlib.quantize.quantizer import BlockQuantizer
-from quantlib.quantize.stored import quantize_matrices
+from quantlib.quantize.quantizer import BlockQuantizer, MXQuantizer
+from quantlib.quantize.stored import are_powers_of_two, is_mx, quantize_matrices
 from quantlib.recipes.recipe import Recipe
 
 PARTITIONED = "partitioned, as by DeepSpeed's ZeRO-3 or FSDP1"
@@ -62,7 +63,10 @@ def freeze_unsupported_reason(layer: Any) -> str | None:
 
 
 def freeze_layer(layer: Any, weights: Mapping[str, FrozenTensor], recipe: Recipe) -> None:
-    """Make a layer without a `freeze_unsupported_reason` hold these weights. `recipe` is bound unless it has one."""
+    """Make a layer without a `freeze_unsupported_reason` hold these weights.
+
+    `recipe` is bound unless it has one that reads them, which one that came with earlier weights may not.
+    """
     kind = frozen_class(layer)
     assert kind is not None
     assert weights.keys() == set(kind.frozen_names)
@@ -72,20 +76,21 @@ def freeze_layer(layer: Any, weights: Mapping[str, FrozenTensor], recipe: Recipe
         # Weakly, so that their memory is freed unless something else, such as an optimizer, has them.
         vars(layer)["originals"] = {name: weakref.ref(parameter) for name, parameter in trained.items()}
     layer._parameters.update(weights)
-    vars(layer)["recipe"] = intern_recipe(getattr(layer, "recipe", None) or recipe)
+    own, mx = getattr(layer, "recipe", None), is_mx(weights[kind.frozen_names[0]].scale)
+    vars(layer)["recipe"] = intern_recipe(own if own and suits_frozen(own, mx) else recipe)
     swap_layer_class(layer, kind)
     layer.list_scales()
     for callback in freeze_callbacks:
         callback()
 
 
-def _is_source_of(original: Tensor, weight: FrozenTensor) -> bool:
+def _is_source_of(original: Tensor, weight: FrozenTensor, transposed: bool) -> bool:
     """Whether `weight` is still what freezing `original` gives."""
     outlines = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (original, weight)]
     if outlines[0] != outlines[1] or weight.is_meta:
         return False
-    pow2 = bool((weight.scale.frexp().mantissa == 0.5).all())
-    data, scale = quantize_matrices(original, BlockQuantizer(pow2=pow2))
+    quantizer = MXQuantizer() if is_mx(weight.scale) else BlockQuantizer(pow2=are_powers_of_two(weight.scale))
+    data, scale = quantize_matrices(original, quantizer, transposed)
     return torch.equal(data.view(torch.uint8), weight.fp8_data) and torch.equal(scale, weight.scale)
 
 
@@ -118,7 +123,7 @@ def unfreeze_layers(layers: list[FrozenWeights]) -> tuple[int, int]:
                 continue
             frozen, original = getattr(layer, name), _original(layer, name)
             with torch.inference_mode(False), torch.no_grad():
-                if original is not None and _is_source_of(original, frozen):
+                if original is not None and _is_source_of(original, frozen, layer.transposed):
                     weights[keys[layer, name]], kept = original, kept + 1
                 else:
                     weights[keys[layer, name]] = nn.Parameter(frozen.dequantize(), name in layer.trained_names)

@@ -14,6 +14,7 @@ from quantlib.modules.conversion.converters import Change, Context, Converter, S
 from quantlib.modules.conversion.filters import LayerRoles
 from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
+from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe, intern_recipe
 from quantlib.modules.grouped_linear import GroupedLinear
 from quantlib.modules.integrations import linear_subclasses, peft_experts, protein_models
@@ -103,6 +104,7 @@ class ConversionPlanner:
     def _check_new_recipe(self, module: nn.Module, names: list[str]) -> None:
         if isinstance(module, FrozenWeights) and module in self._recipes:
             check_frozen_recipe(names[0] or "The model", self._recipes[module])
+            check_frozen_kind(names[0] or "The model", self._recipes[module], module.holds_mxfp8())
 
     def _examine_grouped(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
         if not (skipped := any(self._skipped(name, layer) for name in names)):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quantlib._compat.dispatch import NO_TORCH_FUNCTION, TO_COPY, make_wrapper_subclass
 from quantlib._compat.distributed import is_dtensor, is_fsdp1_flattened, local_tensor
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCK, round_up
+from quantlib.formats import BLOCK, MX, round_up
 from quantlib.quantize.grouped.op import gather_even_groups
 from quantlib.quantize.quantizer import Quantizer
 from quantlib.quantize.repack import repack
@@ -90,6 +90,7 @@ def check_specs(weight: GatheredWeight, *specs: Quantizer | torch.dtype | None) 
     for spec in specs:
         if spec is not None and not (isinstance(spec, Quantizer) and spec._scheme == weight.format_name):
             wanted = spec._scheme if isinstance(spec, Quantizer) else "high precision"
+            wanted = "MXFP8" if isinstance(spec, Quantizer) and spec.block == MX else wanted
             raise UnsupportedError(
                 f"This weight was gathered as {weight.format_name} (fp8_all_gather=True), but the active recipe wants "
                 f"it in {wanted}. Give the recipe to convert, which then gathers each weight to suit it."

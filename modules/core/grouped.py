@@ -19,7 +19,7 @@ from quantlib.quantize.grouped.metadata import FIRST_BLOCK, ROW, plan_groups
 from quantlib.quantize.grouped.op import IN_ORDER, RowPermutation, gather, gather_even_groups
 from quantlib.quantize.grouped.routing import Routing
 from quantlib.quantize.quantizer import BlockQuantizer, SubchannelQuantizer, saved_input_kind
-from quantlib.quantize.stored import dequantize
+from quantlib.quantize.stored import dequantize, is_mx
 from quantlib.recipes.recipe import GemmQuantizers, Recipe
 from quantlib.tensor import QuantizedTensor
 
@@ -74,7 +74,7 @@ def grouped_weight_operand(source: WeightSource, weight: Weight, use: WeightUse)
     matrix: Any
     if scale is not None:
         if padding := -n % BLOCK:
-            scale = F.pad(scale, (0, 0, 0, padding), value=1.0) if weight.has_row_scales else scale
+            scale = F.pad(scale, (0, 0, 0, padding), value=1) if weight.has_row_scales or is_mx(scale) else scale
             values = F.pad(values, (0, 0, 0, padding))
         matrix = SOURCES["frozen"](values.flatten(0, 1), scale.flatten(0, 1), use)
         matrix = in_layout_of(spec, matrix) if source is SOURCES["gathered"] else matrix

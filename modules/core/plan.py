@@ -25,7 +25,7 @@ from quantlib.modules.core.operands import (
     operand_specs,
     to_saved,
 )
-from quantlib.modules.core.weights import SOURCES, Weight, WeightUse, source_of
+from quantlib.modules.core.weights import SOURCES, Weight, WeightUse, check_frozen_call, source_of
 from quantlib.quantize.quantizer import Quantizer, in_mx_layout
 from quantlib.target import target_of
 
@@ -204,6 +204,8 @@ def plan_linear(
     wgrad = operand_specs(recipe.wgrad, dtype, trains(values))
     if isinstance(values, GatheredWeight):
         check_specs(values, fprop[1], dgrad[1])
+    if weight.scale is not None:
+        check_frozen_call(recipe, values, weight.scale)
     if takes_mx_layout(weight) if mx_layout is None else mx_layout:
         fprop, dgrad, wgrad = in_mx_layout(fprop), in_mx_layout(dgrad), in_mx_layout(wgrad)
     return LinearPlan(

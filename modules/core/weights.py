@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantlib.custom_ops import needs_dispatcher
+from quantlib.errors import UnsupportedError
 from quantlib.formats import MX
 from quantlib.launch import call_opaque
 from quantlib.modules.core.fsdp import GatheredWeight, tiles_of
@@ -23,8 +24,8 @@ from quantlib.tensor import QuantizedTensor, as_mx, from_buffers
 class Weight(NamedTuple):
     """A layer's parameters. `values` is ([groups,] out, in) in either memory order, and `bias` has one axis less.
 
-    A frozen weight has E4M3 bytes, and a `scale` for each matrix's own 128x128 tiles or for each row. It may have a
-    LoRA adapter, which adds `x @ lora_a.T @ lora_b.T`.
+    A frozen weight has E4M3 bytes, and a `scale` for each matrix's own 128x128 tiles, each row or each 32 values.
+    It may have a LoRA adapter, which adds `x @ lora_a.T @ lora_b.T`.
     """
 
     values: Any
@@ -41,6 +42,29 @@ class Weight(NamedTuple):
         """The weight without its tensor subclass, as a source takes it."""
         values = self.values
         return Weight(values.fp8_data, values.scale, self.bias) if isinstance(values, GatheredWeight) else self
+
+
+def suits_frozen(recipe: Any, mx: bool) -> bool:
+    """Whether the recipe reads a weight as MXFP8 if, and only if, the frozen one is."""
+    return all(pair is None or (pair[1].block == MX) == mx for pair in (recipe.forward, recipe.dgrad))
+
+
+def check_frozen_kind(subject: str, recipe: Any, mx: bool) -> None:
+    if not suits_frozen(recipe, mx):
+        cause = "is MXFP8, but the recipe's is not" if mx else "is not MXFP8, but the recipe's is"
+        raise UnsupportedError(
+            f"{subject}: the frozen weight {cause}, and quantizing it again would add error. Use "
+            f"{'MXScaling' if mx else 'BlockScaling'} for this layer, name no recipe, or call quantlib.revert first."
+        )
+
+
+def check_frozen_call(recipe: Any, values: Tensor, scale: Tensor) -> None:
+    check_frozen_kind(subject := "linear" if values.ndim == 2 else "experts", recipe, mx := stored.is_mx(scale))
+    if mx and scale.shape != stored.mx_grid(values.shape):
+        raise UnsupportedError(
+            f"{subject}: the MXFP8 blocks of its frozen weight run along its outputs, as when a Linear and a Conv1D "
+            "share one. Call quantlib.revert, and then untie them or freeze with BlockScaling."
+        )
 
 
 class WeightUse(NamedTuple):

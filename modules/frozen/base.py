@@ -10,24 +10,27 @@ from torch import Tensor, nn
 from quantlib._compat.distributed import is_dtensor, local_tensor
 from quantlib._compat.dynamo import shared_attribute
 from quantlib.errors import UnsupportedError
-from quantlib.formats import E4M3, HIGH_PRECISION_DTYPES, TILE
+from quantlib.formats import E4M3, HIGH_PRECISION_DTYPES, MX, TILE
 from quantlib.modules.frozen.tensor import FrozenTensor, frozen_parameter, refuse_tensor_parallelism, refuse_write
-from quantlib.quantize.stored import tile_grid
+from quantlib.quantize.stored import is_mx, tile_grid
 from quantlib.recipes.context import DEFAULT_RECIPE, active_recipe
 from quantlib.recipes.recipe import Recipe
 
 SCALE = "_scale_inv"
 _HIGH_PRECISION = Recipe(forward=None, dgrad=None, wgrad=None)
+_FROZEN_BLOCKS = TILE, MX
 # Called whenever a layer is frozen or a frozen one is unpickled. `quantlib.checkpoint`, which lies above, adds to it.
 freeze_callbacks: list[Callable[[], None]] = []
 
 
 def check_frozen_recipe(subject: str, recipe: Recipe) -> None:
+    """Refuse a recipe that suits no frozen weight. `check_frozen_kind` is for a given one, once a call is planned."""
     for pair in (recipe.forward, recipe.dgrad):
-        if pair is not None and (pair[1].block != TILE or pair[1].dtype != E4M3):
+        if pair is not None and (pair[1].block not in _FROZEN_BLOCKS or pair[1].dtype != E4M3):
             raise UnsupportedError(
-                f"{subject}: a frozen weight is E4M3 in 128x128 blocks, but the recipe wants {pair[1]}, and quantizing "
-                "it again would add error. Use BlockScaling for frozen layers, or quantlib.revert them."
+                f"{subject}: a frozen weight is E4M3 in 128x128 blocks or in MXFP8, but the recipe wants {pair[1]}, "
+                "and quantizing it again would add error. Use BlockScaling for frozen layers, or MXScaling for those "
+                "in MXFP8, or quantlib.revert them."
             )
 
 
@@ -47,6 +50,10 @@ def frozen_recipe(layer: Any, subject: str) -> Recipe:
 def scale_property(name: str) -> Any:
     """A frozen class's attribute for the scales of the weight `name`."""
     return property(lambda self: local_tensor(getattr(self, name)).scale.detach())
+
+
+def copy_scales(scale: Tensor, device: torch.device) -> Tensor:
+    return scale.detach().to(device, scale.dtype if is_mx(scale) else torch.float32, copy=True)
 
 
 def _refuse(weight: Any) -> NoReturn:
@@ -75,6 +82,9 @@ class FrozenWeights(nn.Module):
     def current_recipe(self) -> Recipe:
         return frozen_recipe(self, self._subject)
 
+    def holds_mxfp8(self) -> bool:
+        return is_mx(getattr(self, self.frozen_names[0] + SCALE))
+
     def fp8_buffers(self, name: str) -> tuple[Tensor, Tensor]:
         """The weight's bytes and scales, as (..., out, in)."""
         weight = getattr(self, name)
@@ -94,7 +104,7 @@ class FrozenWeights(nn.Module):
     def make_weight(cls, data: Tensor, scale: Tensor, dtype: torch.dtype) -> FrozenTensor:
         """A parameter of these E4M3 values and scales, each laid out in memory as the forward GEMM reads it."""
         with torch.inference_mode(False), torch.no_grad():
-            parts = data.detach().view(torch.uint8), scale.detach().to(data.device, torch.float32, copy=True)
+            parts = data.detach().view(torch.uint8), copy_scales(scale, data.device)
             fp8_data, scale = (part.mT.contiguous().mT if cls.transposed else part.contiguous() for part in parts)
             return frozen_parameter(fp8_data.clone() if fp8_data.is_inference() else fp8_data, scale, dtype)
 
@@ -215,20 +225,27 @@ class FrozenWeights(nn.Module):
         if data is weight and (shard := local_tensor(weight).shard) is not None and shard.awaits_scales:
             shard.awaits_scales, data = False, own_data
             scale = None if scale is None or scale.is_set_to(own_scale) else scale
+        given = getattr(local_tensor(data), "scale", scale)
+        if isinstance(given, Tensor) and is_mx(given) != is_mx(own_scale):
+            return (
+                f"is frozen {'in' if is_mx(own_scale) else 'outside'} MXFP8, whose scales are uint8, but those of the "
+                f"state dict's {name} are {given.dtype}. Freeze the model as that one was, and do not cast the scales"
+            )
         if data is None or isinstance(local_tensor(data), FrozenTensor):
             # Scales are no parameters, so a state dict that leaves frozen parameters out still has them.
             expected = own_scale if data is None else local_tensor(data).scale
             if scale is None or expected.is_meta or torch.equal(scale.to(expected), expected):
                 return data
             return f"is frozen, and `{name}{SCALE}` holds the scales of another {name}. Load both, or neither"
-        if getattr(data, "dtype", None) != E4M3 or getattr(scale, "dtype", None) not in HIGH_PRECISION_DTYPES:
+        kind, dtypes = ("uint8", (torch.uint8,)) if is_mx(own_scale) else ("floating-point", HIGH_PRECISION_DTYPES)
+        if getattr(data, "dtype", None) != E4M3 or getattr(scale, "dtype", None) not in dtypes:
             return (
-                f"is frozen, and needs a float8_e4m3fn `{name}` and a floating-point `{name}{SCALE}`. To load other "
+                f"is frozen, and needs a float8_e4m3fn `{name}` and a {kind} `{name}{SCALE}`. To load other "
                 "weights, call quantlib.revert(model) first"
             )
         shapes, found = (tuple(tuple(part.shape) for part in parts) for parts in ((own_data, own_scale), (data, scale)))
         allowed = [tile_grid(weight.shape)] + [(*weight.shape[:-1], 1)] * (not self.transposed)
-        if found[0] != shapes[0] or found[1] not in ([shapes[1]] if is_dtensor(weight) else allowed):
+        if found[0] != shapes[0] or found[1] not in ([shapes[1]] if is_dtensor(weight) or is_mx(scale) else allowed):
             return f"needs a {name} and scales of shapes {shapes}, not {found}"
         if getattr(data, "placements", None) != getattr(weight, "placements", None):
             return (
@@ -236,7 +253,7 @@ class FrozenWeights(nn.Module):
                 "a whole state dict pass full_state_dict=True"
             )
         if is_dtensor(weight):
-            return _sharding().from_fp8_values(weight, data, scale.detach().to(torch.float32, copy=True))
+            return _sharding().from_fp8_values(weight, data, copy_scales(scale, scale.device))
         return self.make_weight(data, scale, weight.dtype)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -70,6 +70,8 @@ class Shard:
 class FrozenTensor(Tensor):
     """A frozen weight. `fp8_data` has its shape and holds its E4M3 bytes as uint8, and `scale` is float32.
 
+    For MXFP8, `scale` holds E8M0 bytes as uint8.
+
     The tensor's own shape, strides and offset are those of a view of the contiguous dequantized weight.
     """
 
@@ -170,6 +172,9 @@ class FrozenTensor(Tensor):
             if not (_is_own_average(old, new.to(old.dtype)) if averaged else torch.equal(old.to(new.dtype), new)):
                 refuse_write()
 
+    def _scale_kind(self) -> tuple[torch.Size, torch.dtype]:
+        return self.scale.shape, self.scale.dtype
+
     def _has_bytes_of(self, other: Tensor) -> bool:
         return (
             isinstance(other, FrozenTensor)
@@ -180,7 +185,7 @@ class FrozenTensor(Tensor):
 
     def _copy(self, source: Tensor, *_: Any, **__: Any) -> "FrozenTensor":
         fits = self.is_local and source.shape == self.shape
-        frozen = isinstance(source, FrozenTensor) and source.scale.shape == self.scale.shape and source._is_rows()
+        frozen = isinstance(source, FrozenTensor) and source._scale_kind() == self._scale_kind() and source._is_rows()
         if fits and frozen and isinstance(source, FrozenTensor) and (self.shard is not None or source.is_whole):
             rows = source._rows()
             self.fp8_data[: len(self)].copy_(source.fp8_data[rows.start : rows.stop])

@@ -25,8 +25,9 @@ from quantlib.modules.conversion.layers import holds_experts
 from quantlib.modules.frozen.base import SCALE, FrozenWeights
 from quantlib.modules.frozen.layers import FrozenGroupedWeights
 from quantlib.modules.grouped_linear import GroupedLinear
+from quantlib.mx import from_e8m0
 from quantlib.quantize.quantizer import Quantizer
-from quantlib.quantize.stored import quantize_matrices
+from quantlib.quantize.stored import is_mx, quantize_matrices
 
 
 def published_contents(caller: str, model: nn.Module, refs: Mapping[str, ParamRef]) -> Contents:
@@ -165,7 +166,7 @@ def high_precision_entries(key: str, tensor: Tensor) -> dict[str, Tensor]:
 
 def entries(key: str, data: Tensor, scale: Tensor) -> dict[str, Tensor]:
     """What the folder stores for one FP8 weight."""
-    _check_finite(key, scale)
+    _check_finite(key, from_e8m0(scale) if is_mx(scale) else scale)
     return {key: data.cpu(), key + SCALE: scale.cpu()}
 
 

@@ -1,4 +1,4 @@
-"""How FP8 folders describe and store their weights: with a scale for each 128x128 block, each row or each tensor."""
+"""How FP8 folders describe and store their weights: with a scale for each 128x128 block, row or tensor, or as MXFP8."""
 
 import json
 import math
@@ -12,22 +12,26 @@ from torch import Tensor
 
 from quantlib.checkpoint.tensor_file import TensorFile
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCK, E4M3, HIGH_PRECISION_DTYPES, TILE, dtype_name
+from quantlib.formats import BLOCK, E4M3, HIGH_PRECISION_DTYPES, MX, TILE, dtype_name
 from quantlib.modules.frozen.base import SCALE
-from quantlib.quantize.stored import dequantize, tile_grid
+from quantlib.quantize.stored import dequantize, mx_grid, tile_grid
 
 _SCALE_SUFFIXES = (SCALE, "_scale")
 _EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
 _REQUANTIZE = "Quantize the 16-bit model with `python -m quantlib quantize` instead."
 # What calibration leaves beside the weights: the scales of a layer's input and output, and of the KV cache.
 _STATIC_SCALE = re.compile(r"(\w+_)?(input|activation)_scale|input_scale_ub|(output|q|k|v|kv|prob)_scale")
+MX_BLOCK = "MXFP8 block"
 # Each tool's names for the scales' granularities.
-_COMPRESSED_NAMES = {"block": "block", "channel": "row", "tensor": "tensor"}
-_MODELOPT_NAMES = {"FP8": "tensor", "FP8_PER_CHANNEL_PER_TOKEN": "row", "FP8_PB_WO": "block", "fp8_pb_wo": "block"}
+_COMPRESSED_NAMES = {"block": "block", "channel": "row", "tensor": "tensor", "group": MX_BLOCK}
+_MODELOPT_NAMES = {
+    **{"FP8": "tensor", "FP8_PER_CHANNEL_PER_TOKEN": "row"},
+    **{"FP8_PB_WO": "block", "fp8_pb_wo": "block", "MXFP8": MX_BLOCK},
+}
 
 
 class Scales(NamedTuple):
-    """A stored weight's float32 multipliers. Those of granularity "tensor" are repeated for each block."""
+    """A stored weight's float32 multipliers, or MXFP8's bytes. A tensor's one scale is repeated for each block."""
 
     values: Tensor
     granularity: str
@@ -61,16 +65,17 @@ def check_config(config: Mapping[str, Any], path: Path) -> set[str]:
 
     if "quant_method" not in declared and "quant_algo" in declared:  # ModelOpt's older exports
         declared = declared | {"quant_method": "modelopt"}
-    method = expect(declared, "quant_method", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
+    method = expect(declared, "quant_method", "fp8", "compressed-tensors", "modelopt", "fbgemm_fp8", "mxfp8")
     if method == "fbgemm_fp8":
         return {"row"}
     if method == "modelopt":
         return {_MODELOPT_NAMES[expect(declared, "quant_algo", *_MODELOPT_NAMES)]}
-    if method == "fp8":
+    if method in ("fp8", "mxfp8"):
         expect(declared, "fmt", "e4m3", None, "float8_e4m3fn")
         if declared.get("activation_scheme") == REFUSING_SCHEME:
-            return {"block", "row"}
-        return {"block" if expect(declared, "weight_block_size", list(TILE), None) else "tensor"}
+            return {"block", "row", MX_BLOCK}
+        block = expect(declared, "weight_block_size", *[list(TILE)] * (method == "fp8"), list(MX), None)
+        return {MX_BLOCK if method == "mxfp8" or block == list(MX) else "block" if block else "tensor"}
     expect(declared, "transform_config", None, {})
     granularities, groups = set(), declared.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) and groups else [None]:
@@ -81,6 +86,8 @@ def check_config(config: Mapping[str, Any], path: Path) -> set[str]:
         granularities.add(granularity := _COMPRESSED_NAMES[expect(weights, "strategy", *_COMPRESSED_NAMES)])
         if granularity == "block":
             expect(weights, "block_structure", list(TILE), f"{BLOCK}x{BLOCK}")
+        if granularity == MX_BLOCK:
+            expect(weights, "group_size", MX[1])
     return granularities
 
 
@@ -120,6 +127,8 @@ def _scale_shapes(granularity: str, shape: tuple[int, ...]) -> list[tuple[int, .
         return [(*groups,), (*groups, 1), (*groups, 1, 1), (), (1,)]
     if granularity == "row":
         return [(*groups, rows, 1), (*groups, rows)]
+    if granularity == MX_BLOCK:
+        return [mx_grid(shape), mx_grid(shape, transposed=True)]
     *_, height, width = grid = tile_grid(shape)
     return [grid, (*groups, height, 1, width, 1)]
 
@@ -127,7 +136,7 @@ def _scale_shapes(granularity: str, shape: tuple[int, ...]) -> list[tuple[int, .
 def read_scale(
     files: Mapping[str, TensorFile], key: str, scale_key: str | None, granularities: Collection[str]
 ) -> Scales:
-    """The checked multipliers of the FP8 tensor `key`. Every stored format converts to float32 exactly."""
+    """The checked multipliers of the FP8 tensor `key`. Every stored format converts to `Scales` exactly."""
     data, where = files[key].describe(key), f"{key} in {files[key].path}"
     if data.dtype != E4M3 or data.ndim < 2:
         raise UnsupportedError(
@@ -138,7 +147,10 @@ def read_scale(
         names = " or ".join(key + suffix for suffix in _SCALE_SUFFIXES)
         raise ValueError(f"{where} is FP8, but its scales, {names}, are missing. Download or write the folder again.")
     scale, where = files[scale_key].read(scale_key), f"{scale_key} in {files[scale_key].path}"
-    shapes = {granularity: _scale_shapes(granularity, tuple(data.shape)) for granularity in sorted(granularities)}
+    # A narrow matrix's scales may have a shape that fits both MXFP8 and another granularity.
+    exponents = scale.dtype in _EXPONENT_DTYPES
+    ordered = sorted(granularities, key=lambda granularity: ((granularity == MX_BLOCK) != exponents, granularity))
+    shapes = {granularity: _scale_shapes(granularity, tuple(data.shape)) for granularity in ordered}
     if (
         granularity := next((granularity for granularity in shapes if scale.shape in shapes[granularity]), None)
     ) is None:
@@ -148,14 +160,16 @@ def read_scale(
             f"{tuple(data.shape)} weight need {needed}. The folder is damaged, or is not as its config says. "
             + _REQUANTIZE
         )
-    if scale.dtype not in HIGH_PRECISION_DTYPES + _EXPONENT_DTYPES:
+    if not exponents and (granularity == MX_BLOCK or scale.dtype not in HIGH_PRECISION_DTYPES):
+        kinds = "MXFP8's scales must be" if granularity == MX_BLOCK else "scales must be float32, bfloat16, float16,"
         raise ValueError(
-            f"{where} is {dtype_name(scale.dtype)}, but scales must be float32, bfloat16, float16, E8M0 or E8M0's "
-            f"bytes as uint8. {_REQUANTIZE}"
+            f"{where} is {dtype_name(scale.dtype)}, but {kinds} E8M0 or E8M0's bytes as uint8. {_REQUANTIZE}"
         )
-    scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+    stored, scale = scale, (scale.view(torch.float8_e8m0fnu) if exponents else scale).float()
     if not (scale.isfinite() & (scale >= 0)).all():
         raise ValueError(f"{where} holds a negative, infinite or NaN scale. Download or write the folder again.")
+    if granularity == MX_BLOCK:
+        return Scales(stored.view(torch.uint8), granularity)
     grid = tile_grid(data.shape)
     if granularity == "tensor" or (granularity == "row" and data.shape[-2] == 1):
         scale, granularity = scale.reshape(-1, 1, 1).expand(math.prod(grid[:-2]), *grid[-2:]), "tensor"

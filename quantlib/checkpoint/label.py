@@ -20,7 +20,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion.freeze import is_converted
 from quantlib.modules.conversion.layers import holds_experts
 from quantlib.modules.frozen.base import SCALE, FrozenWeights
-from quantlib.quantize.stored import has_row_scales, tile_grid
+from quantlib.quantize.stored import are_powers_of_two, has_row_scales, is_mx, mx_grid, tile_grid
 
 _LABELS = ("quantization_config", "compression_config")
 _PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
@@ -92,6 +92,8 @@ def scaled_keys(tensors: Mapping[str, Any]) -> set[str]:
 
 
 def check_scale(key: str, data: Tensor, scale: Tensor) -> None:
+    if is_mx(scale) and scale.shape in (mx_grid(data.shape), mx_grid(data.shape, transposed=True)):
+        return
     if scale.shape not in (shapes := (tile_grid(data.shape), (*data.shape[:-1], 1))):
         raise UnsupportedError(
             f"{key} has scales of shape {tuple(scale.shape)}, but a folder has one for each 128x128 tile, {shapes[0]}, "
@@ -105,8 +107,7 @@ def read_staged(staging: Path) -> tuple[dict[str, Tensor], bool]:
     for path in staging.glob("*.safetensors"):
         with contextlib.closing(TensorFile(path)) as file:
             written |= {key: file.describe(key) for key in file.keys}
-            scales = (file.read(key).float() for key in file.keys if key.endswith(SCALE))
-            pow2 = pow2 and all(bool((scale.frexp().mantissa == 0.5).all()) for scale in scales)
+            pow2 = pow2 and all(are_powers_of_two(file.read(key)) for key in file.keys if key.endswith(SCALE))
     return written, pow2
 
 
@@ -118,6 +119,8 @@ def write_label(contents: Contents, config: Mapping[str, Any], staging: Path) ->
     faults, strays = contents.faults(fp8), {key for key in contents.unused() if key in fp8 or ".base_layer." in key}
     if by_row := sorted(key for key in fp8 if has_row_scales(written[key], written[key + SCALE])):
         faults.append(Fault("they have a scale for each row, where this layout has blocks", Harm.MISREAD, by_row))
+    if mx := sorted(key for key in fp8 if is_mx(written[key + SCALE])):
+        faults.append(Fault("they are MXFP8, where this layout has 128x128 blocks", Harm.MISREAD, mx))
     fatal = [fault for fault in faults if fault.harm is not Harm.REFUSED]
     config = without_label(config)
     if is_pretrained(contents.model) and not _holds_prediction_layers(contents):

@@ -17,7 +17,7 @@ from quantlib._compat.transformers import (
     kept_in_float32,
 )
 from quantlib.checkpoint import fp8_formats
-from quantlib.checkpoint.fp8_formats import listing
+from quantlib.checkpoint.fp8_formats import MX_BLOCK, listing
 from quantlib.checkpoint.key_mapping import (
     KeyMapping,
     ParamRef,
@@ -34,23 +34,25 @@ from quantlib.errors import UnsupportedError, check_switch
 from quantlib.formats import E4M3
 from quantlib.modules.conversion.api import check_frozen_fuse, fuse_frozen
 from quantlib.modules.conversion.filters import LayerRoles, ModuleFilter
-from quantlib.modules.conversion.freeze import weight_quantizer
+from quantlib.modules.conversion.freeze import is_converted, weight_quantizer
 from quantlib.modules.conversion.frozen_layers import (
     freeze_layer,
     freeze_unsupported_reason,
     frozen_class,
     unfreeze_layers,
 )
+from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights
 from quantlib.modules.frozen.tensor import FrozenTensor
 from quantlib.modules.integrations.registry import weight_names
-from quantlib.quantize.stored import dequantize, tile_grid
-from quantlib.recipes.presets import BlockScaling
+from quantlib.quantize.stored import are_powers_of_two, dequantize, is_mx, mx_grid, tile_grid
+from quantlib.recipes.presets import BlockScaling, MXScaling
 
 # For each weight of a layer, the slice that each stored key fills.
 _Weights = dict[str, dict[str, WeightSlice]]
 
 _PARTLY_FP8 = "only some of their layer's matrices are FP8"
+_PARTLY_MX = "only some of their layer's matrices are MXFP8"
 _NOT_A_WEIGHT = "they are not the weights of a layer that quantlib.freeze takes"
 
 
@@ -84,7 +86,7 @@ def load_fp8(
     strict: bool = True,
     fuse: str | tuple[()] = "auto",
 ) -> LoadReport:
-    """Load a folder of FP8 weights, with a scale for each 128x128 block, each row or each tensor, into `model`.
+    """Load a folder of MXFP8 weights, or FP8 ones with a scale for each 128x128 block, row or tensor, into `model`.
 
     Each layer whose stored weights are FP8, experts too, becomes a frozen one with those very bytes and scales. Other
     tensors take the model's dtypes, or float32 where transformers insists on it. The whole folder is checked first, so
@@ -163,11 +165,14 @@ class _Load:
                 f"load_fp8: {fault} Build the model from the folder's config, or pass strict=False to load the rest."
             )
         self._by_row: set[ParamRef] = set()
+        self._mx: set[nn.Module] = set()
         self._frozen, causes = self._layers_to_freeze(found.mappings, stored)
         self._kept = [mapping for mapping in found.mappings if self._stays_fp8(mapping)]
         self._high_precision = [mapping for mapping in found.mappings if not self._stays_fp8(mapping)]
         for layer in self._frozen:
             weight_quantizer(layer)  # Refuses a recipe that could not use the weight.
+            if is_converted(layer) and layer.recipe is not None and not isinstance(layer, FrozenWeights):
+                check_frozen_kind("load_fp8, into a layer with a bound recipe", layer.recipe, layer in self._mx)
         self._ties = self._remaining_ties(found.ties)
         self._float32 = kept_in_float32(model, self._refs)
         self._check_ties()
@@ -200,12 +205,20 @@ class _Load:
                     causes[ref.module] = slices
                 else:
                     layers[ref.module][ref.name] = slices
+        for layer, weights in layers.items():
+            mx = [is_mx(self._scales[key].values) for slices in weights.values() for key in slices]
+            if all(mx):
+                self._mx.add(layer)
+            elif any(mx):
+                causes[layer] = _PARTLY_MX
         causes = {layer: _PARTLY_FP8 for layer in layers if len(layers[layer]) < len(weight_names(layer))} | causes
         return {layer: weights for layer, weights in layers.items() if layer not in causes}, causes
 
     def _slices(self, mapping: KeyMapping, stored: Mapping[str, Tensor], ref: ParamRef) -> dict[str, WeightSlice] | str:
         """The weight's slices. A matrix's one scale serves for its blocks where they line up, and else for its rows."""
         granularities = {self._scales[key].granularity for key in mapping.sources}
+        if MX_BLOCK in granularities:
+            return self._mx_slices(mapping, stored, ref) if len(granularities) == 1 else _PARTLY_MX
         slices = find_slices(mapping, stored, ref.tensor.shape)
         if "row" not in granularities and (isinstance(slices, dict) or "block" in granularities):
             return slices
@@ -215,6 +228,21 @@ class _Load:
         if "block" in granularities or not whole_rows or getattr(frozen_class(ref.module), "transposed", False):
             return "their scales are neither those of their layer's blocks nor those of its outputs"
         self._by_row.add(ref)
+        return slices
+
+    def _mx_slices(
+        self, mapping: KeyMapping, stored: Mapping[str, Tensor], ref: ParamRef
+    ) -> dict[str, WeightSlice] | str:
+        """The same for MXFP8, whose blocks must run along the layer's inputs, as its forward contracts them."""
+        if isinstance(slices := find_slices(mapping, stored, ref.tensor.shape, 1), str):
+            return slices
+        transposed = getattr(frozen_class(ref.module), "transposed", False)
+        for key, part in slices.items():
+            whole_inputs = not part.counts or part.counts[-1 - transposed] == 1
+            if not whole_inputs or self._scales[key].values.shape != mx_grid(
+                stored[key].shape, transposed != part.transposed
+            ):
+                return "their MXFP8 blocks do not run along their layer's inputs"
         return slices
 
     def _stays_fp8(self, mapping: KeyMapping) -> bool:
@@ -258,10 +286,10 @@ class _Load:
 
     def run(self) -> LoadReport:
         # The activations get the kind of scales that the weights have, as in training and in servers.
-        pow2 = all(bool((scales.values.frexp().mantissa == 0.5).all()) for scales in self._scales.values())
+        pow2 = all(are_powers_of_two(scales.values) for scales in self._scales.values())
         for layer, weights in self._frozen.items():
             joined = {name: self._assemble_weight(ParamRef(layer, name), weights[name]) for name in weights}
-            freeze_layer(layer, joined, BlockScaling(pow2=pow2))
+            freeze_layer(layer, joined, MXScaling() if layer in self._mx else BlockScaling(pow2=pow2))
         for sources, targets, convert in self._high_precision:
             tensors = {key: self._read(key, self._dtype(targets[0])) for key in sources}
             tensors = {targets[0]: tensors[sources[0]]} if convert is None else convert(tensors)
@@ -279,8 +307,11 @@ class _Load:
             return kind.make_weight(
                 self._files[first].read(first, device), self._scales[first].values, ref.tensor.dtype
             )
-        data, by_row = torch.empty(shape, dtype=E4M3, device=device), ref in self._by_row
-        scale = torch.empty((*shape[:-1], 1) if by_row else tile_grid(shape), dtype=torch.float32, device="cpu")
+        grid = (*shape[:-1], 1) if ref in self._by_row else tile_grid(shape)
+        scale = self._scales[first].values.new_empty(
+            mx_grid(shape, kind.transposed) if ref.module in self._mx else grid
+        )
+        data = torch.empty(shape, dtype=E4M3, device=device)
         for key, part in slices.items():
             values, granularity = self._scales[key]
             part.of(data).copy_(self._files[key].read(key))

@@ -29,6 +29,7 @@ from quantlib.checkpoint.key_mapping import ParamRef, find_param_refs, find_slic
 from quantlib.checkpoint.label import Contents, write_label
 from quantlib.checkpoint.model_folder import CONFIG, SHARD_BYTES, read_json, staged_model, write_shards
 from quantlib.errors import UnsupportedError
+from quantlib.formats import MX, TILE
 from quantlib.modules.conversion.filters import ModuleFilter, Skip
 from quantlib.modules.conversion.freeze import recipe_of, weight_quantizer
 from quantlib.modules.core.grouped import grouped_recipe
@@ -59,7 +60,7 @@ def save_fp8(
         # The mixin's from_pretrained would load model.safetensors without the scales. It does not open shards.
         write_shards(_groups(contents, plan), staging, shard_bytes, indexed=huggingface.has_hub_mixin(model))
         huggingface.write_generation_config(model, staging)
-        for caution in plan.cautions + write_label(contents, config, staging):
+        for caution in plan.cautions + _mx_cautions(contents, plan) + write_label(contents, config, staging):
             warnings.warn(f"save_fp8: {caution}", stacklevel=2)
 
 
@@ -85,10 +86,24 @@ def _config(model: nn.Module, folder: Path) -> dict[str, Any]:
     return read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
 
 
+def _mx_cautions(contents: Contents, plan: ExportPlan) -> list[str]:
+    keys = [
+        key
+        for key, (_, layer) in contents.layers(plan.fp8).items()
+        if not isinstance(layer, FrozenWeights) and (pair := recipe_of(layer).forward) and pair[1].block == MX
+    ]
+    caution = (
+        f"{listing(keys)} run in MXFP8, but are stored in 128x128 blocks, which is the layout that this writes for "
+        "other readers. To keep MXFP8, in a folder that only quantlib.load_fp8 reads, call quantlib.freeze first."
+    )
+    return [caution] if keys else []
+
+
 def _quantizer_for(ref: ParamRef) -> Quantizer:
     """The weight's quantizer. With row or tensor scales, grouped layers have run with blocks, but dense ones never."""
     with contextlib.suppress(UnsupportedError):
-        return weight_quantizer(ref.module)
+        quantizer = weight_quantizer(ref.module)
+        return quantizer if quantizer.block == TILE else BlockQuantizer(pow2=False)
     forward = grouped_recipe(recipe_of(ref.module)).forward if ref.tensor.ndim == 3 else None
     return BlockQuantizer(pow2=forward is not None and forward[1].pow2)
 

@@ -35,6 +35,7 @@ from quantlib.checkpoint.model_folder import CONFIG, holds_fp8_weights, holds_mo
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3
 from quantlib.modules.frozen.base import SCALE, FrozenWeights
+from quantlib.quantize.stored import is_mx
 
 _Method = Callable[..., Any]
 
@@ -213,6 +214,12 @@ def _check_state(model: Any, refs: Mapping[str, ParamRef], state: Mapping[str, T
     scaled = scaled_keys(state)
     for key, tensor in state.items():
         if key in scaled:
+            layer = refs[key].module if key in refs else None
+            if isinstance(layer, FrozenWeights) and is_mx(state[key + SCALE]) != layer.holds_mxfp8():
+                raise ValueError(
+                    f"save_pretrained: {key}{SCALE} is {state[key + SCALE].dtype}, but MXFP8's scales, and no others, "
+                    "are uint8. Pass the model's own scales, without a cast."
+                )
             check_scale(key, tensor, state[key + SCALE])
         elif fp8_formats.is_fp8(tensor) and not (key in refs and fp8_formats.is_fp8(refs[key].tensor)):
             raise ValueError(f"save_pretrained: state_dict has {key} in FP8 without {key}{SCALE}. Pass both.")

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from quantlib._atomic import staged_file
 from quantlib.checkpoint import limits
 from quantlib.errors import UnsupportedError
-from quantlib.formats import BLOCKS
-from quantlib.tensor import QuantizedTensor
+from quantlib.formats import BLOCKS, MX
+from quantlib.mx import E8M0
+from quantlib.tensor import QuantizedTensor, mx_exponents
 
 Device = torch.device | str | int
 
@@ -102,7 +103,7 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[s
         raise
 
 
-FORMAT = 1
+FORMAT = 2  # It adds MXFP8. A file without that is written in format 1, which earlier releases open.
 _VERSION, _BLOCKS, _TIES, _SCALE = "quantlib.format", "quantlib.blocks", "quantlib.ties", "_scale_inv"
 
 Stored = Tensor | QuantizedTensor
@@ -135,8 +136,9 @@ def save_file(
         elif name + _SCALE in tensors:
             raise ValueError(f"save_file: {name + _SCALE!r} is where the scales of {name!r} go. Rename one of them.")
         else:
-            flat[name], flat[name + _SCALE], blocks[name] = value.data, value.scale, value._block
-    header = {**metadata, _VERSION: str(FORMAT), _BLOCKS: json.dumps(blocks)}
+            scale = mx_exponents(value).contiguous().view(E8M0) if value._block == MX else value.scale
+            flat[name], flat[name + _SCALE], blocks[name] = value.data, scale, value._block
+    header = {**metadata, _VERSION: str(FORMAT if MX in blocks.values() else 1), _BLOCKS: json.dumps(blocks)}
     if ties := _find_ties(tensors):
         header[_TIES] = json.dumps(ties)
     with staged_file(Path(path)) as staging:
@@ -225,7 +227,7 @@ def _blocks(file: TensorFile) -> dict[str, Any]:
         blocks = json.loads(file.metadata.get(_BLOCKS, ""))
     except (ValueError, RecursionError):
         blocks = None
-    if version != str(FORMAT) or not isinstance(blocks, dict):
+    if version not in ("1", str(FORMAT)) or not isinstance(blocks, dict):
         raise _damaged(file, f"Its metadata has no valid {_VERSION} and {_BLOCKS}.")
     if missing := {key for name in blocks for key in (name, name + _SCALE)}.difference(file.keys):
         raise _damaged(file, f"It lacks {min(missing)!r}.")

@@ -214,7 +214,7 @@ def test_modelopts_blocks_and_a_mixture_of_forms(tmp_path):
     [
         (compressed("channel"), ValueError, r"each row of a .* need \(\d+, 1\)"),
         (STATIC, ValueError, r"each tensor of a .* need \(\)"),
-        (compressed("group"), ql.UnsupportedError, '"group"'),
+        (compressed("group"), ql.UnsupportedError, '"group_size": null, but quantlib needs 32'),
         (modelopt("NVFP4"), ql.UnsupportedError, '"NVFP4", but quantlib needs "FP8"'),
         (modelopt(["FP8"]), ql.UnsupportedError, "quant_algo"),
     ],

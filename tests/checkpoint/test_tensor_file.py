@@ -13,7 +13,7 @@ from quantlib.checkpoint.tensor_file import load_file, save_file
 from quantlib.formats import BLOCKS, E4M3, E5M2
 from tests.support.data import TILES, varied
 
-KINDS = ql.SubchannelQuantizer, ql.BlockQuantizer, ql.RowQuantizer, ql.TensorQuantizer
+KINDS = ql.SubchannelQuantizer, ql.BlockQuantizer, ql.RowQuantizer, ql.TensorQuantizer, ql.MXQuantizer
 
 
 @pytest.fixture
@@ -47,13 +47,29 @@ def test_every_release_opens_format_1():
     }
 
 
+def test_every_release_from_mxfp8_on_opens_format_2():
+    (q,) = load_file(Path(__file__).with_name("format_2.safetensors")).values()
+    assert (q.block, q.dtype, q.scale.tolist()) == ((1, 32), E4M3, [[2, 0.5], [2.0**-127, 8]])
+    assert q.data.float().tolist() == [[1, *[0] * 31, -6], [*[0] * 31, 448, 2.5]]
+
+
+def test_mxfp8_has_a_byte_for_each_scale_and_a_format_that_earlier_releases_refuse(path):
+    q = ql.MXQuantizer().quantize(varied(130, 200))
+    save_file({"w": q, "tied": q}, path)
+    scale = safetensors.torch.load_file(path)["w_scale_inv"]
+    assert (scale.dtype, scale.float().tolist()) == (torch.float8_e8m0fnu, q.scale.tolist())
+    assert safe_open(path, "pt").metadata()["quantlib.format"] == "2"
+    assert tied_names(load_file(path)) == [["tied", "w"]]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_quantized_tensors_return_bit_for_bit(kind, path, plain_device):
     x = varied(130, 200, device=plain_device)
     poisoned = x.index_fill(0, torch.tensor([129], device=plain_device), torch.inf)
     inputs = x, poisoned, x.view(2, 65, 200), x[0], x[0, 0], x[:0], x[:, :0], x[:128, :128], x[:1, :128]
+    inputs += x[:3, :32], x * 0, x * 2.0**-130
     tensors = {
-        f"{index} {dtype}": kind(dtype=dtype, pow2=False).quantize(value)
+        f"{index} {dtype}": kind(dtype=dtype, pow2=kind is ql.MXQuantizer).quantize(value)
         for index, value in enumerate(inputs)
         for dtype in (E4M3, E5M2)
     }
@@ -140,7 +156,7 @@ def test_other_tools_files_open_and_ours_open_there(path):
 @pytest.mark.parametrize(
     ("version", "blocks", "error", "message"),
     [
-        ("2", "anything", ql.UnsupportedError, "format 2.*Upgrade quantlib-fp8"),
+        ("3", "anything", ql.UnsupportedError, "format 3.*Upgrade quantlib-fp8"),
         ("one", "{}", ValueError, "damaged"),
         ("1", "[", ValueError, "damaged"),
         ("1", '{"v": [1, 128]}', ValueError, "lacks 'v'"),
