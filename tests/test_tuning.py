@@ -16,14 +16,14 @@ from quantlib.ops.triangle import op as triangle
 from quantlib.target import Target, override_target, target_of
 from quantlib.tuning import config_for, table_name
 from quantlib.tuning.config import shipped_config, shipped_table
-from quantlib.tuning.search_space import CHOICES, config_unsupported_reason
+from quantlib.tuning.search_space import CHOICES, config_unsupported_reason, tunable_fields
 from quantlib.tuning.user_table import VARIABLE, default_path
 from tests.support.process import ROOT
 from tests.support.targets import EVERY_GPU, GPUS, MI300
 
 pytestmark = [pytest.mark.usefixtures("user_cache"), pytest.mark.filterwarnings("error:quantlib uses")]
 
-H100 = GPUS["sm_90"]
+H100, FITTED = GPUS["sm_90"], ("gemm", "gemm_mx")
 # Users have files like this one, so it must load in every later release. Never edit it.
 SAMPLE = (ROOT / "tests/tuning_table_v1.json").read_text()
 
@@ -41,7 +41,10 @@ def changed(**fields):
 
 def assert_shipped(target=H100):
     for same_model in (target, target._replace(sms=2)):
-        assert all(config_for(name, same_model) == shipped_config(name, target.arch) for name in CHOICES)
+        assert {table_name(name, same_model) for name in CHOICES} <= {target.arch, "default"}
+        assert all(
+            config_for(name, same_model) == shipped_config(name, target.arch) for name in CHOICES.keys() - FITTED
+        )
 
 
 def assert_shipped_after_one_warning(path, reason, target=H100):
@@ -60,6 +63,34 @@ def test_shipped_configs_are_ones_that_their_kernels_take(arch):
         for name in CHOICES.keys() - ({"gemm_hopper", "gemm_grouped"} if arch != "sm_90" else set()):
             assert config_unsupported_reason(config_for(name, target), target) is None, name
     assert not any(config.tma for config in shipped_table("default").values())
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_default_gemm_configs_are_fitted_to_the_gpu(arch):
+    expected = {  # warps, stages and tile_m
+        "sm_89": [(8, 3, 128), (8, 3, 128)],
+        "sm_90": [(4, 4, 64), (8, 4, 128)],  # Its "gemm" is tuned.
+        "sm_100": [(8, 4, 128), (4, 4, 128)],
+        "sm_110": [(8, 4, 128), (4, 4, 128)],
+        "sm_120": [(8, 3, 128), (8, 3, 128)],
+        "gfx950": [(8, 4, 128), (8, 4, 128)],
+    }
+    configs = [config_for(name, GPUS[arch]) for name in FITTED]
+    assert [(config.warps, config.stages, config.tile_m) for config in configs] == expected[arch]
+    assert {config.tile_n for config in configs} == {128}
+
+
+def test_with_too_little_shared_memory_the_defaults_stay():
+    assert all(config_for(name, MI300) == shipped_table("default")[name] for name in FITTED)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_120"])
+def test_a_partial_entry_from_the_last_release_keeps_its_meaning(arch):
+    """What it omits is not fitted: five stages of the larger tile would not fit an RTX card."""
+    target = GPUS[arch]
+    path = store(changed(gpu=target.name, configs={"gemm": {"stages": 5}}), target)
+    assert tunable_fields(config_for("gemm", target)) == {"warps": 8, "stages": 5, "tile_m": 64, "tile_n": 128}
+    assert [table_name(name, target) for name in FITTED] == [str(path), "default"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -161,6 +192,7 @@ def test_a_bad_table(content, reason):
         (H100, "gemm", {"warps": [4] * 999}, "has warps [4, 4"),
         (H100, "rescale", {"resident": True}, "has resident true"),
         (H100, "rescale", {"resident": 0}, "has resident 0"),
+        (H100, "gemm_mx", {"tile_m": 64}, "has tile_m 64, but takes only 128"),
         (H100, "gemm_rows_16", {"tile_m": 32}, "has tile_m 32, but takes only 16"),
         (H100, "triangle_norm_gradients", {"tile_n": 32}, "has tile_n 32"),
         (H100, "quantize", {"warps": 4, "interleave": 32}, "takes only 1, 16"),
@@ -261,5 +293,7 @@ def test_disabling_tuning_leaves_the_defaults(probe):
 
 
 def test_an_unknown_word_is_an_error(probe):
-    with pytest.raises(ValueError, match=r"QUANTLIB_DISABLE names 'gluon'\. Use any of hopper, cublaslt, tuning"):
+    with pytest.raises(
+        ValueError, match=r"QUANTLIB_DISABLE names 'gluon'\. Use any of hopper, cublaslt, mxfp8, tuning"
+    ):
         probe("hopper,gluon")

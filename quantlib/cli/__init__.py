@@ -22,6 +22,7 @@ _WITH_LESS_MEMORY = {
     "demo": "Use --device cpu or a smaller --model",
     "quantize": "Use --device cpu",
     "convergence": "Free its memory, or use a larger one",
+    "doctor": "Free its memory, so that FP8 can be timed",
 }
 
 

@@ -23,6 +23,7 @@ from quantlib._atomic import staged_file
 from quantlib._table import format_table
 from quantlib.cli.common import Failed, UsageError, fp8_gpu, positive
 from quantlib.cli.harness.models import causal_head_loss
+from quantlib.cli.harness.recipes import PRESETS, add_recipe, check_recipe_runs
 from quantlib.cli.harness.timing import capture_graph
 from quantlib.cli.harness.training import train
 from quantlib.launch import launches
@@ -52,17 +53,16 @@ class Variant(NamedTuple):
 
     name: str
     seed: int
-    recipe: ql.BlockScaling | None = None
+    recipe: ql.Recipe | None = None
     fuse: Literal["auto", "all"] = "auto"
 
 
-# The first is the baseline, the second shows the gap between seeds, and the rest are FP8 with the first one's seed.
-VARIANTS = (
-    Variant("bf16", 1),
-    Variant("bf16, another seed", 2),
-    Variant("BlockScaling", 1, ql.BlockScaling()),
-    Variant("fp8_activations, FP8 head", 1, ql.BlockScaling(fp8_activations=True), "all"),
-)
+def variants_of(recipe: str) -> list[Variant]:
+    """The baseline; a run that shows the gap between seeds; and FP8 with the baseline's seed, plain and all fused."""
+    fused = Variant(f"{recipe}, FP8 head", 1, PRESETS[recipe], "all")
+    if recipe == "BlockScaling":
+        fused = Variant("fp8_activations, FP8 head", 1, ql.BlockScaling(fp8_activations=True), "all")
+    return [Variant("bf16", 1), Variant("bf16, another seed", 2), Variant(recipe, 1, PRESETS[recipe]), fused]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,19 +91,21 @@ class Corpus(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=positive, default=30, metavar="MILLIONS", help="for each run (default: 30)")
+    add_recipe(parser)
     parser.add_argument("--resume", action="store_true", help="keep the runs that the output has finished")
     parser.add_argument(
         "--output", type=Path, default=Path("."), metavar="FOLDER", help="for convergence.json and convergence.png"
     )
 
 
-def _check_machine() -> str:
+def _check_machine(recipe: str) -> str:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("the run needs transformers (`pip install transformers`).")
-    return fp8_gpu("the run").name
+    check_recipe_runs(recipe, target := fp8_gpu("the run"))
+    return target.name
 
 
-def _read_finished_runs(file: Path, setting: dict[str, object]) -> list[RunResult]:
+def _read_finished_runs(file: Path, setting: dict[str, object], variants: list[Variant]) -> list[RunResult]:
     try:
         stored = json.loads(file.read_bytes())
         runs, same = [RunResult(**run) for run in stored.pop("runs")], stored == setting
@@ -111,11 +113,13 @@ def _read_finished_runs(file: Path, setting: dict[str, object]) -> list[RunResul
         raise UsageError(f"{file} holds no runs to resume. Leave --resume out.") from None
     if not same:
         raise UsageError(f"the runs in {file} are for {stored}, not {setting}. Leave --resume out.")
+    if other := [run.name for run, variant in zip(runs, variants, strict=False) if run.name != variant.name]:
+        raise UsageError(f"the runs in {file} are for --recipe {other[0]}. Give that, or another --output.")
     return runs
 
 
 def run(arguments: argparse.Namespace) -> None:
-    gpu, file = _check_machine(), arguments.output / "convergence.json"
+    gpu, file = _check_machine(arguments.recipe), arguments.output / "convergence.json"
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
         file.touch()
@@ -124,8 +128,9 @@ def run(arguments: argparse.Namespace) -> None:
     text = build_corpus(arguments.tokens * 10**6, HELD_OUT_TOKENS, CONTEXT, SIZES["vocab_size"])
     print(f"{text.training.size:,} tokens from {text.files:,} files, and {text.held_out.size:,} held out")
     setting: dict[str, object] = {"gpu": gpu, "torch": str(torch.__version__), "files": text.files}
-    runs = _read_finished_runs(file, setting) if arguments.resume else []
-    for variant in VARIANTS[len(runs) :]:
+    variants = variants_of(arguments.recipe)
+    runs = _read_finished_runs(file, setting, variants) if arguments.resume else []
+    for variant in variants[len(runs) :]:
         runs.append(pretrain(variant, text))
         with staged_file(file) as staged:
             staged.write_text(json.dumps(setting | {"runs": list(map(dataclasses.asdict, runs))}), encoding="utf-8")

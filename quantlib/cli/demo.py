@@ -20,6 +20,7 @@ import quantlib as ql
 from quantlib._table import format_table
 from quantlib.cli.common import UsageError, fp8_gpu_unsupported_reason, positive
 from quantlib.cli.harness.models import Transformer, next_token_loss
+from quantlib.cli.harness.recipes import PRESETS, add_recipe, check_recipe_runs, is_emulated
 from quantlib.cli.harness.training import History, train
 from quantlib.launch import launches
 from quantlib.target import target_of
@@ -70,10 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", help="of FILE, if it has no byte order mark (default: utf-8)")
     parser.add_argument("--steps", type=positive, help="optimizer steps in each run")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if it has FP8")
+    add_recipe(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     device = _choose_device(arguments.device)
+    check_recipe_runs(arguments.recipe, target_of(device))
     settings = (_FINE_TUNING if arguments.model else _FROM_SCRATCH)[device.type]
     settings = dataclasses.replace(settings, steps=arguments.steps or settings.steps)
     limit = (settings.steps + 10) * settings.batch * settings.context * _CHARACTERS_PER_TOKEN
@@ -95,13 +98,13 @@ def run(arguments: argparse.Namespace) -> None:
     except ValueError as error:
         raise UsageError(str(error)) from error
     baseline_name = "bf16" if device.type == "cuda" else "fp32"
-    baseline = _train(original.to(device), data, settings, baseline_name, fp8=False)
+    baseline = _train(original.to(device), data, settings, baseline_name, None)
     del original
     before = launches.copy()
-    fp8 = _train(model.to(device), data, settings, "FP8", fp8=True)
+    fp8 = _train(model.to(device), data, settings, "FP8", PRESETS[arguments.recipe])
     print(f"\n{chart(baseline_name, baseline.losses, fp8.losses)}\n")
     print(_summary(baseline_name, baseline, fp8, data.tokens_per_step), end="\n\n")
-    print(_what_ran(device, launches - before))
+    print(_what_ran(device, arguments.recipe, launches - before))
 
 
 def _choose_device(requested: str | None) -> torch.device:
@@ -186,13 +189,14 @@ def _schedule(step: int, steps: int) -> float:
     return min(1.0, (step + 1) / (0.2 * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-def _train(model: nn.Module, data: Batches, settings: Hyperparameters, title: str, fp8: bool) -> History:
+def _train(model: nn.Module, data: Batches, settings: Hyperparameters, title: str, recipe: ql.Recipe | None) -> History:
     """Train float32 weights, on a GPU under bfloat16 autocast. Both precisions get the same batches and seed."""
     device = next(model.parameters()).device
     torch.manual_seed(0)
 
     def loss_of(windows: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"), ql.fp8_recipe(enabled=fp8):
+        fp8 = ql.fp8_recipe(recipe, enabled=recipe is not None)
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"), fp8:
             return next_token_loss(model, windows)
 
     def compute_gradients(windows: Tensor) -> Tensor:
@@ -242,10 +246,13 @@ def _summary(baseline_name: str, baseline: History, fp8: History, tokens_per_ste
     return "\n".join(format_table(rows, right=(1, 2, 3), indent=""))
 
 
-def _what_ran(device: torch.device, gemms: Counter[str]) -> str:
-    backends = "FP8 GEMMs by backend: " + ", ".join(f"{name} {count:,}" for name, count in gemms.most_common())
-    if device.type == "cpu":
+def _what_ran(device: torch.device, recipe: str, gemms: Counter[str]) -> str:
+    counts = ", ".join(f"{name} {count:,}" for name, count in gemms.most_common())
+    backends, target = f"{recipe}'s FP8 GEMMs by backend: {counts}", target_of(device)
+    if target.vendor == "cpu":
         return f"{backends}.\nFP8 was emulated on the CPU, which shows its accuracy but not its speed."
-    target = target_of(device)
     configs = "untuned default" if table_name("quantize", target) == "default" else f"tuned {target.arch}"
-    return f"{backends}.\nRan on {target.name}, with Triton quantizers in their {configs} configuration."
+    ran = f"{backends}.\nRan on {target.name}, with Triton quantizers in their {configs} configuration."
+    if is_emulated(recipe, target):
+        return f"{ran}\nMXFP8 was emulated in bfloat16 on this GPU, which shows its accuracy but not its speed."
+    return ran

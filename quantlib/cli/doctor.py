@@ -1,4 +1,4 @@
-"""Show what runs on this machine, and check each kernel against the reference."""
+"""Show what runs on this machine, check each kernel against the reference, and time FP8 beside bf16."""
 
 import argparse
 import importlib
@@ -14,7 +14,9 @@ from tqdm import tqdm
 
 from quantlib._table import format_table
 from quantlib.cli.common import Failed, add_timeout, first_device
+from quantlib.cli.harness import speedup
 from quantlib.cli.harness.check import Check
+from quantlib.cli.harness.recipes import forward_problem, is_emulated, recipe_unsupported_reason
 from quantlib.cli.harness.workers import Failure, run_jobs, worker_count
 from quantlib.cli.harness.workloads import WORKLOADS
 from quantlib.cli.harness.workloads.base import Workload
@@ -22,7 +24,7 @@ from quantlib.cli.harness.workloads.gemm import typical_problem
 from quantlib.cli.harness.workloads.grouped import typical_grouped_problem
 from quantlib.cli.harness.workloads.triangle import typical_plan
 from quantlib.errors import UnsupportedError
-from quantlib.formats import SUBCHANNEL
+from quantlib.formats import MX, ROW, SUBCHANNEL, TENSOR
 from quantlib.matmul.dispatch import explain
 from quantlib.matmul.problem import Problem
 from quantlib.modules.triangle import BACKEND_VARIABLE, chosen_backend
@@ -63,6 +65,7 @@ DEVICES = {
 } | {Target("cpu"): "Run. FP8 is emulated, slowly."}
 
 _MOST_LISTED = 15
+_TIMED_RECIPES = "BlockScaling", "MXScaling", "RowScaling"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +96,26 @@ def run(arguments: argparse.Namespace) -> None:
     if failed:
         raise Failed(f"{len(failed)} of {len(workloads)} checks failed.")
     print(f"All {len(workloads)} checks passed." if workloads else "No kernel can run here, so none was checked.")
+    if workloads and triton_unsupported_reason(target) is None:
+        _print_speeds(target, device)
+
+
+def _print_speeds(target: Target, device: torch.device) -> None:
+    reasons = {name: recipe_unsupported_reason(name, target) for name in _TIMED_RECIPES}
+    print("\nSpeed of a Linear's forward and backward, in wall time", flush=True)
+    seconds, failures = speedup.measure([name for name, reason in reasons.items() if reason is None], device)
+    rows = [["", *(f"{tokens:,} tokens, width {width:,}" for tokens, width in speedup.SIZES), ""]]
+    for name in seconds[-1]:
+        cells = (f"{1e3 * times[name]:.2f} ms  {times[speedup.BASELINE] / times[name]:.2f}x" for times in seconds)
+        rows.append([name, *cells, "emulated in bfloat16" if name in reasons and is_emulated(name, target) else ""])
+    skipped = [f"  {name} is left out, since it {reason}." for name, reason in reasons.items() if reason]
+    print(*format_table(rows, right=(1, 2)), *skipped, "", sep="\n")
+    for subject, message in failures.items():
+        print(f"{subject}: FAILED\n  {message}\n", flush=True)
+    if len(seconds[-1]) > 1:
+        print(speedup.verdict(*({name: times[name] for name in seconds[-1]} for times in seconds)), flush=True)
+    if failures:
+        raise Failed("a backend or a recipe failed while the layer was timed.")
 
 
 def _print_section(title: str, rows: dict[str, str]) -> None:
@@ -158,6 +181,18 @@ def _gemm_backend(problem: Problem, target: Target) -> str:
     return explanation.backend or f"none: it {explanation.refusals['triton']}"
 
 
+def _block_scaling_path(target: Target) -> str:
+    problem = forward_problem("BlockScaling", target)
+    scales = "scales in MXFP8's layout, for the block-scaled instruction" if problem.mx else "float32 scales"
+    backend = explain(problem, target, None).backend
+    return f"{backend}, with {scales}" if backend else _gemm_backend(problem, target)
+
+
+def _mx_backend(problem: Problem, target: Target) -> str:
+    emulated = explain(problem, target, None).backend and is_emulated("MXScaling", target)
+    return _gemm_backend(problem, target) + (", emulated in bfloat16" if emulated else "")
+
+
 def _triangle_backend(target: Target, fp8: bool) -> str:
     try:
         forced = chosen_backend(None, None)
@@ -176,13 +211,19 @@ def _triangle_backend(target: Target, fp8: bool) -> str:
 def _backends(target: Target) -> dict[str, str]:
     quantizing = _triton_backend(target, fp8=True)
     return {
+        "BlockScaling, in training": _block_scaling_path(target),
         "quantizers, gated activation": quantizing,
         "gated activation's backward": quantizing if gluon_unsupported_reason(target) else "hopper",
         "gemm, 8192 x 4096 x 4096": _gemm_backend(typical_problem(), target),
         "  with 1x128 scales on both": _gemm_backend(typical_problem(block=SUBCHANNEL), target),
         "  with Gelu": _gemm_backend(typical_problem(epilogue="Gelu"), target),
         "  with 16 rows": _gemm_backend(typical_problem(16), target),
+        "  with row scales": _gemm_backend(typical_problem(block=ROW), target),
+        "  with tensor scales": _gemm_backend(typical_problem(block=TENSOR), target),
+        "  with MXFP8": _mx_backend(typical_problem(block=MX), target),
+        "  with MXFP8 and Gelu": _mx_backend(typical_problem(block=MX, epilogue="Gelu"), target),
         "grouped_gemm, 16 experts": _gemm_backend(typical_grouped_problem(), target),
+        "  in MXFP8": _mx_backend(typical_grouped_problem(MX), target),
         "cross-entropy, head": _triton_backend(target, fp8=False),
         "head in FP8": _triton_backend(target, fp8=True),
         "triangle update, width 128": _triangle_backend(target, fp8=False),
@@ -209,6 +250,8 @@ def _print_skipped(target: Target) -> None:
 
 def _way_around(workload: Workload, failure: Failure, target: Target) -> str:
     ways = [workload.way_around]
+    if "gemm" in workload.configs and target.half_rate_fp8 and target.prefers_mx:
+        ways.insert(0, "set QUANTLIB_DISABLE=mxfp8 for the plain FP8 instruction, and check again")
     untuned = target._replace(disabled=target.disabled | {"tuning"})
     if any(config_for(name, target) != config_for(name, untuned) for name in workload.configs):
         ways.insert(0, "set QUANTLIB_DISABLE=tuning for the default configs, and check again")

@@ -27,6 +27,11 @@ from quantlib.cli.bench import (
 )
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, Timing
 from quantlib.cli.harness import timing
+from quantlib.errors import UnsupportedError
+from quantlib.formats import ROW
+from quantlib.matmul import api, dispatch
+from quantlib.matmul.backends import reference
+from tests.support.targets import GPUS
 
 MIXTURE = "Qwen3-30B-A3B, 24 layers"
 TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -156,6 +161,33 @@ def test_bad_input(monkeypatch, capsys, arguments, message):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_mxfp8_is_credited_with_one_byte_for_each_scale(on_cpu):
+    rates = {row.candidate: row.value for row in on_cpu("quantize")}
+    assert rates["MXFP8 with transpose"] / rates["copy"] == pytest.approx((2 + 2 * (1 + 1 / 32)) / 4)
+
+
+@pytest.mark.parametrize(
+    ("arch", "backends"),
+    [("sm_89", []), ("sm_90", ["triton"]), ("sm_120", ["cublaslt", "triton"]), ("gfx950", ["triton"])],
+)
+def test_the_gemm_suite_has_mxfp8_on_the_backends_that_take_it(monkeypatch, on_cpu, arch, backends):
+    explain = dispatch.explain
+    monkeypatch.setattr(api, "explain", lambda problem, _, requested: explain(problem, GPUS[arch], requested))
+    names = next(gemm.gemm_suite()).candidates
+    assert [name for name in names if "MXFP8" in name] == [f"{backend} MXFP8" for backend in backends]
+
+
+def test_a_recipe_that_the_gpu_refuses_is_left_out(monkeypatch, capsys, on_cpu):
+    def without_row_scales(problem, *rest, run=reference.run):
+        if problem.blocks[0] == ROW:
+            raise UnsupportedError("no backend takes this GEMM")
+        return run(problem, *rest)
+
+    monkeypatch.setattr(reference, "run", without_row_scales)
+    assert [row.candidate for row in on_cpu("scalings")] == ["bf16", "BlockScaling", "MXScaling", "TensorScaling"] * 2
+    assert "RowScaling is left out: UnsupportedError: no backend" in capsys.readouterr().err
 
 
 def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from quantlib import MXScaling
 from quantlib.cli import convergence, main
 from quantlib.cli.common import UsageError
 
@@ -40,7 +41,7 @@ def test_the_command_trains_four_models_and_writes_their_curves(monkeypatch, cap
         monkeypatch.setattr(convergence, name, value)
     text = convergence.build_corpus(800, 80, 20, 257)
     monkeypatch.setattr(convergence, "build_corpus", lambda *_: text)
-    monkeypatch.setattr(convergence, "_check_machine", lambda: "CPU")
+    monkeypatch.setattr(convergence, "_check_machine", lambda _: "CPU")
     command, file = ["convergence", "--output", str(tmp_path / "out")], tmp_path / "out/convergence.json"
     with torch.compiler.set_stance("force_eager"):
         assert main([*command, "--resume"]) == 1
@@ -49,6 +50,12 @@ def test_the_command_trains_four_models_and_writes_their_curves(monkeypatch, cap
         file.write_text(json.dumps(whole | {"runs": whole["runs"][:3]}))
         with mock.patch.object(convergence, "pretrain", wraps=convergence.pretrain) as train:
             assert (main([*command, "--resume"]), train.call_count, json.loads(file.read_text())) == (0, 1, whole)
+        in_mxfp8, last = [*command, "--resume", "--recipe", "MXScaling"], convergence.RunResult(**whole["runs"][3])
+        assert (main(in_mxfp8), json.loads(file.read_text())) == (1, whole)
+        file.write_text(json.dumps(whole | {"runs": whole["runs"][:2]}))
+        with mock.patch.object(convergence, "pretrain", return_value=last) as train:
+            assert main(in_mxfp8) == 0
+        assert [call.args[0][2:] for call in train.call_args_list] == [(MXScaling(), "auto"), (MXScaling(), "all")]
         file.write_text(json.dumps(whole | {"files": 1}))
         assert main([*command, "--resume"]) == 1
     runs = whole["runs"]

@@ -1,12 +1,16 @@
 import codecs
 import math
 import re
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 
 from quantlib.cli import main
-from quantlib.cli.demo import Hyperparameters, chart, python_text, read_text, split
+from quantlib.cli.demo import Hyperparameters, _what_ran, chart, python_text, read_text, split
+from quantlib.matmul import dispatch
+from tests.support.targets import GPUS, pretend
 
 TEXT = "Café “naïve”\nline two\n"
 
@@ -29,6 +33,28 @@ def test_on_a_cpu_both_runs_learn_and_it_says_that_fp8_was_emulated(capsys):
     assert "12/12" in progress
     for expected in ("Converted 8 of 9 layers", "Training loss", "tokens/s", "backend: reference 320", "was emulated"):
         assert expected in output
+
+
+def test_the_recipe_is_the_users_choice(monkeypatch, capsys):
+    monkeypatch.setattr("quantlib.cli.demo._FROM_SCRATCH", {"cpu": Hyperparameters(1, 1, 32, 1e-3)})
+    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+        status, output, _ = demo(capsys, "--device", "cpu", "--recipe", "MXScaling")
+    assert (status, {call.args[0].mx for call in choose.call_args_list}) == (0, {True})
+    assert "MXScaling's FP8 GEMMs by backend" in output
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_it_says_where_mxfp8_is_emulated(arch):
+    with pretend(GPUS[arch]):
+        notes = [_what_ran(torch.device("cpu"), recipe, Counter()) for recipe in ("MXScaling", "BlockScaling")]
+    assert ["MXFP8 was emulated" in note for note in notes] == [arch in ("sm_89", "sm_90"), False]
+
+
+def test_a_recipe_that_the_gpu_cannot_run_is_refused_before_any_training(capsys):
+    with pretend(GPUS["sm_89"]):
+        status, output, error = demo(capsys, "--device", "cpu", "--recipe", "MXScaling")
+    assert (status, output) == (1, "")
+    assert "MXScaling needs Triton 3.8 or later" in error
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ from quantlib.cli.harness.check import Check, worst_error
 from quantlib.cli.harness.workloads import WORKLOADS
 from quantlib.cli.tune import search
 from quantlib.launch import Request, intercept_launches
+from quantlib.matmul import dispatch
 from quantlib.target import override_target, target_of
+from quantlib.tuning import config_for
 from quantlib.tuning.config import shipped_config, shipped_table
 from quantlib.tuning.search_space import config_unsupported_reason
 from tests.conftest import HAS_GPU, INTERPRETING
+from tests.support.scaled_mm import simulated_scaled_mm
 from tests.support.targets import EVERY_GPU, GPUS
 
 H100, CPU = GPUS["sm_90"], torch.device("cpu")
@@ -24,9 +28,15 @@ DEFAULTS_TO_RUN = ("cross_entropy", "gated", "head")
 # By the start of a workload's name, where its own size would take the interpreter seconds.
 SMALLER = {
     "gemm on triton, a batch": (512, 256, 128),
+    "gemm on triton, MXFP8 with E5M2": (256, 256, 128),
+    "gemm on triton, MXFP8 with epilogues": (20, 16, 144),
+    **dict.fromkeys(("quantize to MXFP8", "quantize in MXFP8", "gated activation, MXFP8", "RMSNorm, MXFP8"), (20, 144)),
+    "stacked weights, MXFP8": (128, 48),
+    "grouped quantizer, MXFP8": ((3, 0, 20), 48),
     **{f"gemm on triton, {rows} rows": (rows - 3, (16, 144), (16, 2064)) for rows in (16, 32, 64, 128)},
     "gemm on triton, tiles by rows": (16, 130, 144),
     "gemm on triton": (130, 16, 144),
+    "gemm on cublaslt": (20, 24, 144),
     "experts' weighted sum": ((3,), 16, 1040),
     "grouped gemm": ((3, 0, 130), 16, 144),
     "grouped quantizer": ((3, 0, 130), 16, 144),
@@ -71,6 +81,38 @@ def test_candidates_are_few_and_fit_their_gpu():
         )
         assert all(len(configs) > 1 for configs in found.values())
         assert any(config.tma for config in found["head_logits"]) == (target.arch == "sm_90")
+
+
+@pytest.mark.usefixtures("user_cache")
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_fitted_config_is_a_candidate(arch):
+    workloads = [workload for workload in WORKLOADS if workload.family == "gemm"]
+    for name, listed in search.all_candidates(workloads, H100._replace(disabled=frozenset(["tuning"]))).items():
+        sizes = range(2**16, 2**18, 2**14)
+        assert {config_for(name, GPUS[arch]._replace(shared_memory=size)) for size in sizes} <= set(listed)
+
+
+@each(workload for workload in WORKLOADS if "cublaslt" in workload.name or "triton, MXFP8" in workload.name)
+def test_a_gemm_is_skipped_exactly_where_what_it_runs_is_refused(workload):
+    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+        workload.call(target_of(CPU), *workload.inputs(*shrunk(workload).checked))
+    backend = dispatch.BACKENDS["cublaslt" if "cublaslt" in workload.name else "triton"]
+    for target in EVERY_GPU.values():
+        reasons = {backend.unsupported_reason(call.args[0], target) for call in choose.call_args_list}
+        assert reasons == {workload.unsupported_reason(target)}, target.arch
+
+
+@pytest.mark.parametrize(
+    ("arch", "kinds"),
+    [("sm_89", ["rows and tensors"]), ("sm_100", ["rows and tensors", "MXFP8"]), ("gfx950", [])],
+)
+def test_what_is_checked_of_pytorchs_scaled_matmul(arch, kinds):
+    workloads = [w for w in WORKLOADS if "cublaslt" in w.name and w.unsupported_reason(GPUS[arch]) is None]
+    assert [workload.name for workload in workloads] == [f"gemm on cublaslt, {kind}" for kind in kinds]
+    for workload in workloads:
+        with simulated_scaled_mm() as calls:
+            assert Check(shrunk(workload), GPUS[arch], CPU)(print) is None
+        assert calls.call_count >= 3
 
 
 @pytest.mark.parametrize("wrong", [0.0, float("nan"), float("inf")])

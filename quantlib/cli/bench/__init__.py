@@ -112,7 +112,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run_suites(suites: list[str], arguments: argparse.Namespace, target: Target) -> None:
     system = {"gpu": target.name, "torch": str(torch.__version__)}
-    system |= {package: metadata.version(package) for package in ("triton", *baselines.installed())}
+    system["triton"] = importlib.import_module("triton").__version__  # ROCm's has another distribution name.
+    system |= {package: metadata.version(package) for package in baselines.installed()}
     if not arguments.json:
         print(", ".join(f"{name} {version}" for name, version in system.items()))
     results = {}

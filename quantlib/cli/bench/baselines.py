@@ -86,9 +86,9 @@ def baselines_for(suite: str) -> dict[str, Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def may_fail(name: str) -> Iterator[None]:
-    """Report an error and go on: a library that fails on this GPU or release must not cost the other rows."""
+def may_fail(name: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Report an error of this kind and go on: what fails on this GPU or release must not cost the other rows."""
     try:
         yield
-    except Exception as error:
+    except kind as error:
         print(f"{name} is left out: {type(error).__name__}: {error}", file=sys.stderr)

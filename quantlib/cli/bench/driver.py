@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantlib.cli.bench.baselines import may_fail
 from quantlib.cli.harness.timing import Thunk, benchmark_host, benchmark_interleaved, busy_seconds, capture_graph
+from quantlib.errors import UnsupportedError
 
 _PER_SECOND = {"ms": 1e3, "us": 1e6}
 
@@ -112,6 +113,7 @@ class Candidate(NamedTuple):
     Args:
         probe: The call to check, where the results of `call` will not do.
         optional: If its check fails, it is left out and the other candidates go on.
+        refusable: The same, but only if quantlib refuses it on this GPU, which it may first do on running it.
     """
 
     call: Thunk
@@ -119,6 +121,7 @@ class Candidate(NamedTuple):
     reference: Thunk | None = None
     probe: Thunk | None = None
     optional: bool = False
+    refusable: bool = False
 
 
 class Case(NamedTuple):
@@ -148,7 +151,8 @@ def _checked_calls(case: Case) -> dict[str, Thunk]:
     candidates = {name: c if isinstance(c, Candidate) else Candidate(c) for name, c in case.candidates.items()}
     reference, calls = functools.cache(case.reference or next(iter(candidates.values())).call), {}
     for name, candidate in candidates.items():
-        with may_fail(name) if candidate.optional else contextlib.nullcontext():
+        excused = Exception if candidate.optional else UnsupportedError if candidate.refusable else None
+        with may_fail(name, excused) if excused else contextlib.nullcontext():
             if (tolerance := candidate.tolerance or case.tolerance) is not None:
                 expected = (candidate.reference or reference)()
                 case.check(f"{name} ({case.name})", (candidate.probe or candidate.call)(), expected, tolerance)

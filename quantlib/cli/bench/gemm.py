@@ -13,10 +13,11 @@ import quantlib as ql
 from quantlib.cli.bench.driver import Candidate, Case, Measurement, Suite, Timing, mean_speeds
 from quantlib.cli.bench.inputs import random
 from quantlib.cli.harness.timing import Thunk
-from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128, SHARED
+from quantlib.cli.harness.workloads.base import BY_1X32, BY_1X128, BY_128X128, SHARED
 from quantlib.formats import BLOCK, block_name
 from quantlib.matmul.epilogues import Epilogue
-from quantlib.quantize.quantizer import quantize_orientations
+from quantlib.quantize.quantizer import in_mx_layout, quantize_orientations
+from quantlib.tensor import buffers_of
 
 QUANTIZE_SHAPE = (16384, 14336)
 GEMM_SHAPES = ((8192, 4096, 4096), (8192, 14336, 4096), (8192, 4096, 14336))
@@ -78,6 +79,7 @@ def _dequantize(quantize: Thunk) -> list[Tensor]:
 def quantize_suite() -> Suite:
     """Bytes read and written each second, beside a device-to-device copy."""
     x, fp32_scales = random(*QUANTIZE_SHAPE), ql.SubchannelQuantizer(pow2=False)
+    as_mx, _ = in_mx_layout((BY_1X128, BY_1X128))
     candidates = {"copy": Candidate(partial(torch.empty_like(x).copy_, x))}
     gigabytes = {"copy": 2 * x.nbytes / 1e9}
     for name, source, quantize in (
@@ -87,11 +89,13 @@ def quantize_suite() -> Suite:
         ("1x128 with transpose, from float32", x.float(), BY_1X128.quantize_with_transpose),
         ("1x128 with transpose, pow2=False", x, fp32_scales.quantize_with_transpose),
         ("1x128 alone, pow2=False", x, lambda tensor: (fp32_scales.quantize(tensor),)),
+        ("MXFP8 with transpose", x, BY_1X32.quantize_with_transpose),
+        ("1x128 with transpose, in MXFP8's layout", x, as_mx.quantize_with_transpose),
         ("row with transpose", x, ql.RowQuantizer().quantize_with_transpose),
         ("tensor with transpose", x, ql.TensorQuantizer().quantize_with_transpose),
     ):
         call = partial(quantize, source)
-        written = [q.data.nbytes + q.scale.nbytes for q in call()]
+        written = [data.nbytes + scale.nbytes for data, scale in map(buffers_of, call())]
         candidates[name] = Candidate(call, 0.03, [x, x.T][: len(written)].copy, partial(_dequantize, call))
         gigabytes[name] = (source.nbytes + sum(written)) / 1e9
     bandwidth = Timing(unit="GB/s", compared="bandwidth", work=gigabytes)
@@ -109,11 +113,15 @@ def _means_and_hopper_over_cublaslt(rows: list[Measurement]) -> Iterator[Measure
 def gemm_suite() -> Suite:
     for m, n, k in GEMM_SHAPES:
         x, w = random(m, k), random(n, k)
-        a, calls = BY_1X128.quantize(x), {"bf16": partial(torch.mm, x, w.T)}
-        for b in (BY_128X128.quantize(w), BY_1X128.quantize(w)):
+        rows, calls = BY_1X128.quantize(x), {"bf16": Candidate(partial(torch.mm, x, w.T))}
+        for scales, a, b in (
+            ("1x128 by 128x128", rows, BY_128X128.quantize(w)),
+            ("1x128 by 1x128", rows, BY_1X128.quantize(w)),
+            ("MXFP8", BY_1X32.quantize(x), BY_1X32.quantize(w)),
+        ):
             for backend in ("hopper", "cublaslt", "triton"):
                 if ql.explain_gemm(a, b, backend=backend).backend is not None:
-                    calls[f"{backend} 1x128 by {block_name(b.block)}"] = partial(ql.gemm, a, b, backend=backend)
+                    calls[f"{backend} {scales}"] = Candidate(partial(ql.gemm, a, b, backend=backend), refusable=True)
         flops = Timing(unit="TFLOP/s", work=dict.fromkeys(calls, 2 * m * n * k / 1e12))
         yield Case(f"M {m}, N {n}, K {k}", calls, 0.05, [flops])
     yield _means_and_hopper_over_cublaslt

@@ -15,6 +15,7 @@ import quantlib as ql
 from quantlib.cli.bench.baselines import baselines_for, may_fail
 from quantlib.cli.bench.driver import MEMORY_AND_SPEED, Candidate, Case, Suite, Timing, mean_speeds
 from quantlib.cli.bench.inputs import RECIPES, bf16, random, training_step
+from quantlib.cli.harness.recipes import PRESETS
 from quantlib.formats import E5M2
 
 TOKENS = 16384
@@ -27,12 +28,11 @@ _RAGGED = "quantlib, one token fewer"
 
 
 def _linear_step(forward: Callable[[Tensor], Tensor], weight: Tensor, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    x.grad = weight.grad = None
     y = forward(x)
     y.backward(grad)
-    assert x.grad is not None
-    assert weight.grad is not None
-    return y.detach(), x.grad, weight.grad
+    results: Any = y.detach(), x.grad, weight.grad
+    x.grad = weight.grad = None  # Kept for every candidate, they would fill a small GPU.
+    return results
 
 
 @torch.no_grad()
@@ -54,7 +54,8 @@ def linear_candidates(
     candidates = {"bf16": candidate(original, original.weight)}
     for name, recipe in recipes.items():
         ql.convert(layer := copy.deepcopy(original))
-        candidates[name] = candidate(ql.fp8_recipe(recipe)(layer.__call__), layer.weight, tokens - (name == _RAGGED))
+        ours = candidate(ql.fp8_recipe(recipe)(layer.__call__), layer.weight, tokens - (name == _RAGGED))
+        candidates[name] = ours._replace(refusable=True)
     for name, make in baselines_for(baselines).items():
         with may_fail(name):
             theirs = make(copy.deepcopy(original))
@@ -75,9 +76,7 @@ def linear_suite() -> Suite:
 
 
 def scalings_suite() -> Suite:
-    return _at_each_shape(
-        "scalings", {kind.__name__: kind() for kind in (ql.BlockScaling, ql.RowScaling, ql.TensorScaling)}
-    )
+    return _at_each_shape("scalings", PRESETS)
 
 
 def sizes_suite() -> Suite:

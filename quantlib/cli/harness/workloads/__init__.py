@@ -7,6 +7,7 @@ from quantlib.cli.harness.workloads import (
     glu,
     grouped,
     linear_cross_entropy,
+    mxfp8,
     parallel,
     quantize,
     token_log_probs,
@@ -17,6 +18,6 @@ from quantlib.cli.harness.workloads.base import Workload
 _LOSSES = cross_entropy, linear_cross_entropy, token_log_probs
 WORKLOADS: list[Workload] = [
     workload
-    for module in (quantize, gemm, grouped, glu, block, *_LOSSES, parallel, triangle)
+    for module in (quantize, gemm, grouped, glu, block, mxfp8, *_LOSSES, parallel, triangle)
     for workload in module.WORKLOADS
 ]

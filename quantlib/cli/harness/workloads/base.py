@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantlib.formats import BLOCK, ceil_div
-from quantlib.quantize.quantizer import BlockQuantizer, SharedScaleQuantizer, SubchannelQuantizer
+from quantlib.quantize.quantizer import BlockQuantizer, MXQuantizer, SharedScaleQuantizer, SubchannelQuantizer
 from quantlib.target import Target, gluon_unsupported_reason, override_target, triton_unsupported_reason
 from quantlib.tensor import QuantizedTensor
 
@@ -19,8 +19,10 @@ Candidates = Sequence[Mapping[str, Any]]
 BFLOAT16_TOLERANCE, FP8_TOLERANCE = 0.03, 0.15
 
 BY_1X128, BY_128X128, SHARED = SubchannelQuantizer(), BlockQuantizer(), SharedScaleQuantizer()
+BY_1X32 = MXQuantizer()
 
 WITHOUT_FP8 = "run without FP8, under fp8_recipe(enabled=False)"
+WITHOUT_MXFP8 = "use BlockScaling, and on Blackwell set QUANTLIB_DISABLE=mxfp8"
 
 non_fp8_unsupported_reason = partial(triton_unsupported_reason, fp8=False)
 

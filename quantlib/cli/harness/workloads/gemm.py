@@ -1,4 +1,4 @@
-"""Each GEMM backend: without an epilogue and with each one, a batch, dynamic bounds, and small M."""
+"""Each GEMM backend: without an epilogue and with each one, a batch, dynamic bounds, small M, and MXFP8."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from quantlib.cli.harness.workloads.base import (
     WITHOUT_FP8,
+    WITHOUT_MXFP8,
     Workload,
     backend_on,
     candidates,
     varied_matrix,
     with_tiny_channels,
 )
-from quantlib.formats import BLOCK, E4M3, ROW, SUBCHANNEL, TENSOR, TILE, Block, ScalingFormat
+from quantlib.formats import BLOCK, E4M3, E5M2, MX, ROW, SUBCHANNEL, TENSOR, TILE, Block, ScalingFormat
 from quantlib.matmul.api import gemm
 from quantlib.matmul.dispatch import BACKENDS
 from quantlib.matmul.epilogues import (
@@ -43,9 +44,13 @@ Pair = tuple[QuantizedTensor, QuantizedTensor]
 _K = 1168
 _LONG_K = 70 * BLOCK  # "hopper" reads the marks of 64 blocks at a time.
 _CHECKED = {"triton": (300, 272, _K), "hopper": (1300, 400, _K), "cublaslt": (300, 272, _K)}
+_BATCH_CHECKED = 768, 256, 384
+# With the default, these hold every config that is fitted to a GPU's shared memory.
 _TRITON = candidates(
-    "warps stages tile_m tile_n", (4, 3, 64, 128), (4, 4, 64, 128), (4, 6, 64, 128), (8, 3, 128, 128), (8, 4, 128, 128)
+    "warps stages tile_m tile_n",
+    *((4, 3, 64, 128), (4, 4, 64, 128), (4, 6, 64, 128), (8, 2, 128, 128), (8, 3, 128, 128), (8, 4, 128, 128)),
 )
+_TRITON_MX = candidates("warps stages", (4, 2), (4, 3), (4, 4), (4, 6), (8, 3), (8, 4))
 _SMALL_M = candidates(
     "warps stages tile_n resident",
     *((4, 3, 64, 2), (4, 4, 64, 1), (4, 4, 64, 2), (4, 6, 64, 2), (4, 8, 64, 1), (8, 4, 128, 1), (8, 6, 128, 1)),
@@ -54,12 +59,17 @@ _SMALL_M = candidates(
 _WEIGHTS = ((14336, 4096), (4096, 14336), (6144, 4096), (14336, 4096), (4096, 4096))
 
 
-def _operand(rows: int, k: int, block: Block) -> QuantizedTensor:
-    return quantize(varied_matrix(rows, k, torch.float32) / k**0.25, ScalingFormat(block, E4M3, pow2=True))
+def _operand(rows: int, k: int, block: Block, dtype: torch.dtype = E4M3) -> QuantizedTensor:
+    return quantize(varied_matrix(rows, k, torch.float32) / k**0.25, ScalingFormat(block, dtype, pow2=True))
+
+
+def _partner(block: Block) -> Block:
+    """The scales of `a`, for a `b` with these."""
+    return SUBCHANNEL if block == TILE else block
 
 
 def _pair(m: int, n: int, k: int, block: Block = TILE) -> Pair:
-    return _operand(m, k, SUBCHANNEL), _operand(n, k, block)
+    return _operand(m, k, _partner(block)), _operand(n, k, block)
 
 
 def _training_pairs(m: int, n: int, k: int) -> list[Pair]:
@@ -77,20 +87,34 @@ def _weight_gradient_pairs(m: int, n: int, k: int) -> list[Pair]:
     return [_pair(m, n, k, SUBCHANNEL), *_shared_pairs(m, n, k)]
 
 
-def _row_and_tensor_pairs(m: int, n: int, k: int) -> list[Pair]:
-    return [(_operand(m, k, block), _operand(n, k, block)) for block in (ROW, TENSOR)]
+def _pairs(blocks: Sequence[Block], m: int, n: int, k: int) -> list[Pair]:
+    return [_pair(m, n, k, block) for block in blocks]
+
+
+def _mx_gradient_pair(m: int, n: int, k: int) -> Pair:
+    return _operand(m, k, MX, E5M2), _operand(n, k, MX)
 
 
 def _decoding_pairs(m: int, *weights: tuple[int, int]) -> list[Pair]:
     return [_pair(m, n, k) for n, k in weights]
 
 
-def _with_extras(m: int, n: int, k: int) -> list[Any]:
-    return [*_pair(m, n, k), torch.randn(n).bfloat16(), torch.randn(m, n).bfloat16()]
+def _with_extras(m: int, n: int, k: int, block: Block = TILE) -> list[Any]:
+    return [*_pair(m, n, k, block), torch.randn(n).bfloat16(), torch.randn(m, n).bfloat16()]
 
 
 def _gemms(backend: str, target: Target, *pairs: Pair) -> list[Tensor]:
     return [gemm(a, b, backend=backend_on(backend, target)) for a, b in pairs]
+
+
+def _scaled_mms(target: Target, *pairs: Pair) -> list[Tensor]:
+    """What "cublaslt" leaves to PyTorch, with a bias too. Only Hopper writes float32 from row scales."""
+    results = []
+    for a, b in pairs:
+        run = partial(gemm, a, b, backend=backend_on("cublaslt", target))
+        results += [run(), run(epilogue=Bias(b.data[:, 0].bfloat16() / 256))]
+        results += [] if a._block == ROW else [run(out_dtype=torch.float32)]
+    return results
 
 
 def _swapped(backend: str, target: Target, a: QuantizedTensor, b: QuantizedTensor) -> list[Tensor]:
@@ -119,7 +143,7 @@ def _dynamic_bounds(backend: str, target: Target, a: QuantizedTensor, b: Quantiz
     a, total = dataclasses.replace(a, _data=a._data.clone()), first_rows.new_ones((a.shape[0], b.shape[0]))
     a._data.view(torch.uint8)[:, BLOCK:] = 0
     dispatch_and_run(a, b, EpilogueArgs("Accumulate", aux_out=total), total.dtype, requested, DynamicBounds(k=end))
-    outer = add_outer(a._scale[0, : a.shape[0]].contiguous(), first_rows[0].float(), total.clone())
+    outer = add_outer(a.scale[:, 0].contiguous(), first_rows[0].float(), total.clone())
     return [first_rows, total, dispatch_and_run(a, b, outer, total.dtype, requested, DynamicBounds(k=end))]
 
 
@@ -159,18 +183,30 @@ def _fused(
     return [gemm(a, b, epilogue=epilogues[kind], backend=backend_on(backend, target)), written, row_sums, column_sums]
 
 
+def _main_epilogues(target: Target, *inputs: Any) -> list[Tensor]:
+    """On "triton", each epilogue that the head's GEMMs leave out. Gelu has a bias."""
+    fused = [result for kind in ("Gelu", "DGelu", "BiasGrad") for result in _fused("triton", kind, target, *inputs)]
+    return [*fused, *_low_rank("triton", target, *inputs), *_residual("triton", target, *inputs)]
+
+
+def _batch_and_bounds(target: Target, a: QuantizedTensor, b: QuantizedTensor) -> list[Tensor]:
+    return [*_batch("triton", target, a, b), *_dynamic_bounds("triton", target, a, b)]
+
+
 def typical_problem(m: int = 8192, block: Block = TILE, epilogue: str | None = None, batch: int = 1) -> Problem:
     bias = torch.bfloat16 if epilogue in ("Bias", "Gelu") else None
-    return Problem(m, 4096, 4096, (SUBCHANNEL, block), (E4M3, E4M3), torch.bfloat16, epilogue, bias, batch)
+    return Problem(m, 4096, 4096, (_partner(block), block), (E4M3, E4M3), torch.bfloat16, epilogue, bias, batch)
 
 
 def _workload(backend: str, variant: str, problem: Problem, **fields: Any) -> Workload:
+    """`problem` is the one among the workload's that a GPU is most likely to refuse."""
     fields = {"family": "gemm_hopper" if backend == "hopper" else "gemm", "checked": _CHECKED[backend]} | fields
+    on_triton = WITHOUT_MXFP8 if problem.mx else WITHOUT_FP8
     return Workload(
         name=f"gemm on {backend}{variant}",
         unsupported_reason=partial(BACKENDS[backend].unsupported_reason, problem),
         persistent=backend == "hopper",
-        way_around=WITHOUT_FP8 if backend == "triton" else f"set QUANTLIB_DISABLE={backend}",
+        way_around=on_triton if backend == "triton" else f"set QUANTLIB_DISABLE={backend}",
         **fields,
     )
 
@@ -186,15 +222,23 @@ def _variants(backend: str, kinds: Sequence[str], checks: tuple[str, ...] = ()) 
         for kind in kinds
     ]
     batch = workload(
-        ", a batch", typical_problem(batch=2), inputs=_pair, call=partial(_batch, backend), checked=(768, 256, 384)
+        ", a batch", typical_problem(batch=2), inputs=_pair, call=partial(_batch, backend), checked=_BATCH_CHECKED
     )
-    swapped = workload(", tiles by rows", typical_problem(), inputs=_pair, call=partial(_swapped, backend))
-    bounded = workload(", dynamic bounds", typical_problem(), inputs=_pair, call=partial(_dynamic_bounds, backend))
+    by_rows = typical_problem()._replace(blocks=(TILE, SUBCHANNEL), out_dtype=torch.float32)
+    swapped = workload(", tiles by rows", by_rows, inputs=_pair, call=partial(_swapped, backend))
+    bounded = workload(
+        ", dynamic bounds", typical_problem(epilogue="Accumulate"), inputs=_pair, call=partial(_dynamic_bounds, backend)
+    )
     rowwise = workload(
-        ", rows and tensors", typical_problem(), inputs=_row_and_tensor_pairs, call=partial(_gemms, backend)
+        ", rows and tensors",
+        typical_problem(block=ROW),
+        inputs=partial(_pairs, (ROW, TENSOR)),
+        call=_scaled_mms if backend == "cublaslt" else partial(_gemms, backend),
     )
-    lora = workload(", LowRank", typical_problem(), inputs=_with_extras, call=partial(_low_rank, backend))
-    residual = workload(", Residual", typical_problem(), inputs=_with_extras, call=partial(_residual, backend))
+    lora, residual = (
+        workload(f", {kind}", typical_problem(epilogue=kind), inputs=_with_extras, call=partial(call, backend))
+        for kind, call in (("LowRank", _low_rank), ("Residual", _residual))
+    )
     wgrad = workload(
         ", weight gradients",
         typical_problem(block=SUBCHANNEL),
@@ -219,6 +263,29 @@ def _small_m(rows: int) -> Workload:
     )
 
 
+def _mxfp8() -> list[Workload]:
+    plain, pairs = typical_problem(block=MX), partial(_pairs, [MX])
+    tuning = {"timed": (4096, 4096, 4096), "tunes": {"gemm_mx": _TRITON_MX}}
+    variant = partial(_workload, "triton", checks=("gemm_mx",))
+    return [
+        _workload("cublaslt", ", MXFP8", plain, inputs=pairs, call=_scaled_mms),
+        _workload("triton", ", MXFP8", plain, inputs=pairs, call=partial(_gemms, "triton"), **tuning),
+        variant(
+            ", MXFP8 with epilogues",
+            typical_problem(block=MX, epilogue="Gelu"),
+            inputs=partial(_with_extras, block=MX),
+            call=_main_epilogues,
+        ),
+        variant(
+            ", MXFP8 with E5M2, a batch and bounds",
+            plain._replace(dtypes=(E5M2, E4M3), batch=2),
+            inputs=_mx_gradient_pair,
+            call=_batch_and_bounds,
+            checked=_BATCH_CHECKED,
+        ),
+    ]
+
+
 _EPILOGUES = ("Bias", "Gelu", "DGelu", "BiasGrad", "Accumulate")
 
 WORKLOADS = [
@@ -230,5 +297,6 @@ WORKLOADS = [
     *_variants("cublaslt", ["Bias"]),
     _without_epilogue("triton", timed=(4096, 4096, 4096), tunes={"gemm": _TRITON}),
     *_variants("triton", _EPILOGUES, checks=("gemm",)),
+    *_mxfp8(),
     *map(_small_m, (16, 32, 64, 128)),
 ]

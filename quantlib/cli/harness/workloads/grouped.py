@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from quantlib.cli.harness.workloads.base import (
+    BY_1X32,
     BY_1X128,
     BY_128X128,
     FP8_TOLERANCE,
     LIGHT_TILE,
     SHARED,
     WITHOUT_FP8,
+    WITHOUT_MXFP8,
     Workload,
     backend_on,
     candidates,
@@ -22,7 +24,7 @@ from quantlib.cli.harness.workloads.base import (
     with_tiny_channels,
 )
 from quantlib.cli.harness.workloads.gemm import typical_problem
-from quantlib.formats import BLOCK
+from quantlib.formats import BLOCK, MX, TILE, Block
 from quantlib.matmul.dispatch import BACKENDS
 from quantlib.matmul.grouped.high_precision import checked_ends, k_grouped_mm, m_grouped_mm
 from quantlib.matmul.grouped.op import k_grouped_gemm, m_grouped_gemm
@@ -45,8 +47,8 @@ _TAIL, _TOP_K = 5, 2
 _WAY_AROUND = 'pass skip="experts" to convert, and run GroupedLinear under fp8_recipe(enabled=False)'
 
 
-def typical_grouped_problem() -> Problem:
-    dense = typical_problem(32768)
+def typical_grouped_problem(block: Block = TILE) -> Problem:
+    dense = typical_problem(32768, block)
     return dense._replace(grouping=Grouping(16, dense.n, dense.m // TILE_ROWS, (dense.m, dense.k // BLOCK)))
 
 
@@ -74,6 +76,16 @@ def _gemms(
         m_grouped_gemm(operands[2], weights[1], metadata, x.dtype, None, requested),
         k_grouped_gemm(operands[3], operands[1], metadata, x.dtype, requested).flatten(0, 1),
         k_grouped_gemm(operands[3], shared, metadata, x.dtype, requested).flatten(0, 1),
+    ]
+
+
+def _mx_gemms(target: Target, offsets: Tensor, x: Tensor, g: Tensor, w: Tensor, bias: Tensor) -> list[Tensor]:
+    metadata, requested = plan_groups(offsets, len(x)), backend_on("triton", target)
+    operands: Any = [gather(values, metadata, BY_1X32, BY_1X32) for values in (x, g)]
+    weight: Any = grouped_weight_operand(SOURCES["trainable"], Weight(w), WeightUse(BY_1X32))
+    return [
+        m_grouped_gemm(operands[0].rowwise, weight, metadata, x.dtype, bias, requested),
+        k_grouped_gemm(operands[1].columnwise, operands[0].columnwise, metadata, x.dtype, requested).flatten(0, 1),
     ]
 
 
@@ -190,6 +202,15 @@ WORKLOADS = [
         call=partial(_gemms, "triton"),
         checks=("gemm",),
         way_around=WITHOUT_FP8,
+    ),
+    _workload(
+        name="grouped gemm on triton, MXFP8",
+        family="gemm",
+        inputs=_inputs,
+        call=_mx_gemms,
+        checks=("gemm_mx",),
+        unsupported_reason=partial(BACKENDS["triton"].unsupported_reason, typical_grouped_problem(MX)),
+        way_around=WITHOUT_MXFP8,
     ),
     _workload(
         name="grouped quantizer",
