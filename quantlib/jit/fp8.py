@@ -179,18 +179,17 @@ def store_tile_scale(
 
 
 @triton.jit
-def _store_exponents(
-    words: tl.tensor, scales: tl.tensor, tile: tl.tensor, stored: tl.tensor, WAYS: tl.constexpr
-) -> None:
-    """Store a word of four E8M0 scales for each of the tile's rows, in the order of `mx.swizzle`."""
-    row = interleaved(WAYS)
-    pointers = scales.to(tl.pointer_type(tl.int32)) + tile * 128 + (row % 32 * 4 + row // 32)
-    tl.store(pointers, tl.where(stored, words, 0))
+def _store_exponents(exponents: tl.tensor, scales: tl.tensor, tile: tl.tensor, WAYS: tl.constexpr) -> None:
+    """Store a tile's four E8M0 scales for each row, as `mx.swizzle` orders them. Scattered words take 5% longer."""
+    exponents = exponents.to(tl.uint8)
+    if WAYS > 1:
+        exponents = exponents.reshape(128 // WAYS, WAYS, 4).permute(1, 0, 2)
+    tl.store(scales + tile * 512 + tl.arange(0, 512), exponents.reshape(4, 32, 4).permute(1, 0, 2).reshape(512))
 
 
 @triton.jit
 def _to_mx(x: tl.tensor, FP8: tl.constexpr, WAYS: tl.constexpr, VIA_FP16: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile in MXFP8, and a word of scales for each row. Its columns are in the order `interleaved(WAYS)`."""
+    """A tile in MXFP8, and four scales for each row. Its columns are in the order `interleaved(WAYS)`."""
     if WAYS == 1:
         blocks = x.reshape(128, 4, 32)
         amax = amax_bits(blocks, 2)
@@ -201,8 +200,7 @@ def _to_mx(x: tl.tensor, FP8: tl.constexpr, WAYS: tl.constexpr, VIA_FP16: tl.con
         amax = tl.max(amax_bits(blocks), 2)
         scale = block_scale(amax, FP8, True)
         values = to_fp8(blocks, scale[:, None, :, None], FP8, True, VIA_FP16)
-    exponents = tl.where(amax == 0, 0, scale.to(tl.int32, bitcast=True) >> 23)
-    return values.reshape(128, 128), tl.sum(exponents << (8 * tl.arange(0, 4))[None, :], 1)
+    return values.reshape(128, 128), tl.where(amax == 0, 0, scale.to(tl.int32, bitcast=True) >> 23)
 
 
 @triton.jit
@@ -229,8 +227,8 @@ def store_quantized(
     padded_rows, steps = round_up(rows.to(tl.int64), ROW_MULTIPLE), tl.cdiv(columns.to(tl.int64), 128)
     stored = stored_rows(row_block, padded_rows, ROW_WAYS)
     if SHARING == "mx":
-        values, words = _to_mx(x, FP8, COLUMN_WAYS, VIA_FP16)
-        _store_exponents(words, scales, row_block * steps + step, stored, ROW_WAYS)
+        values, exponents = _to_mx(x, FP8, COLUMN_WAYS, VIA_FP16)
+        _store_exponents(exponents, scales, row_block * steps + step, ROW_WAYS)
         store_data(values, data, row_block, step, steps, stored, ROW_WAYS, COLUMN_WAYS)
     else:
         if SHARING == "all":
@@ -238,8 +236,8 @@ def store_quantized(
         else:
             scale = row_scales(x, interleaved(ROW_WAYS), FP8, POW2, SHARING)
         if scales.dtype.element_ty == tl.uint8:
-            words = (scale.to(tl.int32, bitcast=True) >> 23) * 0x01010101
-            _store_exponents(words, scales, row_block * steps + step, stored, ROW_WAYS)
+            exponents = tl.where(stored, scale.to(tl.int32, bitcast=True) >> 23, 0)[:, None].broadcast_to(128, 4)
+            _store_exponents(exponents, scales, row_block * steps + step, ROW_WAYS)
         elif SHARING == "all":
             store_tile_scale(scale, scales, row_block, step, steps)
         else:

@@ -65,8 +65,10 @@ class Source(NamedTuple):
         """Whether it takes few registers. Narrow loads need more for their pointers, and so do two exact divisions."""
         return self.sizes[-2:] == (1, 16) and (None in self.formats or all(s and s.pow2 for s in self.formats))
 
-    def config(self, target: Target) -> Config:
-        return config_for("quantize" if self.is_light else "quantize_heavy", target)
+    def config(self, target: Target, light: str = "quantize") -> Config:
+        """The config for it, given the name of the kernel's own for light work with float32 scales."""
+        mx = any(found.has_mx_layout for found in self.formats if found)
+        return config_for(("quantize_mx" if mx else light) if self.is_light else "quantize_heavy", target)
 
     def outputs(self, buffers: list[Tensor]) -> tuple[Tensor | None, ...]:
         """The data and scales of what the kernel reads, and then of its transpose. `buffers` has the caller's order."""

@@ -31,6 +31,7 @@ _PROJECTION = _PIPELINED | {"tile_m": _powers(32, 128), "tile_n": _powers(32, 12
 CHOICES: dict[str, Mapping[str, tuple[Any, ...]]] = {
     "quantize": _QUANTIZING,
     "quantize_heavy": _QUANTIZING,
+    "quantize_mx": _QUANTIZING,
     "gather": _QUANTIZING,
     "gemm": _PIPELINED | {"tile_m": (64, 128), "tile_n": (64, 128)},
     "gemm_mx": _PIPELINED,  # Its tile is that of the scales.

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -46,12 +47,13 @@ def test_small_integers_multiply_exactly(device, pair, m, n, k):
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize("device", ["hopper"], indirect=True)
-@pytest.mark.parametrize("n", [64, 136, 256, 520, 768])
+@pytest.mark.parametrize("n", [64, 136, 256, 520, 640, 768])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_two_blocks_share_the_last_of_an_odd_number_of_tiles(device, n, dtype):
     a, b = small_integers(300, 600, SUBCHANNEL, device=device), small_integers(n, 600, TILE, device=device)
     total = torch.ones(300, n, dtype=dtype, device=device)
-    ql.gemm(a, b, epilogue=ql.Accumulate(total))
+    with mock.patch("quantlib.matmul.backends.hopper.launch._is_wide", return_value=True):
+        ql.gemm(a, b, epilogue=ql.Accumulate(total))
     assert torch.equal(total, (exact_product(a, b)[0] + 1).to(dtype))
 
 

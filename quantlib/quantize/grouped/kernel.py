@@ -92,7 +92,7 @@ def launcher(
 
         launch = Launch(hopper_gather_kernel, tiles, (*scalars, *flags[::2]), HOPPER_TILE)
     else:
-        config = config_for("gather" if source.is_light and not sums else "quantize_heavy", target)
+        config = config_for("quantize_heavy", target) if sums else source.config(target, "gather")
         launch = Launch(
             gather_kernel, tiles, (*scalars, group, config.interleave, *flags, target.casts_via_fp16), config
         )

@@ -121,7 +121,8 @@ def test_so_do_weights_that_stay_quantized(blackwell_device):
 
 def test_frozen_weights_keep_their_own_scales_there_even_beside_one_that_trains(blackwell_device):
     model = ql.GatedMLP(144, 128, recipe=DEFAULT)
-    ql.freeze(model, DEFAULT, skip=["up_proj"])
+    with pretend(CPU):
+        ql.freeze(model, DEFAULT, skip=["up_proj"])
     blocks = {(SUBCHANNEL, TILE), (SUBCHANNEL, SUBCHANNEL)}
     assert_as_the_reference(step, model, blackwell_device, varied(130, 144, spread=1), blocks=blocks)
 

@@ -19,6 +19,7 @@ from tests.support.fusion import Ops
 from tests.support.groups import offsets_of
 from tests.support.hugging_face import TOKENS, build, train_once, transformers
 from tests.support.ranks import on_ranks
+from tests.support.targets import CPU, pretend
 from tests.support.training import step, stock_mlp
 
 RECIPE = ql.MXScaling()
@@ -53,14 +54,19 @@ def test_forward_reads_the_bytes_and_dgrad_quantizes_their_transpose(loss_device
         assert_within(x.grad, *exact_product(MXFP8.quantize(grad), MXFP8.quantize(stored.dequantize().T)))
 
 
+def frozen_on_cpu(model):
+    with pretend(CPU):
+        return frozen(model)
+
+
 @pytest.mark.ragged
 def test_on_blackwell_an_mlp_takes_only_mxfp8(blackwell_device):
-    assert_as_the_reference(step, frozen(ql.GatedMLP(72, 128)), blackwell_device, varied(9, 72, spread=1))
+    assert_as_the_reference(step, frozen_on_cpu(ql.GatedMLP(72, 128)), blackwell_device, varied(9, 72, spread=1))
 
 
 @pytest.mark.ragged
 def test_so_does_a_grouped_linear(blackwell_device):
-    layer, inputs = frozen(ql.GroupedLinear(2, 40, 72)), (varied(9, 40), offsets_of((2, 7), "cpu"))
+    layer, inputs = frozen_on_cpu(ql.GroupedLinear(2, 40, 72)), (varied(9, 40), offsets_of((2, 7), "cpu"))
     assert_as_the_reference(grouped_step, layer, blackwell_device, *inputs, tolerance=1e-5)
 
 

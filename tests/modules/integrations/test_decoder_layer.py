@@ -87,6 +87,13 @@ def test_each_family_is_fused_and_trains_as_it_did(plain_device, kind):
     assert fused.state_dict().keys() == stock.state_dict().keys()
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_so_it_does_in_mxfp8(plain_device, kind):
+    stock, fused, unfused = models(kind, plain_device, recipe=ql.MXScaling())
+    compare(stock, fused, unfused)
+    assert fused_ops(fused)[0] == 2
+
+
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     "kind", ["llama", *[pytest.param(kind, marks=pytest.mark.sweep) for kind in ("gemma3_text", "phi3")]]

@@ -19,14 +19,14 @@ from tests.support.training import expect_gemms
 PROJECTIONS = "gate_up_proj", "down_proj"
 
 
-def by_hand(inputs, weights, grads, saved=SHARED, grad_dtype=torch.float8_e4m3fn):
+def by_hand(inputs, weights, grads, rows=(1, 128), tiles=(128, 128), saved=SHARED, grad_dtype=torch.float8_e4m3fn):
     """Each argument has a matrix for each expert."""
     return {
-        ("input", "forward"): expected(inputs),
-        ("weight", "forward"): expected(weights, (128, 128)),
-        ("gradient", "dgrad"): expected(grads, dtype=grad_dtype),
-        ("weight", "dgrad"): expected([weight.t() for weight in weights], (128, 128)),
-        ("gradient", "wgrad"): expected([grad.t() for grad in grads], dtype=grad_dtype),
+        ("input", "forward"): expected(inputs, rows),
+        ("weight", "forward"): expected(weights, tiles),
+        ("gradient", "dgrad"): expected(grads, rows, dtype=grad_dtype),
+        ("weight", "dgrad"): expected([weight.t() for weight in weights], tiles),
+        ("gradient", "wgrad"): expected([grad.t() for grad in grads], rows, dtype=grad_dtype),
         ("input", "wgrad"): expected([x.t() for x in inputs], saved),
     }
 
@@ -65,6 +65,7 @@ def test_a_grouped_linear_has_blocks_for_each_group_and_counts_only_its_rows(pla
     cases = {
         "blocks": (ql.BlockScaling(), {}),
         "tiles": (ql.BlockScaling(tile_wgrad=True), {"saved": (128, 128)}),
+        "mx": (ql.MXScaling(), dict.fromkeys(("rows", "tiles", "saved"), (1, 32))),
         "rows": (ql.RowScaling(), {}),
         "tensor": (ql.TensorScaling(), {"grad_dtype": E5M2}),
     }

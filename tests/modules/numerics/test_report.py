@@ -108,6 +108,7 @@ def test_each_operand_under_each_recipe_matches_float64(plain_device, monkeypatc
     cases = {
         "blocks": (ql.BlockScaling(), {}),
         "tiles": (ql.BlockScaling(tile_wgrad=True, grad_dtype=E5M2), {"saved": (128, 128), "grad_dtype": E5M2}),
+        "mx": (ql.MXScaling(), dict.fromkeys(("rows", "tiles", "saved"), (1, 32))),
         "rows": (ql.RowScaling(), dict.fromkeys(("rows", "tiles", "saved"), (1, None))),
         "tensor": (ql.TensorScaling(), dict.fromkeys(("rows", "tiles", "saved"), (None, None)) | {"grad_dtype": E5M2}),
     }

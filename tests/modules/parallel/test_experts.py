@@ -68,6 +68,7 @@ def test_experts_train_as_on_one_process(world):
         ("gpt_oss", ql.BlockScaling(tile_wgrad=True)),
         ("qwen3_moe", ql.TensorScaling()),
         ("qwen3_moe", ql.BlockScaling(pow2=False)),
+        ("qwen3_moe", ql.MXScaling()),
         ("mixtral", None),
         ("mixtral", "frozen"),
     ],

@@ -16,9 +16,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import quantlib as ql
 from quantlib.modules.core import operands
 from quantlib.modules.core.fsdp import GatheredWeight
-from tests.support.data import TILES, assert_same_bytes, varied
+from tests.support.data import TILES, assert_all_equal, assert_same_bytes, varied
 from tests.support.parallel import assert_matches, error_of, own_copy, traffic, train
 from tests.support.ranks import World, on_ranks
+from tests.support.targets import CPU, pretend
 from tests.support.zoo import (
     BF16,
     Zoo,
@@ -52,6 +53,27 @@ def test_the_gathered_operands_are_those_of_one_process_byte_for_byte(ranks):
     for plain, transposed in World("gloo", ranks).run(gathered_operands, weight):
         assert_same_bytes(plain, TILES.quantize(weight))
         assert_same_bytes(transposed, TILES.quantize(weight.t()))
+
+
+def gathered_on_blackwell(mesh, weight):
+    experts, offsets = ql.GroupedLinear(2, 72, 128), torch.tensor([3, 9])
+    ql.convert(experts, ql.BlockScaling(), fp8_all_gather=True)
+    fully_shard(experts, mesh=mesh)
+    results, x = [], varied(9, 72).requires_grad_()
+    for target in (CPU, CPU._replace(block_scaled_mma=True)):
+        with pretend(target):
+            results.append((y := experts(x, offsets), *torch.autograd.grad(y.sum(), x)))
+            operands = gathered_operands(mesh, weight)
+    return operands, [[part.detach() for part in result] for result in results]
+
+
+def test_on_blackwell_they_are_the_same_values_as_mxfp8():
+    weight = varied(256, 200)
+    operands, of_experts = World("gloo", 2).run(gathered_on_blackwell, weight)[0]
+    for operand, matrix in zip(operands, (weight, weight.t()), strict=True):
+        assert operand.block == (1, 32)
+        assert torch.equal(operand.dequantize(), TILES.quantize(matrix).dequantize())
+    assert_all_equal(*of_experts)
 
 
 def gathered_bytes(mesh):

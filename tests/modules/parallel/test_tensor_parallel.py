@@ -13,10 +13,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import quantlib as ql
 from quantlib.matmul import op
-from tests.support.data import ROWS, SHARED, TILES, assert_same_bytes, varied
+from tests.support.data import ROWS, SHARED, TILES, assert_all_equal, assert_same_bytes, varied
 from tests.support.parallel import assert_matches, own_copy, train
 from tests.support.plans import Block, backward_of, check, plan_of
 from tests.support.ranks import World, on_ranks
+from tests.support.targets import CPU, pretend
 
 
 @on_ranks(2, 3, 4)
@@ -49,6 +50,7 @@ RECIPES = {
     "fp32 scales": (ql.BlockScaling(pow2=False), None),
     "wide wgrad": (ql.BlockScaling(high_precision="wgrad"), None),
     "wide forward and dgrad": (ql.BlockScaling(high_precision=("forward", "dgrad")), None),
+    "MXFP8": (ql.MXScaling(), None),
     "rows": (ql.RowScaling(), None),
     "tensors": (ql.TensorScaling(), None),
 }
@@ -59,6 +61,21 @@ RECIPES = {
 def test_every_kind_of_recipe(world, name):
     recipe, bound = RECIPES[name]
     check(world, Block(128, 256), (2, 256, 128), ["sequence", "shared"], bound, steps=1, recipe=recipe)
+
+
+def overlapped_on_blackwell(mesh, model, x):
+    results = []
+    for target in (CPU, CPU._replace(block_scaled_mma=True)):
+        own = parallelize_module(own_copy(model, mesh), mesh, plan_of("shared"))
+        with pretend(target):
+            (y := own.mlp(distribute_tensor(x, mesh, [Shard(1)])).to_local()).sum().backward()
+        results.append((y.detach(), own.mlp.up.weight.grad.to_local()))
+    return results
+
+
+def test_on_blackwell_the_results_are_the_same():
+    ql.convert(model := Block(128, 256), ql.BlockScaling())
+    assert_all_equal(*World("gloo", 2).run(overlapped_on_blackwell, model, torch.randn(2, 70, 128))[0])
 
 
 @on_ranks(2)

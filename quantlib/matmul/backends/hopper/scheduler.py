@@ -29,7 +29,7 @@ def _tiles_of_a_matrix(sizes: gl.tuple) -> gl.tensor:
 def tile_counts(sizes: gl.tuple, split: gl.tuple, GATED: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The number of whole tiles, and of all. If half the blocks would sit out the last wave, its tiles are halved.
 
-    For an M-grouped GEMM, the first of `sizes` counts 128 rows for each of the metadata's tiles.
+    Gated ones never are. For an M-grouped GEMM, the first of `sizes` counts 128 rows for each of the metadata's tiles.
     """
     tiles = _tiles_of_a_matrix(sizes) * (1 if split[0] is None else split[0])
     last = 0 if GATED else tiles % gl.num_programs(0)

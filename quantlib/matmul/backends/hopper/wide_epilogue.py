@@ -28,6 +28,16 @@ def _room(outputs: gl.tuple, index: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def _vectors(outputs: gl.tuple, number: gl.tensor, index: gl.tensor) -> gl.tuple:
+    """A half's buffers of the bias and of an outer product's rows.
+
+    Tiles alternate between two sets, since racecheck misses a barrier that a write follows at once.
+    """
+    first = (number & 1) * 8 + index
+    return outputs[2][3].index(first), outputs[2][3].index(first + 4)
+
+
+@gluon.jit
 def _is_whole(place: gl.tuple, GROUP: gl.constexpr) -> gl.tensor:
     """Whether TMA may store the rows. It cannot stop where a group does."""
     return (place[0] + 64 * GROUP >= place[2]) & (place[0] + 64 * GROUP + 64 <= place[3])
@@ -35,16 +45,16 @@ def _is_whole(place: gl.tuple, GROUP: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _with_additions(
-    total: gl.tensor, outputs: gl.tuple, place: gl.tuple, n: gl.tensor, GROUP: gl.constexpr, HALF: gl.constexpr,
-    EPILOGUE: gl.constexpr,
+    total: gl.tensor, outputs: gl.tuple, place: gl.tuple, number: gl.tensor, n: gl.tensor,
+    GROUP: gl.constexpr, HALF: gl.constexpr, EPILOGUE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     out, bias, aux_in, _ = outputs[0]
     row, column, end = place[0] + 64 * GROUP, place[1][HALF], place[3]
     if bias is not None:
-        vectors = outputs[2][3]
-        term = vectors.index(2 * GROUP + HALF).load(gl.SliceLayout(0, MMA))[None, :]
+        columns, rows = _vectors(outputs, number, 2 * GROUP + HALF)
+        term = columns.load(gl.SliceLayout(0, MMA))[None, :]
         if EPILOGUE == "Outer" or EPILOGUE == "Accumulate":
-            total += vectors.index(4 + 2 * GROUP + HALF).slice(0, 64).load(gl.SliceLayout(1, MMA))[:, None] * term
+            total += rows.slice(0, 64).load(gl.SliceLayout(1, MMA))[:, None] * term
         else:
             total += term
     if outputs[1][1] is not None:
@@ -91,7 +101,7 @@ def finish_half(
     half = place[0] + 64 * GROUP, place[1][HALF], place[3], n
     mbarrier.wait(ready.index(INDEX), number & 1)
     if hidden_scales is None:
-        total = _with_additions(totals[HALF], outputs, place, n, GROUP, HALF, EPILOGUE)
+        total = _with_additions(totals[HALF], outputs, place, number, n, GROUP, HALF, EPILOGUE)
         if out_boxes is None:
             _store_by_pointers(total, out, half, place[2])
         elif split[1] is None or _is_whole(place, GROUP):
@@ -116,17 +126,19 @@ def finish_half(
 
 @gluon.jit
 def _make_ready(
-    outputs: gl.tuple, place: gl.tuple, n: gl.tensor, GROUP: gl.constexpr, HALF: gl.constexpr, EPILOGUE: gl.constexpr
-) -> None:
-    """Fetch what the epilogue adds to a half."""
-    bias, added, ready, vectors = outputs[0][1], outputs[1][1], outputs[2][2].index(2 * GROUP + HALF), outputs[2][3]
+    outputs: gl.tuple, place: gl.tuple, number: gl.tensor, n: gl.tensor,
+    GROUP: gl.constexpr, HALF: gl.constexpr, EPILOGUE: gl.constexpr,
+) -> None:  # fmt: skip
+    """Fetch what the epilogue adds to a half of the block's tile of that `number`."""
+    bias, added, ready = outputs[0][1], outputs[1][1], outputs[2][2].index(2 * GROUP + HALF)
     if bias is not None:
+        columns, rows = _vectors(outputs, number, 2 * GROUP + HALF)
         column, owner = place[1][HALF] + gl.arange(0, 128, ONE_WARP), place[4]
         term = gl.load(bias + owner.to(gl.int64) * n + column, (column < n) & (owner >= 0), 0.0)
-        vectors.index(2 * GROUP + HALF).store(term.to(gl.float32))
+        columns.store(term.to(gl.float32))
         if EPILOGUE == "Outer" or EPILOGUE == "Accumulate":
             row = place[0] + 64 * GROUP + gl.arange(0, 128, ONE_WARP)
-            vectors.index(4 + 2 * GROUP + HALF).store(gl.load(outputs[0][2] + row, row < place[3], 0.0))
+            rows.store(gl.load(outputs[0][2] + row, row < place[3], 0.0))
         barrier()
     if added is None:
         mbarrier.arrive(ready)
@@ -153,12 +165,12 @@ def store_halves(
     GATED: gl.constexpr = hidden_boxes is not None
     whole, tiles = tile_counts(sizes, split, GATED)
     if gl.program_id(0) < tiles:
-        place = locate(gl.program_id(0), whole, sizes, split, GATED)[1]
+        place, number = locate(gl.program_id(0), whole, sizes, split, GATED)[1], 0
         for half in gl.static_range(2):
             if gl.program_id(0) < (whole if half else tiles):
-                _make_ready(outputs, place, sizes[1], GROUP, half, EPILOGUE)
+                _make_ready(outputs, place, 0, sizes[1], GROUP, half, EPILOGUE)
         for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-            row, later = place[0] + 64 * GROUP, tile + gl.num_programs(0)
+            row, later, number = place[0] + 64 * GROUP, tile + gl.num_programs(0), number + 1
             following = locate(gl.minimum(later, tiles - 1), whole, sizes, split, GATED)[1]
             for half in gl.static_range(2):
                 if half == 0 or tile < whole:
@@ -170,5 +182,5 @@ def store_halves(
                     if GATED and half == 1:
                         _store_box(hidden_boxes, (row, place[1][0]), hidden.index(GROUP))
                 if later < (whole if half else tiles):
-                    _make_ready(outputs, following, sizes[1], GROUP, half, EPILOGUE)
+                    _make_ready(outputs, following, number, sizes[1], GROUP, half, EPILOGUE)
             place = following

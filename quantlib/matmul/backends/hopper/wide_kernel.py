@@ -35,7 +35,7 @@ def _multiply(
     ring: gl.tuple, outputs: gl.tuple, sizes: gl.tuple, split: gl.tuple, marked: gl.tensor, GROUP: gl.constexpr,
     EPILOGUE: gl.constexpr, FLOAT16: gl.constexpr, POW2: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One warpgroup's work: its 64 rows of each tile. A product is under way wherever this does anything else."""
+    """One warpgroup's work: its 64 rows of each tile."""
     GATED: gl.constexpr = outputs[0][3] is not None
     OVERLAPS: gl.constexpr = outputs[1][0] is not None or GATED  # Pointers take too many registers for that.
     totals = gl.zeros((64, 128), gl.float32, MMA), gl.zeros((64, 128), gl.float32, MMA)
@@ -117,7 +117,7 @@ def wide_kernel(
         None if out_boxes is None else buffers(out_boxes, 8),
         None if hidden_boxes is None else buffers(hidden_boxes, 2),
         barriers(4, 1),
-        None if bias is None else gl.allocate_shared_memory(gl.float32, [8, 128], VECTOR),
+        None if bias is None else gl.allocate_shared_memory(gl.float32, [16, 128], VECTOR),
     )
     wait_for_previous_kernel()
     outputs = (out, bias, aux_in, hidden_scales), (out_boxes, added_boxes, hidden_boxes), staging

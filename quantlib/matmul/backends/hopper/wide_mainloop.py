@@ -3,8 +3,8 @@
 `ring` is the tiles of `a` and `b`, their scales, and the barriers at which a stage is full. A 128x128 scale of `b` is
 there twice, as the two marks of a shared one are.
 
-Between two of its products a warpgroup has only the time of the other's one. A branch or a load there costs 3% to 10%,
-so measure any change.
+Between two of its products a warpgroup has only the time of the other's one. Even the order of ptxas's instructions
+there can cost 4%, so measure any change.
 """
 
 from triton.experimental import gluon
