@@ -122,7 +122,7 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
   its programs would not all run at once: on an H100, above 33,792 for 16 rows, 16,896 for 64 and 8,448 for 128.
 - Row and tensor scales go to `cublaslt`, which is PyTorch's scaled matmul, wherever it takes them. The other backends
   read them as 1x128 scales, and run at the speed of those. On Ada and Blackwell it takes row scales only with an E4M3
-  second operand and a 16-bit output.
+  second operand and a bfloat16 output.
 - MXFP8 goes to `cublaslt` on Blackwell, and else to `triton`'s kernel on `tl.dot_scaled`. On Ada that needs Triton 3.8.
   `hopper` and the kernel for few rows do not take it.
 - `cublaslt` takes E4M3 operands, of which one may be E5M2 with row or tensor scales, and either no epilogue or a Bias

@@ -113,7 +113,7 @@ class QuantizedTensor:
 
         `block` is (1, 128), (128, 128), (1, -1) for rows, (-1, -1) for the tensor, or (1, 32) for MXFP8, whose scales
         are powers of two and may be `torch.float8_e8m0fnu`. A size may stand for its -1, but one that gives either of
-        the first two is read as that.
+        the first two is read as that. With 32 columns, (1, 32) is read as rows unless the scales are E8M0.
         """
         caller = "QuantizedTensor.from_parts"
         if not isinstance(data, Tensor) or data.dtype not in FP8_DTYPES:

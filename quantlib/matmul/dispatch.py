@@ -1,4 +1,4 @@
-"""Chooses a GEMM's backend. All but `select` read a `Problem` and a `Target`, never a device."""
+"""Chooses a GEMM's backend. All but `select` go by a `Problem`, a `Target` and its checks' verdicts, never a device."""
 
 import functools
 import warnings

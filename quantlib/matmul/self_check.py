@@ -7,7 +7,6 @@ import contextlib
 import functools
 import hashlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,13 +43,57 @@ class _Kind(NamedTuple):
 
 
 _passed: set[tuple[_Kind, Target]] = set()
-_failures: dict[tuple[str, bool, Target], str] = {}
+# By backend, and by whether the scales are MXFP8's: what went wrong, or None if no process has found anything.
+_failures: dict[tuple[str, bool, Target], str | None] = {}
 _lock = threading.Lock()
+
+
+@functools.cache
+def _versions() -> str:
+    """PyTorch's version with its toolkit's, and in place of our own the sources of the kernels that are checked."""
+    root = Path(__file__).parents[1]
+    files = sorted(file for folder in ("jit", "matmul", "quantize") for file in (root / folder).rglob("*.py"))
+    return f"{torch.__version__} {hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()}"
+
+
+def _record_of(subject: object, target: Target) -> Path:
+    """The file that says that a kind has passed, or why a backend has failed."""
+    key = repr((subject, target.name, target.arch, target.cuda, target.triton, sorted(target.disabled), _versions()))
+    return cache_folder() / "checks" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _read(record: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return record.read_text(encoding="utf-8", errors="replace") or None
+    return None
+
+
+def _write(record: Path, text: str) -> None:
+    with contextlib.suppress(OSError):  # Each process then checks for itself.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(text, encoding="utf-8")
+
+
+def _way_around(name: str, problem: Problem, target: Target) -> str:
+    if name != "triton":
+        return f"set QUANTLIB_DISABLE={name}"
+    if target.prefers_mx and (problem.mx or target.half_rate_fp8):
+        return "use BlockScaling with QUANTLIB_DISABLE=mxfp8"
+    return "use BlockScaling" if problem.mx else "run in high precision, under fp8_recipe(enabled=False)"
 
 
 def refusal(name: str, problem: Problem, target: Target) -> str | None:
     """Why a backend is refused, if it has failed. MXFP8 and all other scales count apart."""
-    return _failures.get((name, problem.mx, target))
+    if target.verified or not target.fp8:
+        return None
+    key, record = (name, problem.mx, target), _record_of((name, problem.mx), target)
+    if key not in _failures:
+        _failures[key] = _read(record)
+    if _failures[key] is None:
+        return None
+    way_around = _way_around(name, problem, target)
+    again = f". To check it again, delete {record}" if _read(record) else ""
+    return f"failed its check on {target.name}: {_failures[key]}. To do without it, {way_around}{again}"
 
 
 def _kind(name: str, problem: Problem) -> _Kind:
@@ -102,49 +145,26 @@ def _verdict(kind: _Kind, backend: Any, device: torch.device) -> str:
     return f"{wrong:,} of {expected.numel():,} values of a small product were wrong" if wrong else _PASSED
 
 
-@functools.cache
-def _versions() -> str:
-    """PyTorch's version with its toolkit's, and in place of our own the sources of the kernels that are checked."""
-    root = Path(__file__).parents[1]
-    files = sorted(file for folder in ("jit", "matmul", "quantize") for file in (root / folder).rglob("*.py"))
-    return f"{torch.__version__} {hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()}"
-
-
-def _record_of(kind: _Kind, target: Target) -> Path:
-    key = repr((kind, target.name, target.arch, target.cuda, target.triton, sorted(target.disabled), _versions()))
-    return cache_folder() / "checks" / hashlib.sha256(key.encode()).hexdigest()[:32]
-
-
-def _check(kind: _Kind, backend: Any, device: torch.device, record: Path) -> str:
-    """The verdict. It is recorded where the folder can be written, unless it is an error, whose cause may pass."""
-    with contextlib.suppress(OSError, ValueError):
-        if recorded := record.read_text(encoding="utf-8"):
-            return recorded
+def _check(kind: _Kind, backend: Any, device: torch.device) -> str | Exception:
+    """The verdict or the error, from a new thread, which has none of this one's modes and no launch plan's recorder."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise UnsupportedError(
             f'The "{kind.backend}" backend must be checked on this GPU before its first use, which cannot be done '
             "while a CUDA graph is captured. Run the same step once before the capture."
         )
-    try:
-        # A new thread has none of this one's modes, and no launch plan records it.
-        with ThreadPoolExecutor(1) as pool:
-            verdict = pool.submit(_verdict, kind, backend, device).result()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"it raised {type(error).__name__}: {str(error).strip():.300}"
-    with contextlib.suppress(OSError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(verdict, encoding="utf-8")
-    return verdict
+    outcomes: list[str | Exception] = []
 
+    def run() -> None:
+        try:
+            outcomes.append(_verdict(kind, backend, device))
+        except Exception as error:
+            outcomes.append(error)
 
-def _way_around(name: str, problem: Problem, target: Target) -> str:
-    if name != "triton":
-        return f"set QUANTLIB_DISABLE={name}"
-    if target.prefers_mx and (problem.mx or target.half_rate_fp8):
-        return "use BlockScaling with QUANTLIB_DISABLE=mxfp8"
-    return "use BlockScaling" if problem.mx else "run in high precision, under fp8_recipe(enabled=False)"
+    (thread := threading.Thread(target=run)).start()  # An executor takes no work once the main thread has ended.
+    thread.join()
+    if isinstance(outcomes[0], torch.OutOfMemoryError):
+        raise outcomes.pop()
+    return outcomes[0]
 
 
 def passes(name: str, backend: Any, problem: Problem, device: torch.device) -> bool:
@@ -153,12 +173,14 @@ def passes(name: str, backend: Any, problem: Problem, device: torch.device) -> b
     if (kind, target) in _passed or interceptors:  # With those, nothing is launched.
         return True
     with _lock:
-        verdict = _check(kind, backend, device, record := _record_of(kind, target))
-    if verdict == _PASSED:
-        _passed.add((kind, target))
-        return True
-    again = f". To check it again, delete {record}" if record.exists() else ""
-    _failures[name, problem.mx, target] = (
-        f"failed its check on {target.name}: {verdict}. To do without it, {_way_around(name, problem, target)}{again}"
-    )
-    return False
+        if _read(record := _record_of(kind, target)) != _PASSED:
+            verdict = _check(kind, backend, device)
+            if isinstance(verdict, Exception):  # Its cause may pass, so it is not recorded.
+                verdict = f"it raised {type(verdict).__name__}: {str(verdict).strip():.300}"
+            else:
+                _write(record if verdict == _PASSED else _record_of((name, problem.mx), target), verdict)
+            if verdict != _PASSED:
+                _failures[name, problem.mx, target] = verdict
+                return False
+    _passed.add((kind, target))
+    return True

@@ -1,6 +1,7 @@
 """On a GPU that is not verified, a backend's first use checks it."""
 
 import contextlib
+import os
 from unittest import mock
 
 import pytest
@@ -89,9 +90,18 @@ def test_a_backend_that_is_wrong_is_refused_from_then_on(checks, blackwell_devic
     assert "failed its check" in ql.explain_gemm(a, b).refusals["triton"]
     assert ql.explain_gemm(*pair(blackwell_device, (SUBCHANNEL, TILE))).backend == "triton"
     forget()
-    with pytest.raises(ql.UnsupportedError, match=message):
-        ql.gemm(a, b, backend="triton")
+    with pytest.raises(ql.UnsupportedError, match=message) as refused:
+        ql.gemm(a, b, out_dtype=torch.float32, backend="triton")
     assert checks.call_count == 1
+    os.remove(str(refused.value).split("delete ")[1].split(". ")[0])
+    forget()
+    assert ql.explain_gemm(a, b).refusals["triton"] is None
+
+
+def test_it_needs_no_executor_which_would_refuse_once_the_main_thread_has_ended(checks, blackwell_device):
+    a, b = pair(blackwell_device, (SUBCHANNEL, TILE), 5)
+    with mock.patch("concurrent.futures.thread._shutdown", True):
+        assert torch.equal(ql.gemm(a, b), exact_product(a, b)[0].bfloat16())
 
 
 @pytest.mark.parametrize("blocks", [(MX, MX), (ROW, TENSOR)], ids=["mx", "row"])

@@ -104,7 +104,7 @@ def test_the_matrix_is_the_promised_one():
         paired = cell.blocks != (TILE, TILE) and (coarse, mx) == (other_coarse, other_mx)
         plain_bias = cell.epilogue == "Bias" and cell.bias_dtype == cell.out_dtype != torch.float32
         vendor = cell.dtypes.count(E5M2) <= coarse and (cell.epilogue is None or plain_bias)
-        cutlass = cell.blocks == (TENSOR, TENSOR) or (cell.dtypes[1] == E4M3 and cell.out_dtype != torch.float32)
+        cutlass = cell.blocks == (TENSOR, TENSOR) or (cell.dtypes[1] == E4M3 and cell.out_dtype == torch.bfloat16)
         on_ada = "cublaslt" if vendor and coarse and cutlass else "triton"
         on_blackwell = "cublaslt" if vendor and mx else on_ada
         other_triton = GPUS["sm_90"]._replace(triton=(3, 99))

@@ -78,7 +78,7 @@ def test_chunks_that_are_full_partly_kept_and_all_ignored(device, recipe):
 @pytest.mark.parametrize(("tokens", "width", "order"), [(200, 136, "xxww"), (200, 24, "xwxw"), (300, 136, "xwxwxw")])
 def test_the_weights_gradient_waits_for_a_second_chunk_if_that_takes_less_memory(plain_device, tokens, width, order):
     inputs, target = head_inputs(tokens, width, 257, plain_device), labels_for((tokens,), 257, plain_device)
-    with mock.patch.object(grad_gemms, "dispatch_and_run", wraps=grad_gemms.dispatch_and_run) as multiply:
+    with mock.patch.object(grad_gemms, "gemm_of_powers_of_two", wraps=grad_gemms.gemm_of_powers_of_two) as multiply:
         check(TILED, inputs, target)
     assert "".join("w" if call.args[0].shape[0] == 257 else "x" for call in multiply.call_args_list) == order
 

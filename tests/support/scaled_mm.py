@@ -44,7 +44,7 @@ def scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a=None, swizzle_b=
         assert scale_a.numel() == scale_b.numel() == 1
     if kind_a == F.ScalingType.RowWise:
         assert (scale_a.shape, scale_b.shape, scale_a.stride(0), scale_b.stride(1)) == ((m, 1), (1, n), 1, 1)
-        assert (b.dtype, output_dtype.itemsize) == (E4M3, 2)
+        assert (b.dtype, output_dtype) == (E4M3, torch.bfloat16)
     product = (a.double() * scale_a) @ (b.double() * scale_b)
     return (product if bias is None else product + bias).to(output_dtype)
 

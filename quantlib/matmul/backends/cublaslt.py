@@ -27,8 +27,9 @@ def _scales_unsupported_reason(problem: Problem, target: Target) -> str | None:
     if problem.blocks != (TENSOR, TENSOR) and not target.wgmma:  # There PyTorch has a kernel of CUTLASS's.
         if problem.dtypes[1] != E4M3:
             return f"cannot take an E5M2 b with row scales on {target.name}"
-        if problem.out_dtype == torch.float32:
-            return f"cannot write float32 output with row scales on {target.name}"
+        # In torch 2.11 it refuses float32, and writes bfloat16's bits into a float16 result.
+        if problem.out_dtype != torch.bfloat16:
+            return f"cannot write {dtype_name(problem.out_dtype)} output with row scales on {target.name}"
     return None
 
 
