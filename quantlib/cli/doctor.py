@@ -56,7 +56,7 @@ _STATUSES = {
     (
         "gfx942",
         "AMD MI300",
-    ): "FP8 is refused, since its hardware has another format. All the kernels are compiled only.",
+    ): "FP8 is refused, since its hardware has another format. The rest is compiled only.",
 }
 # Each device, and how far its code has been checked.
 DEVICES = {

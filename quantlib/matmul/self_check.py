@@ -162,9 +162,9 @@ def _check(kind: _Kind, backend: Any, device: torch.device) -> str | Exception:
 
     (thread := threading.Thread(target=run)).start()  # An executor takes no work once the main thread has ended.
     thread.join()
-    if isinstance(outcomes[0], torch.OutOfMemoryError):
-        raise outcomes.pop()
-    return outcomes[0]
+    if isinstance(outcome := outcomes.pop(), torch.OutOfMemoryError):
+        raise outcome
+    return outcome
 
 
 def passes(name: str, backend: Any, problem: Problem, device: torch.device) -> bool:

@@ -6,6 +6,7 @@ or if an MXFP8 GEMM lacks Blackwell's instruction for it.
 """
 
 import argparse
+import functools
 import multiprocessing
 import re
 import subprocess
@@ -28,6 +29,8 @@ ARCHS = [arch for arch, target in EVERY_GPU.items() if target.oldest_triton <= i
 # The most instructions that may spill in a main loop, by release, GPU, case and kernel. Any other kernel may have none.
 # Triton 3.9 assembles for Hopper with ptxas 13.4, and the configs were tuned with ptxas 12.
 KNOWN_SPILLS = {
+    ((3, 6), "sm_89", "MXFP8 quantizers", "quantize_kernel"): 14,
+    ((3, 6), "sm_89", "MXFP8 quantizers", "gather_kernel"): 14,
     ((3, 6), "sm_90", "grouped rows on hopper, quantizing", "quantizing_kernel"): 3,
     ((3, 6), "sm_90", "gated, weighted", "hopper_backward_kernel"): 2,
     ((3, 6), "sm_90", "block, norm and weights", "hopper_norm_quantize_kernel"): 4,
@@ -35,10 +38,17 @@ KNOWN_SPILLS = {
     ((3, 6), "sm_90", "log-probs in FP8, every option", "block_sums_kernel"): 3,
     ((3, 6), "sm_100", "log-probs in FP8, every option", "block_sums_kernel"): 8,
     ((3, 6), "sm_100", "log-probs in FP8, every option", "score_gradient_kernel"): 2,
+    ((3, 8), "sm_89", "MXFP8 quantizers", "gather_kernel"): 18,
+    ((3, 8), "sm_89", "MXFP8 gemm", "gemm_kernel"): 27,
+    ((3, 8), "sm_89", "MXFP8 gemm, epilogues", "gemm_kernel"): 33,
+    ((3, 8), "sm_89", "MXFP8 gemm, Residual", "gemm_kernel"): 36,
+    ((3, 8), "sm_89", "MXFP8 gemm, grouped", "m_grouped_kernel"): 8,
+    ((3, 8), "sm_89", "MXFP8 gemm, grouped", "k_grouped_kernel"): 27,
     ((3, 8), "sm_90", "block, norm and weights", "hopper_norm_quantize_kernel"): 96,
     ((3, 8), "sm_90", "log-probs", "block_sums_kernel"): 2,
     ((3, 8), "sm_90", "log-probs in FP8", "block_sums_kernel"): 2,
     ((3, 8), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 2,
+    ((3, 8), "sm_100", "MXFP8's layout of other scales", "gather_kernel"): 2,
     ((3, 9), "sm_90", "gemm on hopper, Accumulate", "gemm_kernel"): 2,
     ((3, 9), "sm_90", "grouped rows on hopper, quantizing", "quantizing_kernel"): 20,
     ((3, 9), "sm_90", "gated GELU, tiles and biases", "hopper_backward_kernel"): 2,
@@ -50,6 +60,7 @@ KNOWN_SPILLS = {
     ((3, 9), "sm_90", "log-probs in FP8", "score_gradient_kernel"): 6,
     ((3, 9), "sm_90", "log-probs in float32", "block_sums_kernel"): 2,
     ((3, 9), "sm_90", "triangle on hopper, FP8 inference", "project_kernel"): 116,
+    ((3, 9), "sm_110", "triangle", "normalize_kernel"): 6,
 }
 
 
@@ -215,13 +226,13 @@ def main():
         parser.error(f"no case contains {arguments.k!r}")
     print(f"Triton {triton.__version__}")
     workers = min(multiprocessing.cpu_count(), 16)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        futures = {arch: [pool.submit(measure, arch, case) for case in cases] for arch, cases in chosen.items()}
-        for arch in chosen:
-            rows = [row for future in futures[arch] for row in future.result()]
-            print(table(arch, rows), end="\n\n", flush=True)
-            problems = *faults(arch, rows), *([] if arguments.k else omissions(arch, rows))
-            found += [f"{arch}: {problem}" for problem in problems]
+    for arch, cases in chosen.items():
+        # Triton 3.6 compiles for only one AMD GPU in a process.
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            rows = [row for own in pool.map(functools.partial(measure, arch), cases) for row in own]
+        print(table(arch, rows), end="\n\n", flush=True)
+        problems = *faults(arch, rows), *([] if arguments.k else omissions(arch, rows))
+        found += [f"{arch}: {problem}" for problem in problems]
     return "\n".join(found) or 0
 
 

@@ -174,7 +174,7 @@ def mx_launches(arch):
         cases["MXFP8's layout of other scales"] = lambda: writers(
             *in_mx_layout((ROWS, TILES)), in_mx_layout((ROWS, SHARED))[1]
         )
-    if arch == "sm_89" and installed_triton() < (3, 8):
+    if arch == "gfx942" or (arch == "sm_89" and installed_triton() < (3, 8)):
         return cases
     epilogues = ql.Accumulate(matrix.float()), ql.Gelu(vector, matrix), ql.DGelu(matrix, vector), ql.BiasGrad(vector)
     return cases | {

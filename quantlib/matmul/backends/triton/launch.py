@@ -28,7 +28,11 @@ def unsupported_reason(problem: Problem, target: Target) -> str | None:
 
 
 def _config(problem: Problem, target: Target) -> Config:
-    return config_for("gemm_mx" if problem.mx else "gemm", target)
+    if problem.mx:
+        return config_for("gemm_mx", target)
+    config = config_for("gemm", target)
+    # With a scale for each column, the largest tile would spill.
+    return config._replace(tile_n=64) if config.tile_m == BLOCK and not problem.tiled[1] else config
 
 
 def _scale_flags(problem: Problem, target: Target) -> tuple[bool, bool, bool]:
