@@ -11,7 +11,9 @@ import torch
 from quantlib.cli.harness.workloads.gemm import typical_problem
 from quantlib.cli.harness.workloads.triangle import typical_plan
 from quantlib.errors import UnsupportedError
+from quantlib.formats import SUBCHANNEL, TILE
 from quantlib.matmul import dispatch
+from quantlib.matmul.backends.triton.launch import _config
 from quantlib.ops.triangle import op as triangle
 from quantlib.target import Target, override_target, target_of
 from quantlib.tuning import config_for, table_name
@@ -78,6 +80,14 @@ def test_default_gemm_configs_are_fitted_to_the_gpu(arch):
     configs = [config_for(name, GPUS[arch]) for name in FITTED]
     assert [(config.warps, config.stages, config.tile_m) for config in configs] == expected[arch]
     assert {config.tile_n for config in configs} == {128}
+
+
+@pytest.mark.parametrize(("tuned", "widths"), [(False, [128, 64]), (True, [128, 128])])
+def test_only_the_default_tile_is_halved_for_scales_by_row(tuned, widths):
+    target = GPUS["sm_89"]
+    if tuned:
+        store(changed(gpu=target.name, configs={"gemm": {"tile_m": 128, "tile_n": 128}}), target)
+    assert [_config(typical_problem(block=block), target).tile_n for block in (TILE, SUBCHANNEL)] == widths
 
 
 def test_with_too_little_shared_memory_the_defaults_stay():

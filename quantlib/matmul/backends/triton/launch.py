@@ -14,7 +14,7 @@ from quantlib.matmul.problem import DynamicBounds, Problem, common_unsupported_r
 from quantlib.quantize.grouped.metadata import TILE_ROWS
 from quantlib.target import Target, triton_unsupported_reason
 from quantlib.tensor import QuantizedTensor, kernel_scales
-from quantlib.tuning import Config, config_for
+from quantlib.tuning import Config, config_for, table_name
 
 LAUNCH_BOUND_K = 512
 
@@ -31,8 +31,9 @@ def _config(problem: Problem, target: Target) -> Config:
     if problem.mx:
         return config_for("gemm_mx", target)
     config = config_for("gemm", target)
-    # With a scale for each column, the largest tile would spill.
-    return config._replace(tile_n=64) if config.tile_m == BLOCK and not problem.tiled[1] else config
+    # With a scale for each column, the largest tile would spill. A config that was chosen or timed runs as it is.
+    is_default = table_name("gemm", target) == "default" and config not in target.forced
+    return config._replace(tile_n=64) if is_default and config.tile_m == BLOCK and not problem.tiled[1] else config
 
 
 def _scale_flags(problem: Problem, target: Target) -> tuple[bool, bool, bool]:
