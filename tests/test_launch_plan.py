@@ -139,6 +139,7 @@ def check_replay(make, programs, device, shape, replays):
     assert launches - before == ordinary + ordinary
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layer", LAYERS)
 def test_another_layer_of_the_same_shape_replays_the_plan(untuned_device, replays, layer):
     check_replay(*LAYERS[layer], untuned_device, (2, 65, 144), replays)

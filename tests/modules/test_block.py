@@ -57,6 +57,7 @@ def compare(model, x, block=None, tolerance=0.02):
         assert_all_close(step(model, x, block), expected, tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.ragged
 @pytest.mark.parametrize(("hidden", "bias", "gemms"), [(256, False, 9), (200, False, 12), (256, True, 12)])
 def test_they_equal_their_parts(device, hidden, bias, gemms):
@@ -185,6 +186,7 @@ def test_an_mlp_saves_its_input_and_two_projections_and_no_more():
     assert sizes == [2 * 128 + 4 + 2 * 1024, 2 * 128 + 4 + 1024 + 4 * 8]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hidden", [256, 200])
 @pytest.mark.parametrize("kind", [ql.RMSNormMLP, ql.GatedMLP])
 def test_fp8_activations_change_only_the_gradients(loss_device, kind, hidden):

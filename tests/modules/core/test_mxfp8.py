@@ -83,12 +83,14 @@ def test_on_blackwell_a_linear_takes_only_mxfp8(blackwell_device, recipe):
     assert_as_the_reference(step, ql.Linear(144, 72, recipe=recipe), blackwell_device, varied(130, 144), tolerance=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.ragged
 @pytest.mark.parametrize("recipe", [RECIPE, DEFAULT], ids=["mx", "default"])
 def test_so_do_the_halves_of_a_block(blackwell_device, recipe):
     assert_as_the_reference(step, Both(recipe=recipe), blackwell_device, varied(130, 144, spread=1))
 
 
+@pytest.mark.sweep
 @pytest.mark.ragged
 @pytest.mark.parametrize("recipe", [RECIPE, DEFAULT], ids=["mx", "default"])
 def test_so_do_experts(blackwell_device, recipe):

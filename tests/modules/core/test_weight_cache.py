@@ -123,6 +123,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("change", "compiled"), [*((change, False) for change in CHANGES), ("its storage", True)])
 def test_no_weight_goes_stale(untuned_device, change, compiled):
     model, x = mlp(untuned_device, ql.BlockScaling()), torch.randn(9, 160, device=untuned_device)
