@@ -3,7 +3,8 @@
 Its norms are kernels of their own. Backward writes the projections' gradients to memory, for cuBLAS to multiply.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,6 +101,32 @@ def finish(
     return _gated(range(_OUTPUT, _OUTPUT + 1), normalized, saved.values, None, folded, plan, target)[0], saved
 
 
+def _gate_grads(
+    layer: int, grad: Tensor, x: Input, o: Tensor | None, folded: Folded, plan: TrianglePlan, target: Target
+) -> tuple[Tensor, Tensor]:
+    grads, bias_sums = _gated(range(layer, layer + 1), x, o, grad, folded, plan, target)
+    assert bias_sums is not None
+    return grads, bias_sums
+
+
+class Stage(NamedTuple):
+    """What another backend may replace in this one's backward: the gate's kernel, and the padding that it reads."""
+
+    # The gradients of a layer's value and gate, (2 * width, padded pairs), and their float32 sums, (parts, 2 * width).
+    gate_grads: Callable[[int, Tensor, Input, Tensor | None, Folded, TrianglePlan, Target], tuple[Tensor, Tensor]]
+    padded_width: Callable[[int], int]
+
+
+_OWN_STAGE = Stage(_gate_grads, padded_width)
+
+
+def _rows_of(layer: int, tensor: Tensor, plan: TrianglePlan, stage: Stage) -> Tensor:
+    """A layer's rows of a folded tensor, without their padding, as (2, width, ...): the value's and the gate's."""
+    width = plan.dim if layer == _OUTPUT else plan.hidden
+    first, padded = 2 * layer * stage.padded_width(plan.hidden), stage.padded_width(width)
+    return tensor[first : first + 2 * padded].unflatten(0, (2, padded))[:, :width]
+
+
 def _through_gate(
     layer: int,
     grad: Tensor,
@@ -109,26 +136,37 @@ def _through_gate(
     sums: Folded | None,
     plan: TrianglePlan,
     target: Target,
-) -> tuple[Tensor, Tensor]:
-    """The gradients of a layer's value and gate, as (channels, pairs), and the layer's folded matrices."""
-    grads, bias_sums = _gated(range(layer, layer + 1), x, o, grad, folded, plan, target)
-    rows = slice(2 * plan.hidden * layer, 2 * plan.hidden * layer + len(grads))
-    if sums is not None and bias_sums is not None:
-        torch.sum(bias_sums, 0, out=sums.biases[0, rows])
-        own, from_o = sums.matrices[0, rows], 0 if o is None else plan.dim
-        matmul_into(grads[from_o:], x.values.view(-1, plan.dim), own[from_o:, : plan.dim])
-        if o is not None:
-            matmul_into(grads[:from_o], o.view(plan.hidden, -1).T, own[:from_o, : plan.hidden])
-    return grads, folded.matrices[rows]
+    stage: Stage,
+) -> Tensor:
+    """The gradients of a layer's value and gate, as (2, channels, pairs). Those of its weights go into `sums`."""
+    stacked, bias_sums = stage.gate_grads(layer, grad, x, o, folded, plan, target)
+    grads, pairs = stacked.unflatten(0, (2, -1)), x.values.view(-1, plan.dim)
+    if sums is not None:
+        matrices, biases = (_rows_of(layer, tensor[0], plan, stage) for tensor in sums)
+        torch.sum(bias_sums.unflatten(1, (2, -1)), 0, out=biases)
+        if o is None and matrices.is_contiguous():  # One GEMM reads the pairs once.
+            matmul_into(stacked, pairs, matrices.flatten(0, 1)[:, : plan.dim])
+        else:
+            for part, source in enumerate((pairs if o is None else o.view(plan.hidden, -1).T, pairs)):
+                matmul_into(grads[part], source, matrices[part, :, : source.shape[1]])
+    return grads
 
 
 def finish_backward(
-    grad: Tensor, x: Input, o: SavedO, folded: Folded, sums: Folded | None, plan: TrianglePlan, target: Target
+    grad: Tensor,
+    x: Input,
+    o: SavedO,
+    folded: Folded,
+    sums: Folded | None,
+    plan: TrianglePlan,
+    target: Target,
+    stage: Stage = _OWN_STAGE,
 ) -> tuple[Tensor, Tensor]:
-    grads, matrices = _through_gate(_OUTPUT, grad, x, o.values, folded, sums, plan, target)
-    o_grad, share, dim = torch.empty_like(o.values), torch.empty_like(x.values), plan.dim
-    matmul_into(grads[dim:].T, matrices[dim:, :dim], share.view(-1, dim))
-    matmul_into(matrices[:dim, : plan.hidden].T, grads[:dim], o_grad.view(plan.hidden, -1))
+    value_grad, gate_grad = _through_gate(_OUTPUT, grad, x, o.values, folded, sums, plan, target, stage)
+    value, gate = _rows_of(_OUTPUT, folded.matrices, plan, stage)
+    o_grad, share = torch.empty_like(o.values), torch.empty_like(x.values)
+    matmul_into(gate_grad.T, gate[:, : plan.dim], share.view(-1, plan.dim))
+    matmul_into(value[:, : plan.hidden].T, value_grad, o_grad.view(plan.hidden, -1))
     _norm(_kernels().normalize_backward_kernel, (o_grad, *o, o_grad), (), True, plan, target)
     return o_grad, share
 
@@ -142,8 +180,10 @@ def project_backward(
     sums: Folded | None,
     plan: TrianglePlan,
     target: Target,
+    stage: Stage = _OWN_STAGE,
 ) -> Tensor:
-    grads, matrices = _through_gate(half, grad, x, None, folded, sums, plan, target)
+    grads = _through_gate(half, grad, x, None, folded, sums, plan, target, stage).flatten(0, 1)
+    matrices = _rows_of(half, folded.matrices, plan, stage).flatten(0, 1)  # a copy, if there is padding between them
     share.view(-1, plan.dim).addmm_(grads.T, matrices[:, : plan.dim])
     if half == 0:
         return share
