@@ -15,7 +15,7 @@ from quantlib.quantize.quantizer import (
     TensorQuantizer,
     saved_input_kind,
 )
-from quantlib.recipes.recipe import GEMMS, GemmQuantizers, Recipe
+from quantlib.recipes.recipe import GEMMS, GemmQuantizers, Recipe, check_triangle
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,9 @@ class _Preset(Recipe):
     def _arrange(self, streamed: type[Quantizer], weight: type[Quantizer], saved: type[Quantizer]) -> None:
         """Set the GEMMs. `streamed` is for the input and the output's gradient, and `saved` for backward's input."""
         caller = type(self).__name__
-        for switch in ("pow2", "head", "triangle"):
+        for switch in ("pow2", "head"):
             check_switch(caller, switch, getattr(self, switch))
+        check_triangle(caller, self.triangle)
         if self.grad_dtype not in FP8_DTYPES:
             raise ValueError(
                 f"{caller}: grad_dtype is {self.grad_dtype!r}. Use torch.float8_e4m3fn or torch.float8_e5m2."
@@ -69,7 +70,7 @@ class BlockScaling(_Preset):
         pow2: Power-of-two scales; if False, plain fp32 scales.
         high_precision: Those of "forward", "dgrad" and "wgrad" that do not run in FP8.
         head: If False, `linear_cross_entropy` stays in high precision.
-        triangle: If False, the triangle update does.
+        triangle: "auto" puts the triangle update in FP8 only at sizes where that is faster. True and False force it.
     """
 
     tile_wgrad: bool = False

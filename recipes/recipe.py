@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.matmul.problem import scaling_unsupported_reason
@@ -25,18 +25,19 @@ class Recipe:
         dgrad: (output gradient, weight), giving the input's gradient.
         wgrad: (output gradient, input), giving the weight's gradient.
         head: Whether `linear_cross_entropy` computes its gradients in FP8. It needs `dgrad` and `wgrad` in FP8 too.
-        triangle: Whether the triangle update contracts in FP8. It needs `forward` and `dgrad` in FP8 too.
+        triangle: Whether the triangle update contracts in FP8. With "auto" it does only at sizes where that is faster
+            on the GPU at hand. It needs `forward` and `dgrad` in FP8 too.
     """
 
     forward: GemmQuantizers
     dgrad: GemmQuantizers
     wgrad: GemmQuantizers
     head: bool = True
-    triangle: bool = True
+    triangle: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         check_switch("Recipe", "head", self.head)
-        check_switch("Recipe", "triangle", self.triangle)
+        check_triangle("Recipe", self.triangle)
         for name in GEMMS:
             pair = getattr(self, name)
             if pair is None:
@@ -60,6 +61,11 @@ class Recipe:
         from quantlib.recipes import serialization
 
         return serialization.from_dict(data, cls)
+
+
+def check_triangle(caller: str, value: object) -> None:
+    if not isinstance(value, bool) and not (isinstance(value, str) and value == "auto"):
+        raise TypeError(f'{caller}: triangle is {value!r}. Pass "auto", True or False.')
 
 
 def check_recipe(caller: str, recipe: object) -> None:

@@ -24,8 +24,10 @@ from quantlib.modules.integrations.protein_models import FusedTriangle
 from quantlib.modules.integrations.registry import experts_integration, is_experts, replacements
 from quantlib.modules.linear_cross_entropy import LinearCrossEntropy, uses_fp8
 from quantlib.modules.patching.hooks import has_patched_forward
-from quantlib.modules.triangle import TriangleMultiplicativeUpdate, contracts_in_fp8
+from quantlib.modules.triangle import TriangleMultiplicativeUpdate, chosen_backend
+from quantlib.ops.triangle import break_even
 from quantlib.recipes.recipe import Recipe
+from quantlib.target import target_of
 
 # A layer's GEMMs cost out * in for each token, and quantizing costs out + in. Below this harmonic mean of the two
 # widths, quantizing takes about what FP8 saves, or more. docs/performance.md has the measurements.
@@ -37,7 +39,6 @@ LEFT_BY_DEFAULT = "quantlib_left_because"
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
 )
-_TRIANGLE_NOTE = "FP8 pays from about N = 1,200, and BlockScaling(triangle=False) turns it off"
 _HIGH_PRECISION_NOTE = "this recipe keeps it out of FP8"
 _UNCHANGED_NOTE = "already a quantlib layer, and unchanged"
 _BYPASS_NOTE = "not in FP8 where {} reads its weight without calling it"
@@ -149,9 +150,11 @@ class ConversionPlanner:
                 return LayerReport(names[0], shape, False, note=f"triangle update, with its Linears: {found}"), None
             new_class = found
         recipe = self._recipe_after(layer, skipped)
-        fp8 = recipe is None or contracts_in_fp8(recipe)
-        note = f"fused triangle update; {_TRIANGLE_NOTE if fp8 else _HIGH_PRECISION_NOTE}"
-        return LayerReport(names[0], shape, True, note=note, fp8=fp8), new_class
+        choice = "auto" if recipe is None else break_even.fp8_choice(recipe)
+        note = f"fused triangle update; {_triangle_note(layer, shape, choice)}"
+        return LayerReport(
+            names[0], shape, True, note=note, fp8=choice is True, fp8_by_size=choice == "auto"
+        ), new_class
 
     def _skip_reason(self, layer: nn.Module, names: list[str]) -> str | None:
         if self._freezing and isinstance(layer, ConvertedSubclass):
@@ -191,6 +194,17 @@ class ConversionPlanner:
             return None
         name = self._adapted[layer][-1].parameter_name
         return f"PEFT adds an adapter to its {name}, and quantizing the sum would round the update away"
+
+
+def _triangle_note(layer: nn.Module, shape: tuple[int, ...], choice: bool | str) -> str:
+    """When the layer contracts in FP8, on the device where it is now. Autocast may yet give it 16 bits."""
+    if choice != "auto":
+        return "in FP8 at every N, as triangle=True demands" if choice else _HIGH_PRECISION_NOTE
+    target = target_of(next(layer.parameters()).device)
+    if target.vendor in ("cpu", "meta"):
+        return 'triangle="auto" takes FP8 only on a GPU, at an N where it is known to be faster'
+    backend = chosen_backend(getattr(layer, "backend", None), None)
+    return f'triangle="auto" takes FP8 {break_even.describe(target, max(shape), shape[0], backend)}'
 
 
 class LayerConverter(Converter):

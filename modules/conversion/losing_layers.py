@@ -38,7 +38,7 @@ def losing_layers(context: Context) -> dict[nn.Module, str]:
     converted = {layer: line for layer, line in context.lines.items() if line.converted}
     reasons = _diffusion_layers(context)
     body = [line for layer, line in converted.items() if layer not in reasons and layer not in context.head_recipes]
-    if any(line.fp8 and not line.too_small for line in body):
+    if any((line.fp8 or line.fp8_by_size) and not line.too_small for line in body):
         gaining = {_joined_group(line.name) for line in body if not line.too_small}
         small = [
             layer for layer, line in converted.items() if line.too_small and _joined_group(line.name) not in gaining

@@ -12,7 +12,8 @@ class LayerReport:
     """A layer's line. `note` says why it was left, or what limits it. `shape` is (out, in), where it has one.
 
     For experts it is (groups, out, in), of their first projection.
-    `fp8` is False for a fused layer that its recipe keeps out of FP8.
+    `fp8` is False for a fused layer that its recipe keeps out of FP8, or leaves to each call: a triangle update under
+    `triangle="auto"`, which has `fp8_by_size`.
     """
 
     name: str
@@ -21,6 +22,7 @@ class LayerReport:
     too_small: bool = False
     note: str = ""
     fp8: bool = True
+    fp8_by_size: bool = False
 
 
 @dataclass(frozen=True, repr=False)

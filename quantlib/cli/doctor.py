@@ -28,6 +28,7 @@ from quantlib.formats import MX, ROW, SUBCHANNEL, TENSOR
 from quantlib.matmul.dispatch import explain
 from quantlib.matmul.problem import Problem
 from quantlib.modules.triangle import BACKEND_VARIABLE, chosen_backend
+from quantlib.ops.triangle import break_even
 from quantlib.ops.triangle.op import choose
 from quantlib.target import (
     TRITON_RELEASES,
@@ -208,6 +209,13 @@ def _triangle_backend(target: Target, fp8: bool) -> str:
         return _triton_backend(target, fp8)
 
 
+def _triangle_sizes(target: Target, width: int) -> str:
+    try:
+        return f"FP8 {break_even.describe(target, width, width, chosen_backend(None, None))}"
+    except ValueError as error:
+        return f"none: {error}"
+
+
 def _backends(target: Target) -> dict[str, str]:
     quantizing = _triton_backend(target, fp8=True)
     return {
@@ -228,6 +236,8 @@ def _backends(target: Target) -> dict[str, str]:
         "head in FP8": _triton_backend(target, fp8=True),
         "triangle update, width 128": _triangle_backend(target, fp8=False),
         "  in FP8": _triangle_backend(target, fp8=True),
+        '  with triangle="auto"': _triangle_sizes(target, 128),
+        "  the same at width 256": _triangle_sizes(target, 256),
     }
 
 

@@ -3,11 +3,11 @@
 import functools
 
 from quantlib.target import Target
-from quantlib.tuning.config import Config, shipped_table
+from quantlib.tuning.config import BreakEven, Config, shipped_break_even, shipped_table
 from quantlib.tuning.search_space import config_unsupported_reason, stage_bytes
-from quantlib.tuning.user_table import table_path, user_configs
+from quantlib.tuning.user_table import table_path, user_break_even, user_configs
 
-__all__ = ["Config", "config_for", "table_name"]
+__all__ = ["Config", "break_even_for", "config_for", "table_name"]
 
 _MOST_STAGES = 4
 _OTHER_SHARED_BYTES = 2**13  # for scales and barriers
@@ -45,3 +45,10 @@ def config_for(kernel: str, target: Target) -> Config:
     name, table = _table_for(kernel, target)
     fits_to_gpu = name == "default" and kernel in ("gemm", "gemm_mx") and "tuning" not in target.disabled
     return _fitted(table[kernel], target) if fits_to_gpu else table[kernel]
+
+
+def break_even_for(target: Target) -> BreakEven:
+    """The user's sizes over those of the architecture. There is no default for a GPU that nobody has measured."""
+    if "tuning" in target.disabled:
+        return BreakEven()
+    return shipped_break_even(target.arch)._replace(**user_break_even(target))

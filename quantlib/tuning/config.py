@@ -3,7 +3,9 @@
 import functools
 import json
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+BREAK_EVEN_KEY = "triangle_break_even"
 
 
 class Config(NamedTuple):
@@ -34,12 +36,30 @@ class Config(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True, **limit}
 
 
+class BreakEven(NamedTuple):
+    """The least N at which the triangle update is faster in FP8, or None if there is none. Wide is above 128."""
+
+    inference: int | None = None
+    training: int | None = None
+    wide_inference: int | None = None
+    wide_training: int | None = None
+
+
+def _shipped_entries(stem: str) -> dict[str, Any]:
+    file = resources.files("quantlib.tuning.tables") / f"{stem}.json"
+    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+
+
 @functools.cache
 def shipped_table(stem: str) -> dict[str, Config]:
-    """The table of an architecture, which may be empty, or "default", which has every name."""
-    file = resources.files("quantlib.tuning.tables") / f"{stem}.json"
-    entries = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
-    return {name: Config(**fields, name=name) for name, fields in entries.items()}
+    """The configs of an architecture, which may have none, or of "default", which has every name."""
+    entries = _shipped_entries(stem)
+    return {name: Config(**fields, name=name) for name, fields in entries.items() if name != BREAK_EVEN_KEY}
+
+
+@functools.cache
+def shipped_break_even(arch: str) -> BreakEven:
+    return BreakEven(**_shipped_entries(arch).get(BREAK_EVEN_KEY, {}))
 
 
 def shipped_stems() -> list[str]:

@@ -8,10 +8,10 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantlib.target import Target
-from quantlib.tuning.config import Config, shipped_config
+from quantlib.tuning.config import BREAK_EVEN_KEY, BreakEven, Config, shipped_config
 from quantlib.tuning.search_space import CHOICES, config_unsupported_reason
 
 FORMAT = 1
@@ -120,6 +120,18 @@ def checked_chunks(entries: Any) -> dict[str, dict[str, int]]:
     return entries
 
 
+def checked_break_even(entry: Any) -> dict[str, int | None]:
+    def is_valid(name: str, size: Any) -> bool:
+        return name in BreakEven._fields and (size is None or (type(size) is int and 1 <= size < 2**31))
+
+    if not isinstance(entry, dict) or not all(itertools.starmap(is_valid, entry.items())):
+        raise TableError(
+            f'has a "{BREAK_EVEN_KEY}" that is not like {{"inference": 1024}}. It takes '
+            f"{', '.join(BreakEven._fields)}, each a positive integer below 2^31, or null for never"
+        )
+    return entry
+
+
 def table_text(entries: Mapping[str, Any], target: Target, old: Mapping[str, Any] | None = None) -> str:
     """JSON, with a line for each entry. It keeps any keys that the user added to the `old` table."""
     keys = {**(old or {}), **_header(target)}
@@ -128,34 +140,51 @@ def table_text(entries: Mapping[str, Any], target: Target, old: Mapping[str, Any
     return f'{{\n{header}  "configs": {{\n{lines}\n  }}\n}}\n'
 
 
+class _Table(NamedTuple):
+    configs: dict[str, Config]
+    chunks: dict[str, dict[str, int]]
+    break_even: dict[str, int | None]
+
+
+_EMPTY = _Table({}, {}, {})
+
+
 @functools.cache
-def _load(target: Target) -> tuple[dict[str, Config], dict[str, dict[str, int]]]:
+def _load(target: Target) -> _Table:
     path = table_path(target)
     if not os.environ.get(VARIABLE) and not os.path.exists(path):
-        return {}, {}
+        return _EMPTY
     try:
         table = read_table(path, target)
-        return checked_configs(table["configs"], target), checked_chunks(table.get("chunks", {}))
+        return _Table(
+            checked_configs(table["configs"], target),
+            checked_chunks(table.get("chunks", {})),
+            checked_break_even(table.get(BREAK_EVEN_KEY, {})),
+        )
     except TableError as error:
         fix = f"Correct or unset {VARIABLE}, or" if os.environ.get(VARIABLE) else "Correct or delete it, or"
         message = f"quantlib uses its shipped launch configs, since the tuning table {path} {error}."
         warnings.warn(f"{message} {fix} write a new table with `python -m quantlib tune`.", stacklevel=1)
-        return {}, {}
+        return _EMPTY
 
 
-def _loaded(target: Target) -> tuple[dict[str, Config], dict[str, dict[str, int]]]:
+def _loaded(target: Target) -> _Table:
     """Read once for each GPU model, so that a bad table warns once."""
     if target.vendor not in ("nvidia", "amd") or not target.triton:
-        return {}, {}
+        return _EMPTY
     return _load(target._replace(sms=0, disabled=frozenset(), forced=frozenset()))
 
 
 def user_configs(target: Target) -> dict[str, Config]:
-    return _loaded(target)[0]
+    return _loaded(target).configs
 
 
 def user_chunks(target: Target) -> dict[str, dict[str, int]]:
-    return _loaded(target)[1]
+    return _loaded(target).chunks
+
+
+def user_break_even(target: Target) -> dict[str, int | None]:
+    return _loaded(target).break_even
 
 
 _DEFAULT = 4

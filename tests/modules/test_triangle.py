@@ -11,6 +11,7 @@ from quantlib.tuning import config_for
 from tests.support.data import assert_all_equal, label, relative_error
 from tests.support.training import expect_gemms
 from tests.support.triangle import (
+    ALWAYS_FP8,
     DIRECTIONS,
     LIMITS,
     assert_within,
@@ -162,7 +163,7 @@ def test_forms_of_input(triangle_device, form):
 def test_empty_input(plain_device, shape, fp8):
     layer = layer_for(8, device=plain_device)
     x = torch.zeros(shape, device=plain_device, dtype=torch.bfloat16)
-    results = step(layer, x, None, x, ql.fp8_recipe(enabled=fp8))
+    results = step(layer, x, None, x, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
     assert results.pop("y").shape == results.pop("x").shape == shape
     assert not any(grad.any() for grad in results.values())
 
@@ -217,7 +218,7 @@ def test_a_nan_reaches_its_row_and_column_and_no_other_sample(triangle_device, f
     layer = layer_for(width_for(triangle_device), device=triangle_device)
     x, mask, upstream = inputs_for(layer, 20, (2,))
     x[1, 0, 5, 3], mask[1, 0, 5] = torch.nan, True
-    results = step(layer, x, mask, upstream, ql.fp8_recipe(enabled=fp8))
+    results = step(layer, x, mask, upstream, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
     assert results["y"][1, 0].isnan().all()
     assert results["y"][1, :, 0].isnan().all()
     assert fp8 or results["y"][1, 1:, 1:].isfinite().all()
@@ -232,9 +233,9 @@ def test_a_nan_reaches_its_row_and_column_and_no_other_sample(triangle_device, f
 def test_the_same_call_gives_the_same_bytes(fp8):
     layer = layer_for(128, device="cuda")
     inputs = inputs_for(layer, 257)
-    first = step(layer, *inputs, ql.fp8_recipe(enabled=fp8))
+    first = step(layer, *inputs, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
     for _ in range(100):
-        again = step(layer, *inputs, ql.fp8_recipe(enabled=fp8))
+        again = step(layer, *inputs, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
         assert all(map(torch.equal, again.values(), first.values()))
 
 
@@ -245,7 +246,7 @@ def test_fp8_inference_gives_the_bytes_of_the_training_forward(direction, hidden
     """Inference quantizes `a` in the projection's kernel, and training in a pass of its own."""
     layer = layer_for(128, hidden, direction, "cuda", dtype)
     x, mask, _ = inputs_for(layer, 261, (2,))
-    with ql.fp8_recipe():
+    with ql.fp8_recipe(ALWAYS_FP8):
         training = layer(x, mask)
         with torch.no_grad():
             assert torch.equal(layer(x, mask), training)
@@ -267,7 +268,7 @@ def test_the_last_rows_past_2_to_the_31_elements(batch, n, backend, fp8):
     mask, small = torch.zeros(batch, n, n, device="cuda", dtype=torch.bool), inputs_for(layer, 200)
     x.normal_()
     x[corner], mask[corner], upstream[corner] = small
-    results = step(layer, x, mask, upstream, ql.fp8_recipe(enabled=fp8))
+    results = step(layer, x, mask, upstream, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
     results |= {name: results[name][corner].clone() for name in ("y", "x")}
     del x, upstream
     torch.cuda.empty_cache()
@@ -322,16 +323,18 @@ def test_precision_bfloat16_rounds_every_argument(plain_device):
 @pytest.mark.parametrize(
     ("recipe", "in_fp8"),
     [
-        (ql.BlockScaling(tile_wgrad=True, pow2=False, grad_dtype=torch.float8_e5m2, high_precision="wgrad"), True),
+        (ql.BlockScaling(triangle=True, tile_wgrad=True, pow2=False, grad_dtype=torch.float8_e5m2), True),
+        (ql.BlockScaling(triangle=True, high_precision="wgrad"), True),
+        (ql.BlockScaling(), False),
         (ql.BlockScaling(triangle=False), False),
-        (ql.BlockScaling(high_precision="forward"), False),
-        (ql.BlockScaling(high_precision="dgrad"), False),
+        (ql.BlockScaling(triangle=True, high_precision="forward"), False),
+        (ql.BlockScaling(triangle=True, high_precision="dgrad"), False),
     ],
 )
 def test_a_recipe_only_switches_fp8_on_or_off(plain_device, recipe, in_fp8):
     layer = layer_for(128, device=plain_device, recipe=recipe)
     inputs = inputs_for(layer, 9)
-    expected = step(layer, *inputs, ql.fp8_recipe(ql.BlockScaling(), enabled=in_fp8))
+    expected = step(layer, *inputs, ql.fp8_recipe(ALWAYS_FP8, enabled=in_fp8))
     assert_all_equal(step(layer, *inputs).values(), expected.values())
 
 
@@ -355,5 +358,5 @@ def test_the_reference_has_second_derivatives_and_one_for_the_mask():
 def test_the_meta_device():
     layer = ql.TriangleMultiplicativeUpdate(8, 4, device="meta")
     x = torch.empty(2, 5, 5, 8, device="meta")
-    results = step(layer, x, None, x, ql.fp8_recipe())
+    results = step(layer, x, None, x, ql.fp8_recipe(ALWAYS_FP8))
     assert (results["y"].shape, results["x"].shape, results["p_out_weight"].shape) == (x.shape, x.shape, (8, 4))

@@ -11,7 +11,7 @@ from quantlib.ops.triangle.layout import TrianglePlan
 from quantlib.ops.triangle.op import choose
 from quantlib.target import Target
 from tests.support.targets import A100, GPUS, MI300
-from tests.support.triangle import expect_forwards, inputs_for, keywords, layer_for
+from tests.support.triangle import ALWAYS_FP8, expect_forwards, inputs_for, keywords, layer_for
 
 Precision = enum.IntEnum("Precision", ["NONE", "DEFAULT", "TF32", "TF32x3", "IEEE"])
 ones = torch.ones
@@ -90,14 +90,14 @@ def test_a_bad_switch():
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param(None, marks=pytest.mark.gpu)])
 def test_double_backward_in_fp8_is_refused(backend):
-    layer = layer_for(128, device="cpu" if backend else "cuda", backend=backend, recipe=ql.BlockScaling())
+    layer = layer_for(128, device="cpu" if backend else "cuda", backend=backend, recipe=ALWAYS_FP8)
     x, mask, _ = inputs_for(layer, 4)
     with pytest.raises(ql.UnsupportedError, match="double backward"):
         torch.autograd.grad(layer(x.requires_grad_(), mask).sum(), x, create_graph=True)
 
 
 def test_a_masks_gradient_in_fp8_is_refused():
-    with ql.fp8_recipe(), pytest.raises(ql.UnsupportedError, match="mask requires grad"):
+    with ql.fp8_recipe(ALWAYS_FP8), pytest.raises(ql.UnsupportedError, match="mask requires grad"):
         call(mask=ones(2, 5, 5, requires_grad=True))
 
 

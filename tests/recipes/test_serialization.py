@@ -7,17 +7,22 @@ import quantlib as ql
 from quantlib.formats import E5M2
 from tests.support.data import ROWS, TILES, WHOLE_ROWS
 
-CUSTOM = ql.Recipe(forward=(ROWS, TILES), dgrad=None, wgrad=(ql.TensorQuantizer(dtype=E5M2, pow2=False), WHOLE_ROWS))
+CUSTOM = ql.Recipe(
+    forward=(ROWS, TILES), dgrad=None, wgrad=(ql.TensorQuantizer(dtype=E5M2, pow2=False), WHOLE_ROWS), triangle=True
+)
 # Users have stored dicts like these.
 STORED = {
-    ql.BlockScaling(tile_wgrad=True, high_precision="dgrad", head=False): """{
+    ql.BlockScaling(tile_wgrad=True, high_precision="dgrad", head=False, triangle=True): """{
         "type": "BlockScaling", "head": false, "triangle": true, "grad_dtype": "float8_e4m3fn", "pow2": true,
         "high_precision": ["dgrad"], "tile_wgrad": true}""",
-    ql.RowScaling(pow2=False): """{
+    ql.RowScaling(pow2=False, triangle=True): """{
         "type": "RowScaling", "head": true, "triangle": true, "grad_dtype": "float8_e4m3fn", "pow2": false,
         "high_precision": []}""",
     ql.TensorScaling(triangle=False): """{
         "type": "TensorScaling", "head": true, "triangle": false, "grad_dtype": "float8_e5m2", "pow2": true,
+        "high_precision": []}""",
+    ql.MXScaling(): """{
+        "type": "MXScaling", "head": true, "triangle": "auto", "grad_dtype": "float8_e4m3fn", "pow2": true,
         "high_precision": []}""",
     CUSTOM: """{
         "type": "Recipe", "head": true, "triangle": true, "dgrad": null,

@@ -1,5 +1,6 @@
 """What users stored with a release opens with the same values."""
 
+import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -49,7 +50,15 @@ def test_a_file_of_tensors():
 
 def test_recipe_dicts():
     stored = json.loads((FOLDER / "recipes.json").read_text())
-    assert {name: ql.Recipe.from_dict(recipe) for name, recipe in stored.items()} == RECIPES
+    # That release's default was `triangle=True`.
+    expected = {name: dataclasses.replace(recipe, triangle=name != "options") for name, recipe in RECIPES.items()}
+    assert {name: ql.Recipe.from_dict(recipe) for name, recipe in stored.items()} == expected
+
+
+@pytest.mark.parametrize(("name", "choice"), [("frozen", True), ("converted", False)])
+def test_a_pickled_recipe_keeps_its_choice_for_the_triangle_update(name, choice):
+    recipes = [layer.recipe for layer in unpickled(name).modules() if getattr(layer, "recipe", None)]
+    assert {recipe.triangle for recipe in recipes} == {choice}
 
 
 def test_a_tuning_table(user_cache, monkeypatch):

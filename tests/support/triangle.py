@@ -10,6 +10,7 @@ from tests.support.data import relative_error
 
 DIRECTIONS = ("outgoing", "incoming")
 LIMITS = {torch.bfloat16: 0.01, torch.float16: 0.002, torch.float32: 2e-5, "fp8": 0.05}
+ALWAYS_FP8 = ql.BlockScaling(triangle=True)
 
 
 def randomized(module):
@@ -85,7 +86,10 @@ def check(layer, x, mask, upstream, fp8=False, autocast=None):
     """Training and inference, against float64."""
 
     def forward(x, mask):
-        with ql.fp8_recipe(enabled=fp8), torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+        with (
+            ql.fp8_recipe(ALWAYS_FP8, enabled=fp8),
+            torch.autocast(x.device.type, autocast, enabled=autocast is not None),
+        ):
             return layer(x, mask)
 
     actual, expected = step(layer, x, mask, upstream, forward=forward), exact_step(layer, x, mask, upstream)

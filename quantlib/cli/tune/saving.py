@@ -12,11 +12,13 @@ from quantlib._atomic import staged_file
 from quantlib.cli.common import UsageError
 from quantlib.target import Target
 from quantlib.tuning import Config
+from quantlib.tuning.config import BREAK_EVEN_KEY
 from quantlib.tuning.search_space import tunable_fields
 from quantlib.tuning.user_table import (
     VARIABLE,
     NewerTableError,
     TableError,
+    checked_break_even,
     checked_chunks,
     checked_configs,
     default_path,
@@ -42,11 +44,12 @@ def _salvaged(path: Path, target: Target) -> tuple[dict[str, Any], list[TableErr
         except TableError as error:
             faults.append(error)
             del table["configs"][name]
-    try:
-        checked_chunks(table.get("chunks", {}))
-    except TableError as error:
-        faults.append(error)
-        del table["chunks"]
+    for key, check in (("chunks", checked_chunks), (BREAK_EVEN_KEY, checked_break_even)):
+        try:
+            check(table.get(key, {}))
+        except TableError as error:
+            faults.append(error)
+            del table[key]
     return table, faults
 
 
