@@ -136,7 +136,8 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
   that runs and its tiles could fill half of the SMs, and otherwise to `triton`. With grouped rows, `hopper` needs N to
   be a multiple of 4.
 - The [triangle update](triangle.md#backends) has backends of its own. In FP8 it sends a batch of products here, which
-  `hopper` and `triton` take and `cublaslt` does not.
+  `hopper` and `triton` take and `cublaslt` does not. By default it takes FP8 only on Hopper, and only
+  [at large N](tuning.md#break-even-sizes).
 
 {sections}
 """

@@ -11,6 +11,7 @@ from quantlib.cli.harness import speedup
 from quantlib.cli.harness.workloads import WORKLOADS
 from quantlib.matmul import dispatch, self_check
 from quantlib.target import Target
+from quantlib.tuning.config import shipped_break_even
 from quantlib.tuning.user_table import default_path
 from tests.cli import fakes
 from tests.conftest import INTERPRETING
@@ -213,6 +214,20 @@ def test_a_recipe_that_fails_gets_no_time_and_no_verdict(timed_on_blackwell, mon
 def test_it_shows_a_triangle_backend_that_the_environment_forces(monkeypatch, capsys, value, line):
     monkeypatch.setenv("QUANTLIB_TRIANGLE_BACKEND", value)
     assert f"width 128 {line}" in run(capsys, Target("cpu"))[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "line"),
+    [
+        (H100, "from N = {0.inference:,} in inference and from N = {0.training:,} in training"),
+        (H100._replace(disabled=frozenset(["hopper"])), 'at no N: the break-even sizes are for backend "hopper"'),
+        (GPUS["sm_100"], "at no N: no table has a break-even size for B200"),
+        (Target("cpu"), "at no N: it needs a GPU with FP8"),
+    ],
+)
+def test_it_says_when_the_triangle_update_takes_fp8(monkeypatch, capsys, target, line):
+    monkeypatch.setattr(doctor, "WORKLOADS", [])
+    assert f'with triangle="auto" FP8 {line.format(shipped_break_even("sm_90"))}' in run(capsys, target)[1]
 
 
 def test_with_no_gpu_no_triton_and_no_home():

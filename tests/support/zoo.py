@@ -36,7 +36,7 @@ class Grouped(nn.Module):
 class Pairs(nn.Module):
     def __init__(self):
         super().__init__()
-        self.update = ql.TriangleMultiplicativeUpdate(128, hidden=4)
+        self.update = ql.TriangleMultiplicativeUpdate(128, hidden=4, recipe=ql.BlockScaling(triangle=True))
 
     def forward(self, x):
         return self.update(x.view(-1, 4, 4, 128)).view(x.shape)
