@@ -35,8 +35,9 @@ test-gpu: $(VENV)/installed-test
 test-long: $(VENV)/installed-test
 	$(RUN) -m pytest -q -n logical --maxprocesses 16 --dist worksteal -m "$(LONG)" $(ARGS)
 
-# Downloads two small published models, and checks their loss and gradients in FP8.
-accuracy: $(VENV)/installed-test
+# Downloads two small published models, and checks their loss and gradients in FP8. Also converts the triangle updates
+# of three folding models.
+accuracy: $(VENV)/installed-test $(VENV)/folding
 	$(RUN) -m pytest -q -rs -m slow
 
 # Compiles every kernel for each GPU, with none present. For less: make compile ARGS="sm_90 -k gemm"
@@ -61,6 +62,11 @@ sanitize: $(VENV)/installed-test
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
+
+# A folder of their own, which only their test imports from. If pip fails, that test skips and the next run tries again.
+$(VENV)/folding: .ci/folding.txt | $(RUN)
+	rm -rf $@ $@.partial
+	-$(RUN) -m pip install --no-deps --no-compile --only-binary :all: --target $@.partial -r $< && mv $@.partial $@
 
 .PRECIOUS: $(VENV)/installed-%
 $(VENV)/installed-%: pyproject.toml $(REQUIREMENTS) | $(RUN)
