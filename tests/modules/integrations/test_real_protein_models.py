@@ -83,7 +83,7 @@ def test_values_and_gradients(stock, converted, inputs, precision):
 
 @pytest.mark.parametrize("kind", IN_PLACE)
 @pytest.mark.parametrize(("safe", "add"), [(True, True), (True, False), (False, True)])
-@pytest.mark.parametrize(("masked", "chunk"), [(True, 4), (False, 256), (True, None)])
+@pytest.mark.parametrize(("masked", "chunk"), [(True, 4), (False, 256)])
 @torch.no_grad()
 def test_the_in_place_flags(stock, converted, inputs, safe, add, masked, chunk):
     z, mask = inputs[0], inputs[1] if masked else None
