@@ -58,6 +58,12 @@ def replay_or_record(plans: Entries, program: Program, settings: object, tensors
     return results
 
 
+def keep_peak() -> None:
+    """Have the running program's plan take no more memory than the program, however little scratch it has."""
+    if this_thread.recorder is not None:
+        this_thread.recorder.keeps_peak = True
+
+
 def several_streams() -> contextlib.AbstractContextManager[None]:
     """A block of a program in which `call_opaque` changes the stream. It must end on the first, with the others joined.
 

@@ -120,7 +120,7 @@ def _peak_preserving_groups(scratch: Sequence[Buffer], live: list[int]) -> Itera
     yield placed
 
 
-def pack_scratch(buffers: Sequence[Buffer], steps: int) -> list[Buffer]:
+def pack_scratch(buffers: Sequence[Buffer], steps: int, keeps_peak: bool = False) -> list[Buffer]:
     """`buffers`, which come in the order of their first use, with blocks in place of those that only kernels use.
 
     An allocation costs the host half of what a launch does.
@@ -129,7 +129,7 @@ def pack_scratch(buffers: Sequence[Buffer], steps: int) -> list[Buffer]:
     others, placed = [buffer for buffer in buffers if buffer.viewed or not buffer.allocated], list[tuple[int, Buffer]]()
     for buffer in scratch:
         placed.append((_lowest_offset(buffer, placed), buffer))
-    if all(offset + buffer.size <= _SMALL_SCRATCH for offset, buffer in placed):
+    if all(offset + buffer.size <= _SMALL_SCRATCH and not keeps_peak for offset, buffer in placed):
         return [*others, _block_of(placed)] if placed else others
     live = [sum(_footprint(b) for b in buffers if b.first <= step <= b.last) for step in range(steps + 1)]
     return others + [_block_of(group) for group in _peak_preserving_groups(scratch, live)]

@@ -163,11 +163,12 @@ class LaunchPlan:
         outputs: list[View | None],
         gemms: Mapping[str, int],
         device: torch.device,
+        keeps_peak: bool = False,
     ) -> None:
         self._gemms, self._device = tuple(gemms.items()), -1 if device.index is None else device.index
         self._functions = _ON_CPU if device.index is None else device_functions()
-        own = pack_scratch([buffer for buffer in _note_uses(steps, outputs) if buffer not in inputs], len(steps))
-        self._stages = _stages(inputs, own, steps)
+        own = [buffer for buffer in _note_uses(steps, outputs) if buffer not in inputs]
+        self._stages = _stages(inputs, pack_scratch(own, len(steps), keeps_peak), steps)
         self._outputs = [-1 if view is None else view.buffer.index for view in outputs]
         self._views = [(place, view) for place, view in enumerate(outputs) if view is not None and not view.is_whole]
 

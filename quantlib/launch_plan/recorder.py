@@ -16,7 +16,7 @@ from quantlib.launch import Bind, Request, this_thread
 from quantlib.launch_plan.memory import Buffer, Pointer, View, alignment_of, span_of
 from quantlib.launch_plan.plan import Call, Kernel, LaunchPlan
 
-_EMPTY = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default
+_EMPTY = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default
 
 
 def _extent(tensor: Tensor) -> range:
@@ -41,6 +41,7 @@ class Recorder(DispatchMode):
         self.steps: list[Kernel | Call] = []
         self.gemms: Counter[str] = Counter()
         self.replayable, self._inside_step, self._buffer_count = True, False, 0
+        self.keeps_peak = False
         # Inputs may lie side by side in one storage, as FSDP's do.
         self._storages: weakref.WeakKeyDictionary[Any, list[tuple[range, Buffer]]] = weakref.WeakKeyDictionary()
         self.inputs = [self._add(tensor, False) for tensor in inputs]
@@ -156,7 +157,6 @@ def record(
     finally:
         this_thread.recorder = None
     outputs = recorder.views(results)
-    plan = (
-        LaunchPlan(recorder.inputs, recorder.steps, outputs, +recorder.gemms, device) if recorder.replayable else None
-    )
-    return results, plan
+    if not recorder.replayable:
+        return results, None
+    return results, LaunchPlan(recorder.inputs, recorder.steps, outputs, +recorder.gemms, device, recorder.keeps_peak)
