@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantlib._compat.autograd import are_transforms_active
-from quantlib.custom_ops import refuse_double_backward
+from quantlib._compat.autograd import apply_function, are_transforms_active
+from quantlib._compat.dispatch import is_any_autocast_enabled
+from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.formats import HIGH_PRECISION_DTYPES, check_high_precision
+from quantlib.launch_plan.cache import add_entry, find_entries
 from quantlib.modules.core.functions import release_on_out_of_memory
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.modules.patching.hooks import (
@@ -20,8 +22,11 @@ from quantlib.modules.patching.hooks import (
     has_hooks,
 )
 from quantlib.ops.triangle import op, reference
+from quantlib.ops.triangle.break_even import contracts_in_fp8
 from quantlib.ops.triangle.layout import Weights
 from quantlib.ops.triangle.op import BACKENDS
+from quantlib.ops.triangle.programs import InPlace, Job, mask_of_pairs
+from quantlib.ops.triangle.stacking import stack, with_omitted
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe, check_recipe
 
@@ -30,6 +35,9 @@ BACKEND_VARIABLE = "QUANTLIB_TRIANGLE_BACKEND"
 
 _BACKENDS = (*BACKENDS, "reference")
 _MATRICES = ("p_in_weight", "g_in_weight", "p_out_weight", "g_out_weight")
+_PARTS = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
+_WEIGHT_AND_BIAS = {"weight", "bias"}
+_NO_DOUBLE_BACKWARD = 'through its kernels. Use backend="reference", outside FP8'
 
 
 def is_outgoing(caller: str, direction: object) -> bool:
@@ -120,8 +128,8 @@ def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
         raise ValueError(f"{CALLER}: x is on {x.device} and {name} on {tensor.device}. Move one of them.")
 
 
-def checked_mask(mask: Tensor, x: Tensor, differentiable: bool) -> Tensor:
-    """`mask` with a value for each pair. Only its batch axes broadcast."""
+def check_mask(mask: Tensor, x: Tensor, differentiable: bool) -> None:
+    """Only a mask's batch axes broadcast."""
     if not isinstance(mask, Tensor) or mask.is_complex():
         found = mask.dtype if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise TypeError(f"{CALLER}: mask is {found}. Pass a tensor of bools or real numbers, or None.")
@@ -139,9 +147,6 @@ def checked_mask(mask: Tensor, x: Tensor, differentiable: bool) -> Tensor:
         raise UnsupportedError(
             f'{CALLER}: mask requires grad. Pass its .detach(), or use backend="reference" outside FP8.'
         )
-    if mask.dtype != torch.bool and mask.dtype not in HIGH_PRECISION_DTYPES:
-        mask = mask.to(torch.promote_types(x.dtype, torch.float32))
-    return mask if mask.shape == shape else mask.expand(shape)
 
 
 def refuse_transforms() -> None:
@@ -165,12 +170,33 @@ class _Update(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_double_backward(CALLER, 'through its kernels. Use backend="reference", outside FP8')
+        refuse_double_backward(CALLER, _NO_DOUBLE_BACKWARD)
         tensors, count = list(ctx.saved_tensors), len(Weights._fields)
         weights, saved = tensors[:count], tensors[count:]
-        results = list(op.backward(grad, saved, weights, *ctx.arguments))
-        grads = [results.pop(1) if weight is not None and len(results) > 1 else None for weight in weights]
-        return results[0], None, None, None, *grads
+        x_grad, *grads = op.backward(grad, saved, weights, *ctx.arguments)
+        return x_grad, None, None, None, *with_omitted(grads, weights)
+
+
+@release_on_out_of_memory
+class _EagerUpdate(torch.autograd.Function):
+    """`_Update` for a remembered job. It takes the layer's tensors as they are, so it is the call's only node."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, *tensors: Tensor | None) -> Tensor:
+        out, *saved = op.run_forward(job, *tensors)
+        ctx.save_for_backward(*saved, *tensors[2:])
+        ctx.job = job
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward(CALLER, _NO_DOUBLE_BACKWARD)
+        x_grad, *grads = op.run_backward(ctx.job, grad, *ctx.saved_tensors)
+        return None, x_grad, None, *grads
+
+
+def _any_trains(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
@@ -179,46 +205,100 @@ def batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tup
     if backend == "reference" or x.numel() == 0:
         return reference.update(x, mask, weights, outgoing, eps, fp8 and x.numel() > 0).to(dtype)
     refuse_transforms()
-    trainable = any(weight is not None and weight.requires_grad for weight in weights)
-    if torch.is_grad_enabled() and (trainable or x.requires_grad):
-        return _Update.apply(x, mask, settings, trainable, *weights)
+    if _any_trains((x, *weights)):
+        return _Update.apply(x, mask, settings, _any_trains(weights), *weights)
     return op.forward(x, mask, list(weights), False, *settings)[0]
 
 
-def contracts_in_fp8(recipe: Recipe | None) -> bool:
-    return recipe is not None and recipe.triangle and recipe.forward is not None and recipe.dgrad is not None
+def _checked_settings(
+    recipe: Recipe | None, x: Tensor, mask: Tensor | None, weights: Weights, options: tuple[Any, ...], bfloat16: bool
+) -> tuple[Any, ...]:
+    """Check the tensors, and complete `options`, which are the direction, eps and the backend, to the op's settings."""
+    outgoing, eps, backend = options
+    check_input(x, backend)
+    check_weights(weights, x, backend)
+    dtype, (dim, hidden) = torch.bfloat16 if bfloat16 else x.dtype, weights.p_out_weight.shape
+    if not (bfloat16 or x.is_meta) and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+    trains = _any_trains((x, *weights))
+    fp8 = contracts_in_fp8(
+        recipe, x.shape[-2], max(dim, hidden), trains, x.device, dtype=dtype, backend=backend, dim=dim
+    )
+    if mask is not None:
+        check_mask(mask, x, backend == "reference" and not fp8)
+    return outgoing, eps, dtype, fp8, backend
+
+
+def _remembered_job(
+    recipe: Recipe | None, tensors: tuple[Any, ...], options: tuple[Any, ...], in_place: InPlace | None
+) -> Job | None:
+    """The job of an eager call on plain tensors. Its checks run once for each layout of the tensors."""
+    autocast = is_any_autocast_enabled() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
+    entries, given = find_entries((Job, id(recipe), options, in_place, torch.is_grad_enabled(), autocast), tensors)
+    for passes, job, _ in entries or ():
+        if passes(*given):
+            return job
+    if entries is None or needs_dispatcher(*[tensor for tensor in given if isinstance(tensor, Tensor)]):
+        return None
+    x, mask, *parameters = tensors
+    settings = _checked_settings(recipe, x, mask, weights := stack(parameters), options, False)
+    if x.numel() == 0:
+        return None
+    saves, trainable = _any_trains((x, *parameters)), _any_trains(parameters)
+    job = op.job_for(x, x.dtype, weights, settings, saves=saves, trainable=trainable, parameters=len(parameters))
+    job = job if saves else job._replace(in_place=in_place)
+    add_entry(entries, given, job, recipe)
+    return job
+
+
+def _update_by_ops(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
+    if x.ndim == 4:
+        return batch_update(x, mask, weights, settings)
+    y = batch_update(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), mask, weights, settings)
+    # The reference must work under `torch.func`, which `reshape_output` does not.
+    return y.view(x.shape).clone() if settings[-1] == "reference" else reshape_output(y, x.shape)
+
+
+def _written(x: Tensor, update: Tensor, in_place: InPlace | None) -> Tensor:
+    if in_place is None or in_place.writes == "nothing":
+        return update
+    return x.add_(update) if in_place.writes == "sum" else x.copy_(update)
 
 
 def update_with_recipe(
     recipe: Recipe | None,
     x: Tensor,
     mask: Tensor | None,
-    weights: Weights,
+    parameters: Sequence[Any],
     direction: str,
     eps: float,
     backend: str | None,
     bfloat16: bool = False,
+    in_place: InPlace | None = None,
 ) -> Tensor:
-    outgoing, eps = is_outgoing(CALLER, direction), checked_eps(CALLER, eps)
-    backend = chosen_backend(backend, x)
-    check_input(x, backend)
-    check_weights(weights, x, backend)
-    fp8, dtype = contracts_in_fp8(recipe), x.dtype
-    mask = None if mask is None else checked_mask(mask, x, backend == "reference" and not fp8)
-    if bfloat16:
-        x, mask, dtype = x.bfloat16(), None if mask is None else mask.bfloat16(), torch.bfloat16
-        weights = Weights(*[None if w is None else w.bfloat16() for w in weights])  # type: ignore[arg-type]
-    elif not x.is_meta and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
+    """The update, or `x` if `in_place` writes to it. `stacking.py` describes the `parameters`."""
+    options = _, _, backend = is_outgoing(CALLER, direction), checked_eps(CALLER, eps), chosen_backend(backend, x)
+    if not (backend == "reference" or bfloat16 or torch.compiler.is_compiling() or are_transforms_active()):
+        tensors = x, mask, *parameters
+        if (job := _remembered_job(recipe, tensors, options, in_place)) is not None:
+            if job.saves:
+                return _written(x, apply_function(_EagerUpdate, job, *tensors), in_place)
+            results = op.run_forward(job, *tensors)
+            return results[0] if results else x
 
-    settings = outgoing, eps, dtype, fp8, backend
-    if x.ndim == 4:
-        return batch_update(x, mask, weights, settings)
-    pairs = math.prod(x.shape[:-3]), *x.shape[-3:-1]
-    mask = None if mask is None else mask.reshape(pairs)
-    y = batch_update(x.reshape(*pairs, x.shape[-1]), mask, weights, settings)
-    # The reference must work under `torch.func`, which `reshape_output` does not.
-    return y.view(x.shape).clone() if backend == "reference" else reshape_output(y, x.shape)
+    weights = stack(parameters)
+    settings = _checked_settings(recipe, x, mask, weights, options, bfloat16)
+    mask = None if mask is None else mask_of_pairs(mask, x)
+    if bfloat16:
+        x, mask = x.bfloat16(), None if mask is None else mask.bfloat16()
+        weights = Weights(*[None if w is None else w.bfloat16() for w in weights])  # type: ignore[arg-type]
+    if in_place is None or backend == "reference" or x.numel() == 0 or _any_trains((x, *weights)):
+        return _written(x, _update_by_ops(x, mask, weights, settings), in_place)
+    refuse_transforms()
+    if in_place.writes == "nothing":
+        return op.in_groups(x, mask, list(weights), *in_place, *settings)
+    op.in_place(x, mask, list(weights), *in_place, *settings)
+    return x
 
 
 def triangle_multiplicative_update(
@@ -258,12 +338,10 @@ def triangle_multiplicative_update(
         backend: "hopper", "triton" or "reference", which then runs or raises. By default the fastest that accepts. The
             environment variable QUANTLIB_TRIANGLE_BACKEND takes the same values.
     """
-    weights = Weights._make(
-        [
-            *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
-            *(norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias),
-        ]
-    )
+    weights = [
+        *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
+        *(norm_out_weight, norm_out_bias, p_out_weight, p_out_bias, g_out_weight, g_out_bias),
+    ]
     recipe = active_recipe(None, triangle_multiplicative_update)
     return update_with_recipe(recipe, x, mask, weights, direction, eps, backend, rounds_to_bfloat16(precision))
 
@@ -279,8 +357,26 @@ def part_unsupported_reason(part: Any) -> str | None:
     return "is offloaded" if has_accelerate_hook(part) and getattr(part.weight, "is_meta", False) else None
 
 
-def tensors_of(layer: nn.Module, names: Sequence[str]) -> list[list[Any]]:
-    """The weight and the bias of each of these parts."""
+def _plain_tensors(layer: nn.Module, names: Sequence[str]) -> list[Any] | None:
+    """`tensors_of`, in a fraction of its time, if each part has a weight and a bias as parameters and nothing else."""
+    tensors: list[Any] = []
+    for part in map(layer._modules.get, names):
+        if part is None:
+            return None
+        own = part.__dict__
+        parameters = own["_parameters"]
+        if parameters.keys() != _WEIGHT_AND_BIAS or own["_modules"] or "forward" in own or "_hf_hook" in own:
+            return None
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return None
+        tensors += parameters["weight"], parameters["bias"]
+    return tensors
+
+
+def tensors_of(layer: nn.Module, names: Sequence[str]) -> list[Any]:
+    """The weight and then the bias of each of these parts."""
+    if not torch.compiler.is_compiling() and (tensors := _plain_tensors(layer, names)) is not None:
+        return tensors
     parts = [getattr(layer, name) for name in names]
     for name, part in zip(names, parts, strict=True):
         if reason := part_unsupported_reason(part):
@@ -288,7 +384,7 @@ def tensors_of(layer: nn.Module, names: Sequence[str]) -> list[list[Any]]:
                 f"{type(layer).__name__}.{name} {reason}, but a fused triangle update does not call its parts. Undo "
                 "that or merge it into the weight; or call quantlib.revert on a converted layer."
             )
-    return [[part.weight, part.bias] for part in parts]
+    return [tensor for part in parts for tensor in (part.weight, part.bias)]
 
 
 def eps_of(norm_in: Any, norm_out: Any) -> float:
@@ -342,8 +438,7 @@ class TriangleMultiplicativeUpdate(nn.Module):
         self.g_out = nn.Linear(dim, dim, bias, device, dtype)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        parts = tensors_of(self, ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out"))
-        weights, eps = Weights(*[tensor for part in parts for tensor in part]), eps_of(self.norm_in, self.norm_out)
+        weights, eps = tensors_of(self, _PARTS), eps_of(self.norm_in, self.norm_out)
         return update_with_recipe(active_recipe(self.recipe, self), x, mask, weights, self.direction, eps, self.backend)
 
     def extra_repr(self) -> str:

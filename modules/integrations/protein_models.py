@@ -16,7 +16,7 @@ from quantlib.formats import HIGH_PRECISION_DTYPES
 from quantlib.modules.patching.hooks import has_patched_forward
 from quantlib.modules.patching.swap import derived_class, has_child
 from quantlib.modules.triangle import eps_of, part_unsupported_reason, tensors_of, update_with_recipe
-from quantlib.ops.triangle.layout import Weights
+from quantlib.ops.triangle.programs import InPlace
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe
 
@@ -45,40 +45,33 @@ _PATTERNS = (
 )
 
 _IN_PLACE = "inplace_safe", "_add_with_inplace"
-# These choose among a library's own kernels and chunk sizes.
-_IGNORED = (
-    "use_kernels",
-    "triangle_multiplicative",
-    "use_cuequivariance_multiplicative_update",
-    "_inplace_chunk_size",
-    "chunk_size",
-)
+# These choose among a library's own kernels and chunk sizes, and change no result.
+_KERNEL_CHOICES = "use_kernels", "triangle_multiplicative", "use_cuequivariance_multiplicative_update"
+_CHUNK_SIZES = "_inplace_chunk_size", "chunk_size"
 
 
 def pattern_of(layer: nn.Module) -> TrianglePattern | None:
     return next((pattern for pattern in _PATTERNS if all(has_child(layer, name) for name in pattern.names)), None)
 
 
-def _halves(tensors: list[Any]) -> list[Any]:
-    if all(tensor is None for tensor in tensors):
-        return [None, None]
-    if len(tensors) == 4:
-        return [torch.cat(tensors[:2]), torch.cat(tensors[2:])]
-    return tensors if len(tensors) == 2 else list(tensors[0].chunk(2))
-
-
-def _weights(layer: nn.Module, pattern: TrianglePattern) -> Weights:
-    norm_in, *inner, norm_out, p_out, g_out = tensors_of(layer, pattern.names)
-    matrices, biases = _halves([part[0] for part in inner]), _halves([part[1] for part in inner])
-    return Weights(*[*norm_in, matrices[0], biases[0], matrices[1], biases[1], *norm_out, *p_out, *g_out])
-
-
 def _eps(layer: nn.Module, pattern: TrianglePattern) -> float:
     return eps_of(getattr(layer, pattern.norm_in), getattr(layer, pattern.norm_out))
 
 
-def _fused_forward(original: Any, pattern: TrianglePattern, direction: str) -> Callable[..., Tensor]:
-    signature = inspect.signature(original.forward)
+def _in_place(given: dict[str, Any], defaults: dict[str, Any], pattern: TrianglePattern, overwrites: bool) -> InPlace:
+    """What the original's `inplace_safe` path does with these arguments."""
+    # OpenFold's fused form projects all rows at once, whatever the chunk size.
+    chunk = given.get("_inplace_chunk_size") if len(pattern.inner) == 4 else None
+    chunk = chunk if isinstance(chunk, int) and chunk > 0 else 0
+    if given.get("_add_with_inplace"):
+        return InPlace("sum", chunk)
+    # Only the loop over chunks overwrites the pairs. With other kernels, the caller may still need them.
+    loops = chunk > 0 and all(given.get(name) == defaults.get(name) for name in _KERNEL_CHOICES)
+    return InPlace("update" if overwrites and loops else "nothing", chunk)
+
+
+def _fused_forward(original: Any, pattern: TrianglePattern, direction: str, overwrites: bool) -> Callable[..., Tensor]:
+    signature, parts = inspect.signature(original.forward), pattern.names
     names = list(signature.parameters)[1:]
     defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
 
@@ -89,17 +82,17 @@ def _fused_forward(original: Any, pattern: TrianglePattern, direction: str) -> C
         if not fits or not isinstance(self, FusedTriangle):  # Accelerate may keep this function after `revert`.
             return original.forward(self, *args, **kwargs)  # Or Python raises its own error about the arguments.
         z, mask, eps = given[names[0]], given[names[1]], _eps(self, pattern)
-        recipe = active_recipe(self.recipe, self)
-        update = update_with_recipe(recipe, z, mask, _weights(self, pattern), direction, eps, self.backend)
-        return z.add_(update) if all(given.get(name) for name in _IN_PLACE) else update
+        recipe, parameters = active_recipe(self.recipe, self), tensors_of(self, parts)
+        in_place = _in_place(given, defaults, pattern, overwrites) if given.get("inplace_safe") else None
+        return update_with_recipe(recipe, z, mask, parameters, direction, eps, self.backend, False, in_place)
 
     return forward
 
 
 @functools.cache
-def _fused_class(original: Any, pattern: TrianglePattern, direction: str) -> Any:
-    forward = _fused_forward(original, pattern, direction)
-    return derived_class(original, FusedTriangle, forward, _fused_class, pattern, direction)
+def _fused_class(original: Any, pattern: TrianglePattern, direction: str, overwrites: bool = False) -> Any:
+    forward = _fused_forward(original, pattern, direction, overwrites)
+    return derived_class(original, FusedTriangle, forward, _fused_class, pattern, direction, overwrites)
 
 
 def _twin(module: nn.Module, draw: Callable[[torch.Size], Tensor]) -> nn.Module:
@@ -113,8 +106,11 @@ def _twin(module: nn.Module, draw: Callable[[torch.Size], Tensor]) -> nn.Module:
     return twin
 
 
-def _directions(layer: nn.Module, pattern: TrianglePattern, device: torch.device, scale: float) -> set[str]:
-    """The directions in which the layer equals the reference, with its inner projections multiplied by `scale`."""
+def _variants(layer: nn.Module, pattern: TrianglePattern, device: torch.device, scale: float) -> set[tuple[str, bool]]:
+    """The directions in which the layer equals the reference, with its inner projections multiplied by `scale`.
+
+    Each comes with whether `inplace_safe` alone has the layer overwrite its input with the update.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: Any) -> Tensor:
@@ -126,23 +122,26 @@ def _directions(layer: nn.Module, pattern: TrianglePattern, device: torch.device
         for name in pattern.inner:
             for parameter in getattr(twin, name).parameters():
                 parameter *= scale
-        weights, eps = _weights(twin, pattern), _eps(twin, pattern)
-        z, mask = draw((1, 5, 5, len(weights.g_out_weight))), draw((1, 5, 5)).gt(-0.3).float()
-        results = [type(twin).forward(twin, z.clone(), mask)]
+        weights, eps = tensors_of(twin, pattern.names), _eps(twin, pattern)
+        z, mask = draw((1, 5, 5, len(getattr(twin, pattern.g_out).weight))), draw((1, 5, 5)).gt(-0.3).float()
+        results, spare = [type(twin).forward(twin, z.clone(), mask)], z.clone()
         if set(_IN_PLACE) <= set(inspect.signature(type(twin).forward).parameters):
             results.append(type(twin).forward(twin, z.clone(), mask, **dict.fromkeys(_IN_PLACE, True)) - z)
+            results.append(type(twin).forward(twin, spare, mask, inplace_safe=True))
         expected = {
             way: update_with_recipe(None, z, mask, weights, way, eps, "reference") for way in ("outgoing", "incoming")
         }
     limit = 0.02 * (expected["outgoing"] - expected["incoming"]).norm()
-    return {way for way, y in expected.items() if all(r.shape == y.shape and (r - y).norm() <= limit for r in results)}
+    ways = [way for way, y in expected.items() if all(r.shape == y.shape and (r - y).norm() <= limit for r in results)]
+    return {(way, results[-1] is spare) for way in ways}
 
 
 def _unsupported_reason(layer: nn.Module, pattern: TrianglePattern) -> str | None:
     if has_patched_forward(layer):
         return "its forward has been replaced"
     for index, argument in enumerate(inspect.signature(type(layer).forward).parameters.values()):
-        known = index < 3 or argument.name in _IN_PLACE + _IGNORED  # self, the pairs and the mask come first
+        # self, the pairs and the mask come first.
+        known = index < 3 or argument.name in _IN_PLACE + _KERNEL_CHOICES + _CHUNK_SIZES
         if not known or argument.kind is not argument.POSITIONAL_OR_KEYWORD:
             return f"its forward takes `{argument.name}`, whose meaning is unknown"
     for name in pattern.names:
@@ -169,13 +168,11 @@ def fused_class(layer: Any, pattern: TrianglePattern) -> type[nn.Module] | str:
     for device in _devices():
         try:
             # At the small scale `o` varies about as much as `eps`, so the output norm no longer hides a factor.
-            directions = _directions(layer, pattern, device, 1.0) & _directions(layer, pattern, device, 0.08)
+            variants = _variants(layer, pattern, device, 1.0) & _variants(layer, pattern, device, 0.08)
         except Exception as error:  # Whatever went wrong, this is not known to be the same layer.
             reason = f"its forward could not be checked ({type(error).__name__}: {error})"
         else:
-            return (
-                _fused_class(layer.__class__, pattern, min(directions)) if directions else "it computes something else"
-            )
+            return _fused_class(layer.__class__, pattern, *min(variants)) if variants else "it computes something else"
     return str(reason)
 
 

@@ -13,6 +13,7 @@ from quantlib.ops.triangle.layout import Weights
 from tests.support.data import assert_all_equal
 from tests.support.triangle import assert_within, expect_forwards, inputs_for, keywords, layer_for, step
 
+FP8 = ql.BlockScaling(triangle=True)
 each_precision = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "FP8"])
 
 
@@ -30,7 +31,7 @@ def test_fullgraph_with_changing_sizes(plain_device, fp8):
     sizes = (20, 33, 48, 144) if on_gpu else (4,) if fp8 else (4, 5, 6)  # The emulation is slow to trace.
     for n in sizes:
         inputs = inputs_for(layer, n, (2,))
-        with ql.fp8_recipe(enabled=fp8), torch.autocast(plain_device.type, torch.bfloat16, enabled=on_gpu):
+        with ql.fp8_recipe(FP8, enabled=fp8), torch.autocast(plain_device.type, torch.bfloat16, enabled=on_gpu):
             results = [step(layer, *inputs, forward=forward) for forward in (compiled, layer)]
         assert_within(*results, 0 if on_gpu else 1e-5)
     assert counter.frame_count == min(len(sizes), 2)
@@ -64,7 +65,7 @@ def test_the_ops_agree_with_their_fakes(fp8):
 def test_checkpointing(triangle_device, reentrant, fp8):
     layer = layer_for(128, device=triangle_device)
     inputs, checkpointed = inputs_for(layer, 9), partial(checkpoint, layer, use_reentrant=reentrant)
-    results = [step(layer, *inputs, ql.fp8_recipe(enabled=fp8), forward) for forward in (checkpointed, layer)]
+    results = [step(layer, *inputs, ql.fp8_recipe(FP8, enabled=fp8), forward) for forward in (checkpointed, layer)]
     assert_all_equal(*(result.values() for result in results))
 
 
@@ -74,7 +75,7 @@ def test_checkpointing(triangle_device, reentrant, fp8):
 def test_no_host_sync_and_a_cuda_graph_that_follows_its_inputs(fp8):
     layer, results = layer_for(128, device="cuda"), {}
     inputs = inputs_for(layer, 70)
-    replay = capture_graph(lambda: results.update(step(layer, *inputs, ql.fp8_recipe(enabled=fp8))))
+    replay = capture_graph(lambda: results.update(step(layer, *inputs, ql.fp8_recipe(FP8, enabled=fp8))))
     captured = list(results.values())
     for tensor, fresh in zip(inputs, inputs_for(layer, 70), strict=True):
         tensor.copy_(fresh)
@@ -83,7 +84,7 @@ def test_no_host_sync_and_a_cuda_graph_that_follows_its_inputs(fp8):
     replay()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        expected = step(layer, *inputs, ql.fp8_recipe(enabled=fp8))
+        expected = step(layer, *inputs, ql.fp8_recipe(FP8, enabled=fp8))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_all_equal(captured, expected.values())

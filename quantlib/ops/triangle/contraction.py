@@ -29,7 +29,7 @@ def matmul_into(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     return gemm(left, right, out=out) if out.dtype == left.dtype else gemm(left, right, out.dtype, out=out)
 
 
-def _dtype(result: str, plan: TrianglePlan) -> torch.dtype:
+def result_dtype(result: str, plan: TrianglePlan) -> torch.dtype:
     """A result's dtype. A sum of N terms easily passes float16's 65,504."""
     return torch.float32 if result == "o" and plan.dtype == torch.float16 else plan.dtype
 
@@ -58,10 +58,11 @@ class HighPrecision:
         matrices = self._matrices[name.removesuffix(".T")]
         return matrices if name.endswith(".T") == transposed else matrices.mT
 
-    def gemm(self, result: str) -> Tensor:
+    def gemm(self, result: str, out: Tensor | None = None) -> Tensor:
         """One result. After "o" or "b_grad", the pass is over and the operands are freed."""
         plan, (left, right) = self._plan, _GEMMS[self._plan.outgoing][result]
-        out = self._matrices["a"].new_empty((plan.hidden, *plan.grid), dtype=_dtype(result, plan))
+        if out is None:
+            out = self._matrices["a"].new_empty((plan.hidden, *plan.grid), dtype=result_dtype(result, plan))
         matmul_into(self._operand(left, False), self._operand(right, True), out.view(self._shape))
         if result != "a_grad":
             self._matrices.clear()
@@ -98,9 +99,7 @@ class FP8:
 
     def take_ab(self, ab: Tensor | Oriented, save: bool) -> list[Tensor]:
         if isinstance(ab, Oriented):
-            left, right = self._gemms["o"]
-            self._buffers[left] = ab.a
-            self._quantize(ab.b, right, None)
+            self._buffers |= dict(zip(self._gemms["o"], ab, strict=True))
             return []
         for name, planes in zip("ab", ab.unbind(), strict=True):
             self._quantize(planes, *(key if save or key not in self._kept else None for key in (name, f"{name}.T")))
@@ -114,10 +113,11 @@ class FP8:
         data, scale = self._buffers.pop(name)  # No other GEMM needs it.
         return QuantizedTensor(data, scale, self._shape, self._block(name))
 
-    def gemm(self, result: str) -> Tensor:
+    def gemm(self, result: str, out: Tensor | None = None) -> Tensor:
         plan, (left, right) = self._plan, map(self._operand, self._gemms[result])
-        out = gemm_of_powers_of_two(left, right, NO_EPILOGUE, _dtype(result, plan), batch=plan.hidden * plan.batch)
-        return out.resize_(plan.hidden, *plan.grid)
+        dtype, batch = result_dtype(result, plan), plan.hidden * plan.batch
+        planes = gemm_of_powers_of_two(left, right, NO_EPILOGUE, dtype, batch=batch).resize_(plan.hidden, *plan.grid)
+        return planes if out is None else out.copy_(planes)
 
 
 def contraction_for(plan: TrianglePlan, target: Target) -> HighPrecision | FP8:

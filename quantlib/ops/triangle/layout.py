@@ -80,7 +80,7 @@ class Oriented(NamedTuple):
     """`a` and `b` for FP8 inference, each with the contracted axis last, whatever the direction."""
 
     a: list[Tensor]  # FP8 data and 1x128 scales
-    b: Tensor  # planes
+    b: list[Tensor]  # FP8 data and 128x128 scales
 
 
 def fp8_layout(plan: TrianglePlan, block: Block) -> Layout:
@@ -127,14 +127,23 @@ class TriangleStages(Protocol):
         """Room for the gradients of `folded`, in as many parts as the backward stages sum apart."""
 
     def project(
-        self, x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: TrianglePlan, target: Target
-    ) -> tuple[Tensor | Oriented, Input | None]:
-        """The planes of `a` and `b`, stacked or oriented; and the normalized input, which is optional unless `save`."""
+        self, x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: TrianglePlan, target: Target,
+        channels: range | None = None,
+    ) -> tuple[Tensor | Oriented, Input | None]:  # fmt: skip
+        """The planes of `a` and `b`, stacked or oriented; and the normalized input, which is optional unless `save`.
+
+        Given `channels`, and never with `save`, it projects only those hidden channels and keeps no normalized input.
+        """
 
     def finish(
-        self, o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: TrianglePlan, target: Target
-    ) -> tuple[Tensor, SavedO | None]:
-        """The result and, given the normalized input, what backward keeps of `o`, which may overwrite it."""
+        self, o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: TrianglePlan, target: Target,
+        adds: bool = False,
+    ) -> tuple[Tensor, SavedO | None]:  # fmt: skip
+        """The result and, given the normalized input, what backward keeps of `o`, which may overwrite it.
+
+        With `adds` it rounds the result to `plan.dtype`, adds that to `x` in place, and returns `x`. Then there is no
+        normalized input, and `x` is contiguous and starts at a multiple of 16 bytes.
+        """
 
     def finish_backward(
         self, grad: Tensor, x: Input, o: SavedO, folded: Folded, sums: Folded | None, plan: TrianglePlan, target: Target

@@ -1,20 +1,25 @@
-"""`torch.ops.quantlib.triangle` and `triangle_backward`. The backend is chosen inside them."""
+"""`torch.ops.quantlib.triangle` and its relatives. Each chooses the backend, and runs a program from its plan."""
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from quantlib.custom_ops import direct_op, empty_buffers
+from quantlib.custom_ops import direct_op, empty_buffers, needs_dispatcher
 from quantlib.errors import UnsupportedError
-from quantlib.launch import REMEMBERED_LAUNCHES, contiguous
+from quantlib.launch import REMEMBERED_LAUNCHES
+from quantlib.launch_plan import Program, run_program
+from quantlib.launch_plan.cache import REMEMBERED_KEYS
+from quantlib.ops.triangle import programs
 from quantlib.ops.triangle.contraction import contraction_for
 from quantlib.ops.triangle.hopper import launch as hopper
-from quantlib.ops.triangle.layout import Input, SavedO, TrianglePlan, TriangleStages, Weights
-from quantlib.ops.triangle.reference import reached_pairs
+from quantlib.ops.triangle.layout import TrianglePlan, TriangleStages, Weights
+from quantlib.ops.triangle.programs import InPlace, Job
+from quantlib.ops.triangle.stacking import restack, stack, with_omitted
 from quantlib.ops.triangle.triton import launch as triton_backend
 from quantlib.target import Target, target_of, triton_unsupported_reason
 
@@ -45,28 +50,52 @@ def choose(plan: TrianglePlan, target: Target, requested: str | None) -> str:
 
 def _plan(shape: Sequence[int], input_dtype: torch.dtype, weights: Sequence[Any], settings: Any) -> TrianglePlan:
     hidden = Weights(*weights).p_out_weight.shape[1]
-    return TrianglePlan(shape[0], shape[1], shape[3], hidden, input_dtype, *settings[:-1])
+    return TrianglePlan(math.prod(shape[:-3]), shape[-2], shape[-1], hidden, input_dtype, *settings[:-1])
+
+
+def job_for(like: Tensor, input_dtype: torch.dtype, weights: Sequence[Any], settings: Any, **options: Any) -> Job:
+    """The job for an input with the shape and the device of `like`."""
+    plan, target = _plan(like.shape, input_dtype, weights, settings), target_of(like.device)
+    name = choose(plan, target, settings[-1])
+    return Job(plan, target, name, BACKENDS[name], **options)
+
+
+@functools.lru_cache(maxsize=REMEMBERED_KEYS)
+def _interned(job: Any, precision: str) -> Job:
+    """One object for equal jobs, by which their launch plans are found. A plan's kernels are for one precision."""
+    return Job(*job)
+
+
+def _run(program: Program, job: Job, tensors: Sequence[Any]) -> Sequence[Any]:
+    precision = triton_backend.dot_precision(job.plan.dtype, job.target)
+    return run_program(program, _interned(cast(Hashable, job), precision), *tensors)
+
+
+def run_forward(job: Job, *tensors: Any) -> Sequence[Any]:
+    """`programs.forward` or `programs.in_place`, from its launch plan. The tensors must not need the dispatcher."""
+    forwards[job.backend] += 1
+    if job.in_place is None:
+        return _run(programs.forward, job, tensors)
+    results = _run(programs.in_place, job, tensors)
+    if not results:
+        torch.autograd.graph.increment_version(tensors[0])
+    return results
+
+
+def run_backward(job: Job, grad: Tensor, *tensors: Any) -> Sequence[Any]:
+    """`programs.backward`, from its launch plan; or through the op, if a compiler or a mode sees only backward."""
+    if not needs_dispatcher(grad):
+        return _run(programs.backward, job, (grad, *tensors))
+    plan, count = job.plan, job.parameters
+    saved, weights = list(tensors[:-count]), stack(tensors[-count:])
+    settings = plan.outgoing, plan.eps, plan.dtype, plan.fp8, job.backend
+    x_grad, *grads = backward(grad, saved, list(weights), plan.input_dtype, job.trainable, *settings)
+    return x_grad, *restack(with_omitted(grads, weights), count)
 
 
 def _forward(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
     """The result; then, if `save`, what backward needs."""
-    plan, target = _plan(x.shape, x.dtype, weights, settings), target_of(x.device)
-    name = choose(plan, target, settings[-1])
-    from quantlib.ops.triangle.norm_folding import fold  # Triton may be absent.
-
-    backend, (x, mask, *weights) = BACKENDS[name], contiguous(x, mask, *weights)
-    forwards[name] += 1
-    folded = fold(Weights(*weights), plan, backend, target)
-    ab, normalized = backend.project(x, mask, folded, save, plan, target)
-    contraction = contraction_for(plan, target)
-    operands = contraction.take_ab(ab, save)
-    del ab
-    out, o = backend.finish(contraction.gemm("o"), x, normalized, folded, plan, target)
-    if not save or normalized is None or o is None:
-        return [out]
-    if mask is not None and (plan.fp8 or plan.dtype == torch.float16):
-        o.statistics[0].mul_(reached_pairs(normalized.mask, plan.outgoing))
-    return [out, *normalized, *o, *operands]
+    return list(run_forward(job_for(x, x.dtype, weights, settings, saves=save), x, mask, *weights))
 
 
 def _forward_fake(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:
@@ -74,27 +103,15 @@ def _forward_fake(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool
     vector, statistics = (plan.grid, torch.float32), ((2, *plan.grid), torch.float32)
     saved = [((*plan.grid, plan.dim), plan.dtype), vector, vector, ((plan.hidden, *plan.grid), plan.dtype), statistics]
     operands = contraction_for(plan, Target("meta")).saved_layout()
-    return empty_buffers(x, [(plan.shape, plan.dtype), *([*saved, *operands] if save else [])])
+    return empty_buffers(x, [(x.shape, plan.dtype), *([*saved, *operands] if save else [])])
 
 
 def _backward(
     grad: Tensor, saved: list[Tensor], weights: list[Any], input_dtype: torch.dtype, trainable: bool, *settings: Any
 ) -> list[Tensor]:
     """The input's gradient; then, if `trainable`, that of each weight that is not None."""
-    from quantlib.ops.triangle.norm_folding import fold, unfold
-
-    plan, target = _plan(grad.shape, input_dtype, weights, settings), target_of(grad.device)
-    backend, parameters = BACKENDS[choose(plan, target, settings[-1])], Weights(*contiguous(*weights))
-    grad, *saved = contiguous(grad.to(plan.dtype), *saved)
-    x, o, folded = Input(*saved[:3]), SavedO(*saved[3:5]), fold(parameters, plan, backend, target)
-    sums = backend.empty_sums(folded, plan, target) if trainable else None
-    grad, share = backend.finish_backward(grad, x, o, folded, sums, plan, target)
-    contraction = contraction_for(plan, target)
-    contraction.restore(saved[5:], grad)
-    del grad
-    for half, result in enumerate(("a_grad", "b_grad")):
-        share = backend.project_backward(half, contraction.gemm(result), x, share, folded, sums, plan, target)
-    return [share, *([] if sums is None else unfold(sums, parameters, plan, backend, target))]
+    job = job_for(grad, input_dtype, weights, settings, saves=True, trainable=trainable)
+    return [tensor for tensor in _run(programs.backward, job, (grad, *saved, *weights)) if tensor is not None]
 
 
 def _backward_fake(
@@ -102,6 +119,16 @@ def _backward_fake(
 ) -> list[Tensor]:
     grads = [weight.new_empty(weight.shape) for weight in weights if trainable and weight is not None]
     return [grad.new_empty(grad.shape, dtype=input_dtype), *grads]
+
+
+def _in_place(x: Tensor, mask: Tensor | None, weights: list[Any], writes: str, chunk: int, *settings: Any) -> Any:
+    job = job_for(x, x.dtype, weights, settings, in_place=InPlace(writes, chunk))
+    results = run_forward(job, x, mask, *weights)
+    return results[0] if results else None
+
+
+def _in_groups_fake(x: Tensor, mask: Tensor | None, weights: list[Any], _: str, chunk: int, *settings: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=_plan(x.shape, x.dtype, weights, settings).dtype)
 
 
 forward = direct_op(
@@ -113,3 +140,7 @@ backward = direct_op(
     _backward,
     _backward_fake,
 )
+# The first writes to `x`, and the second is for `writes="nothing"`.
+_IN_PLACE = f"Tensor? mask, Tensor?[] weights, str writes, int chunk, {_SETTINGS}"
+in_place = direct_op(f"triangle_in_place(Tensor(a!) x, {_IN_PLACE}) -> ()", _in_place, lambda *_: None)
+in_groups = direct_op(f"triangle_in_groups(Tensor x, {_IN_PLACE}) -> Tensor", _in_place, _in_groups_fake)

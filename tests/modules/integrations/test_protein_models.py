@@ -16,6 +16,8 @@ from tests.support.data import assert_all_equal, relative_error
 from tests.support.training import expect_gemms, notes
 from tests.support.triangle import LIMITS, assert_within, layer_for, randomized, step
 
+FP8 = ql.BlockScaling(triangle=True)
+
 
 def esmfold(dim, outgoing):
     module = pytest.importorskip("transformers.models.esm.modeling_esmfold")
@@ -56,7 +58,7 @@ def test_a_converted_layer_computes_what_it_did(plain_device, make, outgoing):
     autocast = torch.autocast(plain_device.type, torch.bfloat16)
     assert_within(step(layer, *arguments, autocast), expected, LIMITS[torch.bfloat16])
     with autocast, expect_gemms(3 if plain_device.type == "cuda" else 0):
-        in_fp8 = step(layer, *arguments, ql.fp8_recipe())
+        in_fp8 = step(layer, *arguments, ql.fp8_recipe(FP8))
     assert 0.02 < relative_error(in_fp8["x"], expected["x"]) < LIMITS["fp8"]
 
 
@@ -79,7 +81,7 @@ def test_only_the_arithmetic_changes(make):
     assert calls == [layer]
 
     fused = type(layer)
-    ql.convert(model, ql.BlockScaling())
+    ql.convert(model, FP8)
     assert type(layer) is fused
     assert relative_error(layer(*arguments[:2]), expected["y"]) > 0.005
     ql.revert(model)
@@ -90,7 +92,7 @@ def test_only_the_arithmetic_changes(make):
 @each_kind
 def test_copies_and_the_compiler(make):
     layer, arguments = randomized(make(16, False)), inputs()[:2]
-    ql.convert(layer, ql.BlockScaling())
+    ql.convert(layer, FP8)
     torch.compiler.reset()
     others = (
         copy.deepcopy(layer),
@@ -105,16 +107,17 @@ def test_copies_and_the_compiler(make):
 @torch.no_grad()
 def test_the_in_place_flags(make, safe, add):
     layer, (z, mask, _) = randomized(make(16, True)), inputs()
-    expected = layer(z.clone(), mask, safe, _add_with_inplace=add)
+    expected = layer(spare := z.clone(), mask, safe, _add_with_inplace=add)
     ql.convert(layer)
     actual = layer(z, mask, safe, _add_with_inplace=add)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert (actual is z) == (safe and add)
+    assert (actual is z) == (expected is spare)
+    torch.testing.assert_close(z, spare, rtol=1e-4, atol=1e-4)
 
 
 def test_arguments_are_bound_as_before():
     layer, (z, mask, _) = randomized(folding.BoltzOutgoing(16)), inputs()
-    ql.convert(layer, ql.BlockScaling())
+    ql.convert(layer, FP8)
     assert torch.equal(layer(mask=mask, x=z, use_kernels=True), layer(z, mask))
     for arguments, options in [((z,), {}), ((z, mask), {"z": z}), ((z, mask), {"x": z}), ((z, mask, 1, 2), {})]:
         with pytest.raises(TypeError, match="forward"):

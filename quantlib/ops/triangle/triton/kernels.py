@@ -1,4 +1,7 @@
-"""The kernels of the triangle update's "triton" backend. Their tiles of pairs divide 256, and so the padded pairs."""
+"""The kernels of the triangle update's "triton" backend. Their tiles of pairs divide 256, and so the padded pairs.
+
+A launch may take only a slab of the pairs, from `first_tile` on. The normalized tensors then hold that slab alone.
+"""
 
 import triton
 import triton.language as tl
@@ -28,7 +31,7 @@ def _offsets(
     return pair + channel.to(tl.int64) * pairs if PLANES else pair.to(tl.int64) * WIDTH + channel
 
 
-@triton.jit(do_not_specialize=["pairs", "n", "side"])
+@triton.jit(do_not_specialize=["first_tile", "pairs", "n", "side"])
 def normalize_kernel(
     source: tl.tensor,
     out: tl.tensor,
@@ -36,6 +39,7 @@ def normalize_kernel(
     mask: tl.tensor,
     padded_mask: tl.tensor,
     eps: tl.tensor,
+    first_tile: tl.tensor,
     pairs: tl.tensor,
     n: tl.tensor,
     side: tl.tensor,
@@ -46,17 +50,17 @@ def normalize_kernel(
 ) -> None:
     """Normalize from planes to planes; or from the caller's pairs to padded ones, and pad the mask too."""
     pair, channel = _pairs(tl.program_id(0), TILE), tl.arange(0, BLOCK)
-    index, inside = pair, (channel < WIDTH)[None, :]
+    index, inside = _pairs(first_tile + tl.program_id(0), TILE), (channel < WIDTH)[None, :]
     readable = inside
     if not PLANES:
-        index, kept = _locate(pair, n, side)
+        index, kept = _locate(index, n, side)
         readable &= kept[:, None]
         if mask is not None:
             kept = tl.load(mask + index, kept, 0)
         tl.store(padded_mask + pair, kept.to(tl.float32))
     x = tl.load(source + _offsets(index[:, None], channel[None, :], pairs, WIDTH, PLANES), readable, 0.0)
     x, rstd, _ = normalize(x, channel, eps, WIDTH)
-    tl.store(out + _offsets(pair[:, None], channel[None, :], pairs, WIDTH, PLANES), x, inside)
+    tl.store(out + _offsets(pair[:, None], channel[None, :], tl.num_programs(0) * TILE, WIDTH, PLANES), x, inside)
     tl.store(rstds + pair, rstd)
 
 
@@ -120,7 +124,7 @@ def _project(
     return value + tl.load(biases + row), gate + tl.load(biases + ROWS + row)
 
 
-@triton.jit(do_not_specialize=["first_row", "pairs", "n", "side"])
+@triton.jit(do_not_specialize=["first_row", "first_tile", "pairs", "n", "side"])
 def gated_kernel(
     x: tl.tensor,
     o: tl.tensor,
@@ -131,6 +135,7 @@ def gated_kernel(
     upstream: tl.tensor,
     bias_sums: tl.tensor,
     first_row: tl.tensor,
+    first_tile: tl.tensor,
     pairs: tl.tensor,
     n: tl.tensor,
     side: tl.tensor,
@@ -138,6 +143,7 @@ def gated_kernel(
     HIDDEN: tl.constexpr,
     COLUMNS: tl.constexpr,
     LAYERS: tl.constexpr,
+    ADDS: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -145,8 +151,8 @@ def gated_kernel(
 ) -> None:
     """`LAYERS` gated projections, from `first_row` on: to masked planes, or with `o` to the caller's pairs.
 
-    Given the `upstream` gradient of one such result, it writes those of the value and the gate's argument instead, as
-    planes, and their sums over each tile.
+    With `ADDS` it adds to what is there. Given the `upstream` gradient of one such result, it writes those of the value
+    and the gate's argument instead, as planes, and their sums over each tile.
     """
     ROWS: tl.constexpr = HIDDEN if o is None else DIM
     BLOCKS: tl.constexpr = (ROWS + TILE_N - 1) // TILE_N
@@ -154,17 +160,21 @@ def gated_kernel(
     pair, channel = _pairs(tile, TILE_M), block % BLOCKS * TILE_N + tl.arange(0, TILE_N)
     first_row += block // BLOCKS * 2 * ROWS
     layer = matrices + first_row * COLUMNS, biases + first_row
-    value, gate = _project((x, o), layer, pair, channel, pairs, (DIM, HIDDEN, ROWS, COLUMNS), PRECISION, TILE_K)
-    gate, row = sigmoid(gate), channel[:, None]
+    slab = tl.num_programs(0) // (LAYERS * BLOCKS) * TILE_M
+    value, gate = _project((x, o), layer, pair, channel, slab, (DIM, HIDDEN, ROWS, COLUMNS), PRECISION, TILE_K)
+    gate, row, placed = sigmoid(gate), channel[:, None], _pairs(first_tile + tile, TILE_M)[None, :]
     if o is None:
-        offsets, inside = _offsets(pair[None, :], block // BLOCKS * ROWS + row, pairs, ROWS, True), row < ROWS
+        offsets, inside = _offsets(placed, block // BLOCKS * ROWS + row, pairs, ROWS, True), row < ROWS
         factor = tl.load(mask + pair)[None, :]
     else:
-        index, real = _locate(pair[None, :], n, side)
+        index, real = _locate(placed, n, side)
         offsets, inside, factor = _offsets(index, row, pairs, ROWS, False), real & (row < ROWS), 1.0
 
     if upstream is None:
-        tl.store(out + offsets, value * gate * factor, inside)
+        result = (value * gate * factor).to(x.dtype.element_ty)
+        if ADDS:
+            result = tl.load(out + offsets, inside).to(tl.float32) + result.to(tl.float32)
+        tl.store(out + offsets, result, inside)
     else:
         grads = gate_backward(tl.load(upstream + offsets, inside, 0.0).to(tl.float32) * factor, value, gate)
         for part in tl.static_range(2):
