@@ -47,7 +47,9 @@ _PATTERNS = (
 _IN_PLACE = "inplace_safe", "_add_with_inplace"
 # These choose among a library's own kernels and chunk sizes, and change no result.
 _KERNEL_CHOICES = "use_kernels", "triangle_multiplicative", "use_cuequivariance_multiplicative_update"
-_CHUNK_SIZES = "_inplace_chunk_size", "chunk_size"
+_LOOP_CHOICES = "_inplace_chunk_size", "chunk_size", "use_triton_triangle_kernels"
+_NEVER_IN_PLACE = "use_cueq_triangle_kernels"  # With this, OpenFold3 returns the update whatever the other flags say.
+_KNOWN = *_IN_PLACE, *_KERNEL_CHOICES, *_LOOP_CHOICES, _NEVER_IN_PLACE
 
 
 def pattern_of(layer: nn.Module) -> TrianglePattern | None:
@@ -83,7 +85,8 @@ def _fused_forward(original: Any, pattern: TrianglePattern, direction: str, over
             return original.forward(self, *args, **kwargs)  # Or Python raises its own error about the arguments.
         z, mask, eps = given[names[0]], given[names[1]], _eps(self, pattern)
         recipe, parameters = active_recipe(self.recipe, self), tensors_of(self, parts)
-        in_place = _in_place(given, defaults, pattern, overwrites) if given.get("inplace_safe") else None
+        safe = given.get("inplace_safe") and not given.get(_NEVER_IN_PLACE)
+        in_place = _in_place(given, defaults, pattern, overwrites) if safe else None
         return update_with_recipe(recipe, z, mask, parameters, direction, eps, self.backend, False, in_place)
 
     return forward
@@ -140,8 +143,7 @@ def _unsupported_reason(layer: nn.Module, pattern: TrianglePattern) -> str | Non
     if has_patched_forward(layer):
         return "its forward has been replaced"
     for index, argument in enumerate(inspect.signature(type(layer).forward).parameters.values()):
-        # self, the pairs and the mask come first.
-        known = index < 3 or argument.name in _IN_PLACE + _KERNEL_CHOICES + _CHUNK_SIZES
+        known = index < 3 or argument.name in _KNOWN  # self, the pairs and the mask come first
         if not known or argument.kind is not argument.POSITIONAL_OR_KEYWORD:
             return f"its forward takes `{argument.name}`, whose meaning is unknown"
     for name in pattern.names:

@@ -130,6 +130,8 @@ class Overwriting(folding.Protenix):
         _add_with_inplace=False,
         _inplace_chunk_size=256,
         triangle_multiplicative="torch",
+        use_cueq_triangle_kernels=False,
+        use_triton_triangle_kernels=False,
     ):
         result = self.update(z, mask, inplace_safe and _add_with_inplace)
         return z.copy_(result) if inplace_safe else result
@@ -137,7 +139,13 @@ class Overwriting(folding.Protenix):
 
 @pytest.mark.parametrize(
     ("options", "overwrites"),
-    [({}, True), ({"triangle_multiplicative": "cuequivariance"}, False), ({"_inplace_chunk_size": None}, False)],
+    [
+        ({}, True),
+        ({"use_triton_triangle_kernels": True}, True),
+        ({"triangle_multiplicative": "cuequivariance"}, False),
+        ({"_inplace_chunk_size": None}, False),
+        ({"use_cueq_triangle_kernels": True, "_add_with_inplace": True}, False),
+    ],
 )
 @torch.no_grad()
 def test_only_the_loop_over_chunks_overwrites(options, overwrites):
