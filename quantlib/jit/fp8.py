@@ -73,10 +73,16 @@ def row_scales(x: tl.tensor, row: tl.tensor, FP8: tl.constexpr, POW2: tl.constex
 
 
 @triton.jit
+def bfloat16_inverse(bits: tl.tensor) -> tl.tensor:
+    """One over the power of two with these float32 `bits`."""
+    return (0x7F00 - (bits >> 16)).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def _over_power_of_2(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     if x.dtype == tl.bfloat16:
         # As exact as in float32, two values to an instruction, and the tile stays packed for the other orientation.
-        return (x * (0x7F00 - (bits >> 16)).to(tl.int16).to(tl.bfloat16, bitcast=True)).to(tl.float32)
+        return (x * bfloat16_inverse(bits)).to(tl.float32)
     else:
         return x.to(tl.float32) * _from_bits(0x7F000000 - bits)
 

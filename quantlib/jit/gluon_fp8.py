@@ -7,12 +7,39 @@ instructions and registers than `fp8.py`'s transposes, so more blocks fit an SM.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantlib.jit.fp8 import ROW_MULTIPLE, TILE_SCALE_MULTIPLE, amax_bits, block_scale, round_up, row_scales, to_fp8
+from quantlib.jit.fp8 import (
+    ROW_MULTIPLE,
+    TILE_SCALE_MULTIPLE,
+    amax_bits,
+    bfloat16_inverse,
+    block_scale,
+    round_up,
+    row_scales,
+    to_fp8,
+)
 from quantlib.jit.gluon import barrier, reinterpret
 
 LOADED = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0]))
 _RUNS = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
 SHARED = gl.constexpr(gl.SwizzledSharedLayout(8, 16, 4, [1, 0]))
+
+
+@gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """`x` in float32. Triton's own cast takes three instructions for two bfloat16 values, where two will do."""
+    if x.dtype == gl.bfloat16:
+        CODE: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        return gl.inline_asm_elementwise(CODE, "=r,=r,r", [x], gl.float32, True, 2)
+    else:
+        return x.to(gl.float32)
+
+
+@gluon.jit
+def to_fp8_by_pow2(x: gl.tensor, scale: gl.tensor, FP8: gl.constexpr) -> gl.tensor:
+    if x.dtype == gl.bfloat16:
+        return widened(x * bfloat16_inverse(scale.to(gl.int32, bitcast=True))).to(FP8)
+    else:
+        return to_fp8(x, scale, FP8, True, False)
 
 
 @gluon.jit
@@ -34,7 +61,7 @@ def _store(x: gl.tensor, data: gl.tensor, scales: gl.tensor, place: gl.tuple, SH
         gl.store(scales + (step * padded_rows + row_block * 128) + row, scale, mask=stored)
         scale = scale[:, None]
     first_row = data + (row_block * 128 * steps + step) * 128 + gl.arange(0, 128, gl.SliceLayout(0, _RUNS))[None, :]
-    gl.store(first_row + row[:, None] * (steps * 128), to_fp8(x, scale, FP8, True, False), mask=stored[:, None])
+    gl.store(first_row + row[:, None] * (steps * 128), to_fp8_by_pow2(x, scale, FP8), mask=stored[:, None])
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from quantlib.jit.activations import activated, slope
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.gluon import barrier, copy_to_shared
-from quantlib.jit.gluon_fp8 import LOADED, SHARED, store_tile
+from quantlib.jit.gluon_fp8 import LOADED, SHARED, store_tile, widened
 
 
 @dependent_launch
@@ -62,15 +62,16 @@ def hopper_backward_kernel(
             copy_to_shared(product.index(half), grad + offsets, inside)
         async_copy.commit_group()
     for half in gl.static_range(2):
-        row = 64 * half + gl.arange(0, 64, gl.SliceLayout(1, LOADED))[:, None]
-        weight = 1.0 if weights is None else gl.load(weights + row_block * 128 + row, row < height.to(gl.int32), 0.0)
+        row = 64 * half + gl.arange(0, 64, gl.SliceLayout(1, LOADED))
+        inside = row < height.to(gl.int32)
+        weight = 1.0 if weights is None else gl.load(weights + row_block * 128 + row, inside, 0.0)[:, None]
         async_copy.wait_group(1 - half)
-        before, factor = of_gate.index(half).load(LOADED).to(gl.float32), of_up.index(half).load(LOADED).to(gl.float32)
-        upstream = 0.0 if grad is None else product.index(half).load(LOADED).to(gl.float32)
+        before, factor = widened(of_gate.index(half).load(LOADED)), widened(of_up.index(half).load(LOADED))
+        upstream = 0.0 if grad is None else widened(product.index(half).load(LOADED))
         after = activated(before, ACTIVATION)
         if d_weights is not None:
-            dots = gl.sum(upstream * (factor * after), 1)[:, None]
-            gl.store(d_weights + (column_block * rows + row_block * 128) + row, dots, row < height.to(gl.int32))
+            dots = gl.sum(upstream * (factor * after), 1)
+            gl.store(d_weights + (column_block * rows + row_block * 128) + row, dots, inside)
         hidden = (factor * after * weight).to(DTYPE)
         if grad is not None:
             results = (

@@ -11,9 +11,12 @@ from quantlib.formats import BLOCK, ceil_div, kernel_flags
 from quantlib.jit.fp8 import interleaved, store_quantized
 from quantlib.launch import Launch
 from quantlib.quantize.op import formats_named
-from quantlib.quantize.source import HOPPER_TILE, Source, group_of
+from quantlib.quantize.source import Source, group_of
 from quantlib.target import Target
-from quantlib.tuning import config_for
+from quantlib.tuning import Config, config_for
+
+_HOPPER = Config(warps=8, registers=80)  # Three blocks fit an SM.
+_RUN = 4  # tiles for each of them; an even number
 
 
 @triton.jit
@@ -90,7 +93,8 @@ def launcher(
     if source.suits_hopper(target, dtype):
         from quantlib.quantize.grouped.hopper_kernel import hopper_gather_kernel
 
-        launch = Launch(hopper_gather_kernel, tiles, (*scalars, *flags[::2]), HOPPER_TILE)
+        runs = count * ceil_div(columns, _RUN * BLOCK)
+        launch = Launch(hopper_gather_kernel, runs, (*scalars, _RUN, *flags[::2]), _HOPPER)
     else:
         config = config_for("quantize_heavy", target) if sums else source.config(target, "gather")
         launch = Launch(

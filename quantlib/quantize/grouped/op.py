@@ -11,7 +11,7 @@ from torch import Tensor
 from quantlib.custom_ops import direct_op, empty_buffers
 from quantlib.errors import UnsupportedError
 from quantlib.formats import BLOCK, BLOCKWISE, Layout, ceil_div, check_high_precision
-from quantlib.launch import REMEMBERED_LAUNCHES, allocate, contiguous
+from quantlib.launch import REMEMBERED_LAUNCHES, allocate, contiguous, ensure_aligned
 from quantlib.quantize.grouped.metadata import A_ROW, ROW, GroupMetadata, check_offsets, plan_groups
 from quantlib.quantize.op import check_target, layout_of, reference_buffers
 from quantlib.quantize.quantizer import Quantized, Quantizer, QuantizeSpec
@@ -97,7 +97,7 @@ def _run(
     target = target_of(x.device)
     if target.vendor == "cpu":
         return reference(x, blocks, RowPermutation(order, repeats), height, rowwise, columnwise, sums)
-    x = x if x.stride(1) == 1 else x.contiguous()
+    x = ensure_aligned(x if x.stride(1) == 1 else x.contiguous())  # Hopper's kernel copies 16 bytes at a time.
     tensors = x, *contiguous(blocks, order)
     sizes = _block_count(x, blocks, height), x.shape[1], x.stride(0), repeats, height
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
