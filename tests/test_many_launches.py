@@ -256,12 +256,12 @@ def test_the_heads_logits_and_gradient():
         assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("seed", "width"), list(enumerate([128] * 5 + [256, 384] * 2)))
 @pytest.mark.parametrize("direction", triangle.DIRECTIONS)
-def test_the_triangle_update(direction, seed):
-    """Each turn launches all four kernels, and the projection that writes FP8."""
+def test_the_triangle_update(direction, seed, width):
+    """Each turn launches all the kernels of training and of FP8 inference."""
     torch.manual_seed(seed)
-    draw, layer = random.Random(seed).randint, triangle.layer_for(128, None, direction, "cuda", backend="hopper")
+    draw, layer = random.Random(seed).randint, triangle.layer_for(width, None, direction, "cuda", backend="hopper")
     for _ in range(100):
         inputs = triangle.inputs_for(layer, draw(8, 140), (draw(1, 3),))
         try:
@@ -270,5 +270,5 @@ def test_the_triangle_update(direction, seed):
             pytest.skip(str(unsupported_reason))
         expected = triangle.exact_step(layer, *inputs)
         triangle.assert_within(actual, expected, triangle.LIMITS[torch.bfloat16])
-        with torch.no_grad(), ql.fp8_recipe():
+        with torch.no_grad(), ql.fp8_recipe(triangle.ALWAYS_FP8):
             triangle.assert_within({"y": layer(*inputs[:2])}, {"y": expected["y"]}, triangle.LIMITS["fp8"])

@@ -33,10 +33,18 @@ SECTORS = gl.constexpr(
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The kernel must use them. Triton gives unused ones' memory to a buffer, and the GPU later writes them back."""
     group = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(group.index(index), count=ARRIVALS)
     return group
+
+
+@gluon.jit
+def ring_slot(count: gl.tensor, SIZE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The place in a ring of its use number `count`, and the phase in which that place's barriers then are."""
+    count = gl.to_tensor(count).to(gl.uint32)
+    return (count % SIZE).to(gl.int32), (count // SIZE % 2).to(gl.int32)
 
 
 @gluon.jit

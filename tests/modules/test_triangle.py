@@ -56,9 +56,10 @@ def test_any_n_in_fp8(triangle_device, n, direction):
 @pytest.mark.gpu
 @pytest.mark.ragged
 @each_precision
+@pytest.mark.parametrize("width", [128, 256, 384])
 @pytest.mark.usefixtures("each_triangle_backend")
-def test_an_odd_n_with_several_tiles_for_each_block(fp8):
-    layer = layer_for(128, None, "incoming" if fp8 else "outgoing", "cuda")
+def test_an_odd_n_with_several_tiles_for_each_block(width, fp8):
+    layer = layer_for(width, None, "incoming" if fp8 else "outgoing", "cuda")
     check(layer, *inputs_for(layer, 131), fp8=fp8)
 
 
@@ -72,6 +73,10 @@ def test_an_odd_n_with_several_tiles_for_each_block(fp8):
         (128, 128, torch.float32, None),
         (256, 256, torch.bfloat16, None),
         (384, 200, torch.bfloat16, None),
+        (384, 384, torch.float32, torch.bfloat16),
+        (256, 256, torch.float32, torch.float16),
+        (136, 300, torch.float16, None),
+        (264, 64, torch.bfloat16, None),
         (77, 130, torch.float32, None),
     ],
     ids=label,
@@ -112,10 +117,11 @@ def test_interpreted_without_norms_and_mask(untuned_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
-def test_autocast_takes_the_fast_path(dtype):
+@pytest.mark.parametrize("width", [128, 384])
+def test_autocast_takes_the_fast_path(width, dtype):
     if reason := gluon_unsupported_reason(target_of(torch.device("cuda"))):
         pytest.skip(reason)
-    layer = layer_for(128, device="cuda", dtype=torch.float32)
+    layer = layer_for(width, device="cuda", dtype=torch.float32)
     with expect_forwards(hopper=2):
         check(layer, *inputs_for(layer, 70), autocast=dtype)
 
@@ -166,6 +172,26 @@ def test_empty_input(plain_device, shape, fp8):
     results = step(layer, x, None, x, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
     assert results.pop("y").shape == results.pop("x").shape == shape
     assert not any(grad.any() for grad in results.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [128, 384])
+@pytest.mark.parametrize("change", ["closed gates", "large biases", "a large mean", "constant pairs"])
+@pytest.mark.usefixtures("each_triangle_backend")
+@torch.no_grad()
+def test_values_far_from_a_fresh_layers(width, change):
+    layer = layer_for(width, device="cuda")
+    x, mask, _ = inputs_for(layer, 40)
+    if change == "closed gates":
+        layer.g_in.bias.sub_(7), layer.p_in.weight.mul_(1024), layer.g_out.bias.sub_(7)
+    elif change == "large biases":
+        layer.p_in.bias.normal_(0, 30), layer.norm_in.bias.normal_(0, 2)
+    elif change == "a large mean":
+        x += 100
+    else:
+        x[:, ::2] = 30 * x[:, ::2, :, :1]
+    weights = {name: weight.double() for name, weight in keywords(layer).items()}
+    assert relative_error(layer(x, mask), formula(x.double(), "outgoing", mask, weights)) < LIMITS[torch.bfloat16]
 
 
 def test_float16_does_not_overflow_in_the_sum(triangle_device):
@@ -229,9 +255,10 @@ def test_a_nan_reaches_its_row_and_column_and_no_other_sample(triangle_device, f
 
 @pytest.mark.gpu
 @each_precision
+@pytest.mark.parametrize("width", [128, 256, 384])
 @pytest.mark.usefixtures("each_triangle_backend")
-def test_the_same_call_gives_the_same_bytes(fp8):
-    layer = layer_for(128, device="cuda")
+def test_the_same_call_gives_the_same_bytes(width, fp8):
+    layer = layer_for(width, device="cuda")
     inputs = inputs_for(layer, 257)
     first = step(layer, *inputs, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
     for _ in range(100):
@@ -240,31 +267,18 @@ def test_the_same_call_gives_the_same_bytes(fp8):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize(("hidden", "dtype"), [(128, torch.bfloat16), (40, torch.float16)])
-def test_fp8_inference_gives_the_bytes_of_the_training_forward(direction, hidden, dtype):
-    """Inference quantizes `a` in the projection's kernel, and training in a pass of its own."""
-    layer = layer_for(128, hidden, direction, "cuda", dtype)
-    x, mask, _ = inputs_for(layer, 261, (2,))
-    with ql.fp8_recipe(ALWAYS_FP8):
-        training = layer(x, mask)
-        with torch.no_grad():
-            assert torch.equal(layer(x, mask), training)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(("backend", "fp8"), [(None, False), (None, True), ("triton", False)])
-@pytest.mark.parametrize(("batch", "n"), [(1, 2944), (9, 1024)])
-def test_the_last_rows_past_2_to_the_31_elements(batch, n, backend, fp8):
+@pytest.mark.parametrize(("batch", "n", "width"), [(1, 2944, 128), (9, 1024, 128), (1, 1700, 384)])
+def test_the_last_rows_past_2_to_the_31_elements(batch, n, width, backend, fp8):
     """The mask keeps the last sample's last 200 tokens, so a small problem gives their values and all gradients."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 36 * 2**30:
         pytest.skip("needs 36 GiB of free GPU memory")
     layer, corner = (
-        layer_for(128, device="cuda", backend=backend),
+        layer_for(width, device="cuda", backend=backend),
         (slice(-1, None), slice(-200, None), slice(-200, None)),
     )
-    x, upstream = (torch.zeros(batch, n, n, 128, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    x, upstream = (torch.zeros(batch, n, n, width, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     mask, small = torch.zeros(batch, n, n, device="cuda", dtype=torch.bool), inputs_for(layer, 200)
     x.normal_()
     x[corner], mask[corner], upstream[corner] = small

@@ -77,7 +77,7 @@ def _main_loop(sass):
     It leaves out an epilogue that such a loop jumps over on all but a tile's last step.
     """
     code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", sass)]
-    multiplies = [address for address, text in code if re.search(r"\b(QG|Q|H|UTCQ)MMA", text)]
+    multiplies = [address for address, text in code if re.search(r"\b(QG|HG|Q|H|UTCQ)MMA", text)]
     if not multiplies:
         return [text for _, text in code]
     jumps = [(int(jump[1], 16), end) for end, text in code if (jump := re.search(r"BRA\b.*0x([0-9a-f]+)", text))]
@@ -198,6 +198,7 @@ def omissions(arch, rows):
     )
     kernels |= (
         {"project", "finish", "finish_backward", "project_backward", "wide", "quantizing"}
+        | {"project_fp8", "share_scales", "value", "gate_backward", "stack"}
         | {f"hopper_{name}" for name in ("backward", "quantize", "with_weights", "stacked", "norm_quantize", "gather")}
         | {"hopper_logits", "hopper_gradient"}
         if arch == "sm_90"

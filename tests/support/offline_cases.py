@@ -48,9 +48,11 @@ from quantlib.quantize.stacked import quantize_stacked
 from quantlib.quantize.weight_cache import _Entry
 from quantlib.target import installed_triton, target_of
 from quantlib.tuning.config import shipped_table
+from tests.support import folding
 from tests.support.data import MXFP8, ROWS, SHARED, TILES, WHOLE, WHOLE_ROWS
 from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
 from tests.support.targets import EVERY_GPU, GPUS, pretend
+from tests.support.triangle import ALWAYS_FP8
 
 # FP8 is refused on an MI300, whose own format is another. Its kernels must compile there all the same.
 FP8_ARCHS = (*GPUS, "gfx942")
@@ -382,9 +384,9 @@ def loss_launches(fp8):
 
 
 def triangle_launches(arch):
-    def step(dtype, backend, autocast=False, training=True):
-        layer = ql.TriangleMultiplicativeUpdate(128, bias=True, dtype=dtype, backend=backend)
-        x, mask = torch.zeros(1, 16, 16, 128, dtype=dtype), torch.ones(1, 16, 16, dtype=dtype)
+    def step(dtype, backend, autocast=False, training=True, width=128):
+        layer = ql.TriangleMultiplicativeUpdate(width, bias=True, dtype=dtype, backend=backend)
+        x, mask = torch.zeros(1, 16, 16, width, dtype=dtype), torch.ones(1, 16, 16, dtype=dtype)
 
         def run():
             with torch.autocast("cpu", enabled=autocast), torch.set_grad_enabled(training):
@@ -395,6 +397,11 @@ def triangle_launches(arch):
 
         return run
 
+    def in_place(backend):
+        ql.convert(layer := folding.OpenFold(128, 128).requires_grad_(False).bfloat16())
+        layer.backend, x = backend, torch.zeros(1, 16, 16, 128, dtype=torch.bfloat16)
+        layer(x, x[..., 0].clone(), inplace_safe=True, _add_with_inplace=True)
+
     def contract():
         plan = TrianglePlan(1, 128, 2, 2, torch.bfloat16, True, 1e-5, torch.bfloat16, True)
         contraction = FP8(plan, EVERY_GPU[arch])
@@ -404,12 +411,20 @@ def triangle_launches(arch):
     cases = {"triangle": step(torch.bfloat16, "triton")}
     if arch in FP8_ARCHS:
         cases["triangle in FP8"] = contract
+    if arch == "sm_89":
+        cases["triangle in place"] = lambda: in_place("triton")
     if arch == "sm_89" or "triangle_gated_32" in shipped_table(arch):  # Ada has the least shared memory.
         cases["triangle in float32"] = step(torch.float32, "triton")
     if arch == "sm_90":
         cases["triangle on hopper"] = step(torch.float32, "hopper", autocast=True)
         cases["triangle on hopper, inference"] = step(torch.float32, "hopper", autocast=True, training=False)
-        cases["triangle on hopper, FP8 inference"] = ql.fp8_recipe()(step(torch.bfloat16, "hopper", training=False))
+        cases["triangle on hopper, FP8 inference"] = ql.fp8_recipe(ALWAYS_FP8)(
+            step(torch.bfloat16, "hopper", training=False)
+        )
+        cases["triangle on hopper, in place"] = lambda: in_place("hopper")
+        for width in (256, 384):
+            cases[f"triangle on hopper, width {width}"] = step(torch.bfloat16, "hopper", width=width)
+        cases["triangle on hopper, wide inference"] = step(torch.bfloat16, "hopper", training=False, width=384)
     return cases
 
 

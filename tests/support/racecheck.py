@@ -15,7 +15,14 @@ from tests.support.process import ROOT
 
 SUITES = [
     f"tests/{name}"
-    for name in ("matmul", "ops", "quantize", "modules/test_triangle.py", "modules/test_linear_cross_entropy.py")
+    for name in (
+        "matmul",
+        "ops",
+        "quantize",
+        "modules/test_triangle.py",
+        "modules/integrations/test_protein_in_place.py",
+        "modules/test_linear_cross_entropy.py",
+    )
 ]
 
 

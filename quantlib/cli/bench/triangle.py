@@ -27,9 +27,10 @@ OTHER_CASES = (
 )
 ERROR_N, DEPTHS = 256, (1, 2, 4, 8, 16, 32, 48)
 
+_FP8 = ql.BlockScaling(triangle=True)
 _OURS: dict[str, Callable[..., Tensor]] = {
     "quantlib": ql.triangle_multiplicative_update,
-    "quantlib FP8": ql.fp8_recipe()(ql.triangle_multiplicative_update),
+    "quantlib FP8": ql.fp8_recipe(_FP8)(ql.triangle_multiplicative_update),
     'backend="triton"': partial(ql.triangle_multiplicative_update, backend="triton"),
 }
 
@@ -61,7 +62,7 @@ def triangle_suite() -> Suite:
             eager = [Timing(", eager wall time")] if n == SIZES[0][0] else []
             training, inference = _cases(n)
             yield training._replace(name=f"N = {n}, training", metrics=[PeakMemory(), *eager, Timing(clock="gpu")])
-            yield inference._replace(name=f"N = {n}, forward", metrics=[PeakMemory(), Timing(clock="gpu")])
+            yield inference._replace(name=f"N = {n}, forward", metrics=[PeakMemory(), *eager, Timing(clock="gpu")])
         yield partial(
             mean_speeds, case=f"N = {', '.join(map(str, sizes))}, training, geometric mean", ending="training"
         )
@@ -95,7 +96,7 @@ def _error_rows(case: str, model: Callable[..., Tensor], layers: nn.ModuleList) 
         layer.backend = "reference"  # type: ignore[assignment]
 
     def results(layers: nn.ModuleList, z: Tensor, fp8: bool) -> list[Tensor]:
-        with ql.fp8_recipe(enabled=fp8), torch.autocast(inputs.DEVICE, torch.bfloat16):
+        with ql.fp8_recipe(_FP8, enabled=fp8), torch.autocast(inputs.DEVICE, torch.bfloat16):
             y = model(layers, z.requires_grad_(), mask)
         grad = (upstream * mask[..., None]).to(y.dtype)
         return [y.detach(), *torch.autograd.grad(y, (z, *layers.parameters()), grad)]

@@ -6,11 +6,11 @@ input again, so the fewest groups that fit are the fastest. All sizes are in byt
 
 from quantlib.formats import BLOCK, ceil_div, round_up
 from quantlib.ops.triangle.contraction import result_dtype
+from quantlib.ops.triangle.hopper.streaming import writes_fp8
 from quantlib.ops.triangle.layout import TrianglePlan
 from quantlib.ops.triangle.triton.launch import slab_pairs
 
 _MULTIPLE = 32  # of each group's start
-_WIDEST_TO_FP8 = 128  # Up to this `dim`, "hopper" writes `a` and `b` in FP8 alone.
 _NEGLIGIBLE = 2**24  # Below this, padding decides the comparison, and more launches would save next to nothing.
 
 
@@ -42,8 +42,7 @@ def peak(plan: TrianglePlan, length: int, in_slabs: bool, has_result: bool) -> i
     pairs, size, grouped = plan.padded_pairs, plan.dtype.itemsize, length < plan.hidden
     plane = pairs * result_dtype("o", plan).itemsize
     o, slab = plan.hidden * plane, slab_pairs(plan) * in_slabs
-    projects_to_fp8 = plan.fp8 and not in_slabs and plan.dim <= _WIDEST_TO_FP8
-    planes = 0 if projects_to_fp8 else 2 * length * pairs * size
+    planes = 0 if writes_fp8(plan) and not in_slabs else 2 * length * pairs * size
     quantized = 2 * length * (pairs + 4 * pairs // BLOCK) if plan.fp8 else 0
     normalized = slab * (plan.dim * size + 8)
     projecting = o * grouped + planes + max(normalized, quantized)

@@ -5,7 +5,7 @@ Each side of the N x N pairs is padded to `side`, so that every row starts at an
     pairs    (batch, side, side, channels), like the caller's; or
     planes   (channels, batch, side, side): a matrix for each channel, which the contraction multiplies.
 
-Padding holds zeros, or in the statistics something finite.
+Only `a` and `b` in 16-bit inference may have other strides. Padding holds zeros, or in the statistics something finite.
 """
 
 from typing import NamedTuple, Protocol
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from quantlib.formats import BLOCK, Block, Layout, ScalingFormat, round_up
 from quantlib.target import Target
+
+OUTPUT = 2  # The gated projections are those of `a`, `b` and the output.
 
 
 class Weights(NamedTuple):

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantlib.formats import next_power_of_2, round_up
+from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.launch import launch
 from quantlib.ops.triangle.layout import Folded, TrianglePlan, TriangleStages, Weights
 from quantlib.target import Target
@@ -44,6 +45,7 @@ def _fold(
     return tl.where(inside, weights - tl.sum(weights) * (1.0 / WIDTH), 0.0), bias
 
 
+@dependent_launch
 @triton.jit
 def fold_kernel(
     matrices: tl.tensor,
@@ -67,6 +69,7 @@ def fold_kernel(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     matrix, index, real = _source(row, (DIM, HIDDEN, DIM_ROWS, HIDDEN_ROWS))
     if matrix == 0:

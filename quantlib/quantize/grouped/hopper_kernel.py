@@ -38,5 +38,5 @@ def hopper_gather_kernel(
         barrier()
         if step + 1 < gl.minimum(first + RUN, steps):
             _fetch(rows, step + 1, columns, tiles.index(~step & 1))
-        place = row_block, step.to(gl.int64), count.to(gl.int64) * 128, columns.to(gl.int64)
+        place = row_block, gl.to_tensor(step).to(gl.int64), count.to(gl.int64) * 128, columns.to(gl.int64)
         store_tile(tiles.index(step & 1), (data, scales, data_t, scales_t, sums), place, SHARING, SHARING_T)

@@ -137,6 +137,7 @@ _hopper = partial(
 
 WORKLOADS = [
     _hopper(name="triangle on hopper", call=partial(_step, "hopper")),
+    _hopper(name="triangle on hopper, wide", call=partial(_step, "hopper"), checked=(37, 384)),
     _hopper(name="triangle on hopper, inference", call=partial(_inference, False)),
     _hopper(name="triangle on hopper, FP8 inference", call=partial(_inference, True), checked=(137, 128)),
     _workload(

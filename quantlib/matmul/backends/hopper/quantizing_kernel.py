@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.fp8 import block_scale
-from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret, start_store
+from quantlib.jit.gluon import async_load, barrier, barriers, buffers, reinterpret, ring_slot, start_store
 from quantlib.matmul.backends.hopper.mainloop import promote
 from quantlib.quantize.grouped.metadata_kernel import row_pair
 
@@ -43,12 +43,6 @@ _ROW_STAGES, _WEIGHT_STAGES = gl.constexpr(3), gl.constexpr(2)
 
 
 @gluon.jit
-def _slot(count: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    count = count.to(gl.uint32)
-    return (count % STAGES).to(gl.int32), (count // STAGES % 2).to(gl.int32)
-
-
-@gluon.jit
 def _locate(tile: gl.tensor, table: gl.tensor, sizes: gl.tuple) -> gl.tuple:
     """Its group, first row and column, whether it has 256 rows, and its steps."""
     owner, row, end = row_pair(table, tile // sizes[1])
@@ -64,7 +58,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, table: gl.tensor, sizes: gl.tuple, 
     for tile in range(gl.program_id(0), pairs * columns, gl.num_programs(0)):
         owner, row, column, tall, steps = _locate(tile, table, sizes)
         for step in range(steps):
-            stage, phase = _slot(count, _WEIGHT_STAGES)
+            stage, phase = ring_slot(count, _WEIGHT_STAGES)
             mbarrier.wait(weights_empty.index(stage), phase ^ 1)
             fence_async_shared()  # Plain loads have read both stages.
             mbarrier.expect(weights_full.index(stage), 128 * 128 * 2)
@@ -72,7 +66,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, table: gl.tensor, sizes: gl.tuple, 
                 ((owner * steps + step) * 128, column) if TRANSPOSED else (owner * columns * 128 + column, step * 128)
             )
             async_load(weights, corner, weights_full.index(stage), weight_tiles.index(stage))
-            stage, phase = _slot(count, _ROW_STAGES)
+            stage, phase = ring_slot(count, _ROW_STAGES)
             arrived = full.index(stage)
             mbarrier.wait(empty.index(stage), phase ^ 1)
             fence_async_shared()
@@ -93,7 +87,7 @@ def _larger_bf16(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _measure(ring: gl.tuple, count: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
     """A step's weights, two to a word, and their scale."""
-    stage, phase = _slot(count, _WEIGHT_STAGES)
+    stage, phase = ring_slot(count, _WEIGHT_STAGES)
     mbarrier.wait(ring[5].index(stage), phase)
     tiles = reinterpret(ring[4], gl.uint32, [_WEIGHT_STAGES, 128, 64], _WORDS)
     words = tiles.index(stage).load(_ACROSS if TRANSPOSED else _ALONG)
@@ -119,12 +113,12 @@ def _quantize(words: gl.tensor, scale: gl.tensor, b: gl.shared_memory_descriptor
 @gluon.jit
 def _free(empty: gl.shared_memory_descriptor, count: gl.tensor) -> None:
     barrier()  # One thread frees the stage for all the warps.
-    mbarrier.arrive(empty.index(_slot(count, empty.shape[0])[0]))
+    mbarrier.arrive(empty.index(ring_slot(count, empty.shape[0])[0]))
 
 
 @gluon.jit
 def _start(ring: gl.tuple, count: gl.tensor, partial: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
-    stage, phase = _slot(count, _ROW_STAGES)
+    stage, phase = ring_slot(count, _ROW_STAGES)
     if HALF == 0:
         mbarrier.wait(ring[2].index(stage), phase)
     a, b = ring[0].index(2 * stage + HALF), ring[7].index(count & 1).permute((1, 0))
@@ -135,7 +129,7 @@ def _start(ring: gl.tuple, count: gl.tensor, partial: gl.tensor, HALF: gl.conste
 def _add(
     ring: gl.tuple, count: gl.tensor, pending: gl.tensor, scale: gl.tensor, total: gl.tensor, HALF: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    rows = ring[1].index(_slot(count, _ROW_STAGES)[0]).slice(128 * HALF, 128).load(gl.SliceLayout(1, _MMA))
+    rows = ring[1].index(ring_slot(count, _ROW_STAGES)[0]).slice(128 * HALF, 128).load(gl.SliceLayout(1, _MMA))
     partial = warpgroup_mma_wait(0, deps=[pending])
     return partial, promote(partial, rows, scale, total)
 
@@ -164,7 +158,7 @@ def _multiply_tile(
             else:
                 partial, top = _add(ring, count, pending, scale, top, 0)
             _free(ring[6], count + 1)
-            mbarrier.arrive(ring[3].index(_slot(count, _ROW_STAGES)[0]))
+            mbarrier.arrive(ring[3].index(ring_slot(count, _ROW_STAGES)[0]))
             scale = following
         last = first + steps - 1
         partial, top = _add(ring, last, _start(ring, last, partial, 0), scale, top, 0)

@@ -1,29 +1,40 @@
-"""The triangle update's "hopper" backend: five launches that each read and write their tensors once."""
+"""The triangle update's "hopper" backend. Forward is in `streaming.py`.
+
+Up to a width of 128, backward is three launches that each read and write their tensors once. A wider layer's is the
+"triton" backend's, with a kernel of this one for the gates.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantlib.formats import SUBCHANNEL, ceil_div
-from quantlib.launch import allocate, descriptor, launch
-from quantlib.ops.triangle.layout import (
-    Folded,
-    Input,
-    Oriented,
-    SavedO,
-    TrianglePlan,
-    empty_input,
-    fp8_layout,
-    in_place_of,
+from quantlib.launch import descriptor, launch
+from quantlib.ops.triangle.hopper.schedule import PAIRS, PIECE
+from quantlib.ops.triangle.hopper.streaming import (
+    finish,
+    gate_grads,
+    is_narrow,
+    keeps_raw,
+    padded_width,
+    pairs,
+    planes,
+    project,
+    tile_count,
 )
+from quantlib.ops.triangle.layout import Folded, Input, SavedO, TrianglePlan
+from quantlib.ops.triangle.triton import launch as triton_backend
 from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tuning import Config
 
-WIDTH = 128
+__all__ = [
+    "empty_sums", "finish", "finish_backward", "padded_width", "project", "project_backward", "unsupported_reason",
+]  # fmt: skip
+
+WIDEST = 384
 
 _CONFIG = Config(warps=4)
-_PAIRS = 64  # in a tile
+_WIDE = triton_backend.Stage(gate_grads, padded_width)
 
 
 def unsupported_reason(plan: TrianglePlan, target: Target) -> str | None:
@@ -31,36 +42,22 @@ def unsupported_reason(plan: TrianglePlan, target: Target) -> str | None:
         return reason
     if plan.dtype == torch.float32:
         return "needs bfloat16 or float16, or autocast"
-    if max(plan.dim, plan.hidden) > WIDTH or plan.dim % 8:
-        return f"needs widths up to {WIDTH} and a dim that is a multiple of 8, not {plan.dim} and {plan.hidden}"
+    if max(plan.dim, plan.hidden) > WIDEST or plan.dim % 8:
+        return f"needs widths up to {WIDEST} and a dim that is a multiple of 8, not {plan.dim} and {plan.hidden}"
     return None
 
 
-def padded_width(width: int) -> int:
-    return WIDTH
-
-
-def _tiles(plan: TrianglePlan) -> int:
-    return plan.batch * plan.side * ceil_div(plan.side, _PAIRS)
-
-
 def _blocks(plan: TrianglePlan, target: Target) -> int:
-    return min(_tiles(plan), target.sms)
+    return min(tile_count(plan), target.sms)
 
 
 def empty_sums(folded: Folded, plan: TrianglePlan, target: Target) -> Folded:
-    """A part for each block. Rounding one to bfloat16 loses no more than rounding the whole sum would."""
+    """If narrow, a part for each block. Rounding one to bfloat16 loses no more than rounding the whole sum would."""
+    if not is_narrow(plan):
+        return Folded(*(folded.biases.new_zeros((1, *tensor.shape)) for tensor in folded))
     blocks, dtype = _blocks(plan, target), plan.dtype if plan.dtype == torch.bfloat16 else torch.float32
     matrices, biases = folded
     return Folded(matrices.new_empty((blocks, *matrices.shape), dtype=dtype), biases.new_empty((blocks, *biases.shape)))
-
-
-def _pairs(tensor: Tensor) -> Any:
-    return descriptor(tensor, 1, 1, _PAIRS, WIDTH)
-
-
-def _planes(tensor: Tensor) -> Any:
-    return descriptor(tensor, 1, 1, WIDTH, _PAIRS, axes=(1, 2, 0, 3))
 
 
 def _launch(
@@ -72,50 +69,9 @@ def _launch(
     plan: TrianglePlan,
     target: Target,
 ) -> None:
-    descriptors = descriptor(folded.matrices, WIDTH, WIDTH), *descriptors
-    scalars = _tiles(plan), plan.side, *scalars
+    descriptors = descriptor(folded.matrices, PIECE, PIECE), *descriptors
+    scalars = tile_count(plan), plan.side, *scalars
     launch(kernel, _blocks(plan, target), _CONFIG, (folded.biases, *tensors), scalars, descriptors)
-
-
-def project(
-    x: Tensor, mask: Tensor | None, folded: Folded, save: bool, plan: TrianglePlan, target: Target
-) -> tuple[Tensor | Oriented, Input | None]:
-    from quantlib.ops.triangle.hopper.forward import project_kernel  # Triton may be absent.
-
-    scalars = plan.n, plan.hidden, plan.eps, plan.dim
-    if plan.fp8 and not save:
-        # Only one orientation is needed, so `a` goes straight to FP8. The scales of `b` span too many tiles for that.
-        a = allocate(fp8_layout(plan, SUBCHANNEL), x.device)
-        b = x.new_empty((plan.hidden, *plan.grid), dtype=plan.dtype)
-        descriptors = _pairs(x if plan.outgoing else x.transpose(1, 2)), None, _planes(b), None
-        _launch(
-            project_kernel, folded, descriptors, (mask, None, None, *a), (*scalars, not plan.outgoing), plan, target
-        )
-        return Oriented(a, b), None
-    ab, saved = x.new_empty((2, plan.hidden, *plan.grid), dtype=plan.dtype), empty_input(x, plan) if save else None
-    descriptors = _pairs(x), _planes(ab[0]), _planes(ab[1]), saved and _pairs(saved.values)
-    tensors = mask, *(saved[1:] if saved else (None, None)), None, None
-    _launch(project_kernel, folded, descriptors, tensors, (*scalars, False), plan, target)
-    return ab, saved
-
-
-def _keeps_raw(plan: TrianglePlan) -> bool:
-    """Whether `o` is kept as it is, which spares a pass. With float16 it is in float32, which no GEMM here takes."""
-    return plan.dtype == torch.bfloat16
-
-
-def finish(
-    o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: TrianglePlan, target: Target
-) -> tuple[Tensor, SavedO | None]:
-    from quantlib.ops.triangle.hopper.forward import finish_kernel
-
-    out, saved = x.new_empty(plan.shape, dtype=plan.dtype), None
-    if normalized is not None:
-        x, saved = normalized.values, in_place_of(o, plan)
-    descriptors = _planes(o), _pairs(x), _pairs(out), None if not saved or _keeps_raw(plan) else _planes(saved.values)
-    tensors = tuple(saved.statistics) if saved else (None, None)
-    _launch(finish_kernel, folded, descriptors, tensors, (plan.eps, plan.dim, plan.hidden), plan, target)
-    return out, saved
 
 
 def _sums(sums: Folded | None) -> tuple[Tensor | None, ...]:
@@ -125,15 +81,17 @@ def _sums(sums: Folded | None) -> tuple[Tensor | None, ...]:
 def finish_backward(
     grad: Tensor, x: Input, o: SavedO, folded: Folded, sums: Folded | None, plan: TrianglePlan, target: Target
 ) -> tuple[Tensor, Tensor]:
-    from quantlib.ops.triangle.hopper.backward import finish_backward_kernel
+    from quantlib.ops.triangle.hopper.backward import finish_backward_kernel  # Triton may be absent.
 
+    if not is_narrow(plan):
+        return triton_backend.finish_backward(grad, x, o, folded, sums, plan, target, _WIDE)
     o_grad, share = torch.empty_like(o.values), torch.empty_like(x.values)
-    sources = _pairs(grad), _pairs(x.values), _planes(o.values), descriptor(o.statistics[0], _PAIRS)
+    sources = pairs(grad), pairs(x.values), planes(o.values), descriptor(o.statistics[0], PAIRS)
     descriptors = (
         *sources,
-        descriptor(o.statistics[1], _PAIRS) if _keeps_raw(plan) else None,
-        _planes(o_grad),
-        _pairs(share),
+        descriptor(o.statistics[1], PAIRS) if keeps_raw(plan) else None,
+        planes(o_grad),
+        pairs(share),
     )
     _launch(finish_backward_kernel, folded, descriptors, _sums(sums), (plan.hidden,), plan, target)
     return o_grad, share
@@ -149,10 +107,12 @@ def project_backward(
     plan: TrianglePlan,
     target: Target,
 ) -> Tensor:
-    from quantlib.ops.triangle.hopper.backward import project_backward_kernel
+    from quantlib.ops.triangle.hopper.backward import project_backward_kernel  # Triton may be absent.
 
+    if not is_narrow(plan):
+        return triton_backend.project_backward(half, grad, x, share, folded, sums, plan, target, _WIDE)
     out = share.new_empty(plan.shape, dtype=plan.input_dtype) if half else share
-    vectors = descriptor(x.rstd, _PAIRS), descriptor(x.mask, _PAIRS)
-    descriptors = _planes(grad), _pairs(x.values), _pairs(share), *vectors, _pairs(out)
+    vectors = descriptor(x.rstd, PAIRS), descriptor(x.mask, PAIRS)
+    descriptors = planes(grad), pairs(x.values), pairs(share), *vectors, pairs(out)
     _launch(project_backward_kernel, folded, descriptors, _sums(sums), (plan.dim, half), plan, target)
     return out

@@ -31,6 +31,12 @@ def first_pair(where: gl.tuple, side: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def store_vector(out: gl.tensor, values: gl.tensor, where: gl.tuple, side: gl.tensor) -> None:
+    pair = gl.arange(0, 64, ROWS)
+    gl.store(out + first_pair(where, side) + pair, values, mask=where[2] + pair < side)
+
+
+@gluon.jit
 def load_layers(
     matrices: tma.tensor_descriptor, biases: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tuple:
@@ -59,10 +65,9 @@ def gated_matrices(layers: gl.tuple, FIRST: gl.constexpr, tile: gl.tensor) -> gl
 
 
 @gluon.jit
-def _corner(where: gl.tuple, buffer: gl.shared_memory_descriptor) -> gl.tuple:
-    sample, row, column = where
-    channel = gl.to_tensor(0)
-    return (sample, row, column, channel) if buffer.shape[2] == 64 else (sample, row, channel, column)
+def box_corner(where: gl.tuple, channel: gl.tensor, PLANES: gl.constexpr) -> gl.tuple:
+    channel = gl.to_tensor(channel)
+    return (where[0], where[1], channel, where[2]) if PLANES else (where[0], where[1], where[2], channel)
 
 
 @gluon.jit
@@ -73,7 +78,7 @@ def fetch(
     buffer: gl.shared_memory_descriptor,
     wanted: gl.tensor,
 ) -> None:
-    async_load(source, _corner(where, buffer), arrived, buffer, wanted)
+    async_load(source, box_corner(where, 0, buffer.shape[2] == 128), arrived, buffer, wanted)
 
 
 @gluon.jit
@@ -86,4 +91,4 @@ def by_pair(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 def put(values: gl.tensor, out: tma.tensor_descriptor, where: gl.tuple, staging: gl.shared_memory_descriptor) -> None:
     """Start to store (pairs, channels) through `staging`, which is the warpgroup's own and has the tile's bytes."""
     buffer = reinterpret(staging, out.dtype, out.block_shape, out.layout)
-    start_store(values.to(out.dtype), by_pair(buffer), buffer, out, _corner(where, buffer))
+    start_store(values.to(out.dtype), by_pair(buffer), buffer, out, box_corner(where, 0, buffer.shape[2] == 128))

@@ -12,13 +12,12 @@ from torch import Tensor
 from quantlib.formats import ceil_div, next_power_of_2, round_up
 from quantlib.launch import launch
 from quantlib.ops.triangle.contraction import matmul_into
-from quantlib.ops.triangle.layout import Folded, Input, SavedO, TrianglePlan, empty_input, in_place_of
+from quantlib.ops.triangle.layout import OUTPUT, Folded, Input, SavedO, TrianglePlan, empty_input, in_place_of
 from quantlib.target import Target, triton_unsupported_reason
 from quantlib.tuning import Config, config_for
 
 WIDEST = 4096  # A norm holds a whole pair in one block's registers.
-_OUTPUT = 2  # The gated projections are those of `a`, `b` and the output.
-_INNER, _OUTER = range(_OUTPUT), range(_OUTPUT, _OUTPUT + 1)
+_INNER, _OUTER = range(OUTPUT), range(OUTPUT, OUTPUT + 1)
 _MOST_SLABS = 16
 _SMALLEST_SLAB = 2**15  # pairs. Fewer would leave SMs idle.
 
@@ -201,7 +200,7 @@ _OWN_STAGE = Stage(_gate_grads, padded_width)
 
 def _rows_of(layer: int, tensor: Tensor, plan: TrianglePlan, stage: Stage) -> Tensor:
     """A layer's rows of a folded tensor, without their padding, as (2, width, ...): the value's and the gate's."""
-    width = plan.dim if layer == _OUTPUT else plan.hidden
+    width = plan.dim if layer == OUTPUT else plan.hidden
     first, padded = 2 * layer * stage.padded_width(plan.hidden), stage.padded_width(width)
     return tensor[first : first + 2 * padded].unflatten(0, (2, padded))[:, :width]
 
@@ -241,8 +240,8 @@ def finish_backward(
     target: Target,
     stage: Stage = _OWN_STAGE,
 ) -> tuple[Tensor, Tensor]:
-    value_grad, gate_grad = _through_gate(_OUTPUT, grad, x, o.values, folded, sums, plan, target, stage)
-    value, gate = _rows_of(_OUTPUT, folded.matrices, plan, stage)
+    value_grad, gate_grad = _through_gate(OUTPUT, grad, x, o.values, folded, sums, plan, target, stage)
+    value, gate = _rows_of(OUTPUT, folded.matrices, plan, stage)
     o_grad, share = torch.empty_like(o.values), torch.empty_like(x.values)
     matmul_into(gate_grad.T, gate[:, : plan.dim], share.view(-1, plan.dim))
     matmul_into(value[:, : plan.hidden].T, value_grad, o_grad.view(plan.hidden, -1))
