@@ -26,7 +26,7 @@ from quantlib.ops.triangle.break_even import contracts_in_fp8
 from quantlib.ops.triangle.layout import Weights
 from quantlib.ops.triangle.op import BACKENDS
 from quantlib.ops.triangle.programs import InPlace, Job, mask_of_pairs
-from quantlib.ops.triangle.stacking import stack, with_omitted
+from quantlib.ops.triangle.stacking import stack
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe, check_recipe
 
@@ -159,22 +159,22 @@ def refuse_transforms() -> None:
 
 @release_on_out_of_memory
 class _Update(torch.autograd.Function):
+    """The update by its ops. It saves what `_EagerUpdate` does, since a checkpoint may recompute with the other."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, mask: Tensor | None, settings: tuple[Any, ...], trainable: bool, *weights: Tensor | None
+        ctx: Any, x: Tensor, mask: Tensor | None, settings: tuple[Any, ...], trainable: bool, *parameters: Tensor | None
     ) -> Tensor:
-        out, *saved = op.forward(x, mask, list(weights), True, *settings)
-        ctx.save_for_backward(*weights, *saved)
-        ctx.arguments = x.dtype, trainable, *settings
+        out, *saved = op.forward(x, mask, list(stack(parameters)), True, *settings)
+        ctx.save_for_backward(*saved, *parameters)
+        ctx.count, ctx.arguments = len(parameters), (x.dtype, trainable, *settings)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_double_backward(CALLER, _NO_DOUBLE_BACKWARD)
-        tensors, count = list(ctx.saved_tensors), len(Weights._fields)
-        weights, saved = tensors[:count], tensors[count:]
-        x_grad, *grads = op.backward(grad, saved, weights, *ctx.arguments)
-        return x_grad, None, None, None, *with_omitted(grads, weights)
+        x_grad, *grads = op.backward_by_op(grad, list(ctx.saved_tensors), ctx.count, *ctx.arguments)
+        return x_grad, None, None, None, *grads
 
 
 @release_on_out_of_memory
@@ -199,15 +199,15 @@ def _any_trains(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def batch_update(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
+def batch_update(x: Tensor, mask: Tensor | None, parameters: Sequence[Any], settings: tuple[Any, ...]) -> Tensor:
     """Run the update on checked arguments, and on the backend in `settings` whatever the environment names."""
     outgoing, eps, dtype, fp8, backend = settings
     if backend == "reference" or x.numel() == 0:
-        return reference.update(x, mask, weights, outgoing, eps, fp8 and x.numel() > 0).to(dtype)
+        return reference.update(x, mask, stack(parameters), outgoing, eps, fp8 and x.numel() > 0).to(dtype)
     refuse_transforms()
-    if _any_trains((x, *weights)):
-        return _Update.apply(x, mask, settings, _any_trains(weights), *weights)
-    return op.forward(x, mask, list(weights), False, *settings)[0]
+    if _any_trains((x, *parameters)):
+        return _Update.apply(x, mask, settings, _any_trains(parameters), *parameters)
+    return op.forward(x, mask, list(stack(parameters)), False, *settings)[0]
 
 
 def _checked_settings(
@@ -251,10 +251,10 @@ def _remembered_job(
     return job
 
 
-def _update_by_ops(x: Tensor, mask: Tensor | None, weights: Weights, settings: tuple[Any, ...]) -> Tensor:
+def _update_by_ops(x: Tensor, mask: Tensor | None, parameters: Sequence[Any], settings: tuple[Any, ...]) -> Tensor:
     if x.ndim == 4:
-        return batch_update(x, mask, weights, settings)
-    y = batch_update(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), mask, weights, settings)
+        return batch_update(x, mask, parameters, settings)
+    y = batch_update(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), mask, parameters, settings)
     # The reference must work under `torch.func`, which `reshape_output` does not.
     return y.view(x.shape).clone() if settings[-1] == "reference" else reshape_output(y, x.shape)
 
@@ -291,9 +291,9 @@ def update_with_recipe(
     mask = None if mask is None else mask_of_pairs(mask, x)
     if bfloat16:
         x, mask = x.bfloat16(), None if mask is None else mask.bfloat16()
-        weights = Weights(*[None if w is None else w.bfloat16() for w in weights])  # type: ignore[arg-type]
+        parameters = weights = Weights(*[None if w is None else w.bfloat16() for w in weights])  # type: ignore[arg-type]
     if in_place is None or backend == "reference" or x.numel() == 0 or _any_trains((x, *weights)):
-        return _written(x, _update_by_ops(x, mask, weights, settings), in_place)
+        return _written(x, _update_by_ops(x, mask, parameters, settings), in_place)
     refuse_transforms()
     if in_place.writes == "nothing":
         return op.in_groups(x, mask, list(weights), *in_place, *settings)

@@ -5,6 +5,8 @@ import torch
 
 import quantlib as ql
 from quantlib.formats import HIGH_PRECISION_DTYPES
+from quantlib.modules.triangle import update_with_recipe
+from quantlib.ops.triangle.programs import InPlace
 from quantlib.ops.triangle.triton import launch as triton_backend
 from quantlib.target import gluon_unsupported_reason, target_of
 from quantlib.tuning import config_for
@@ -32,6 +34,12 @@ each_precision = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "FP8
 def width_for(device):
     """For tests to which the width makes no difference but in time."""
     return 128 if device.type == "cuda" else 16
+
+
+@torch.no_grad()
+def inference(layer, x, mask, fp8):
+    with ql.fp8_recipe(ALWAYS_FP8, enabled=fp8):
+        return layer(x, mask)
 
 
 @each_direction
@@ -245,10 +253,11 @@ def test_a_nan_reaches_its_row_and_column_and_no_other_sample(triangle_device, f
     x, mask, upstream = inputs_for(layer, 20, (2,))
     x[1, 0, 5, 3], mask[1, 0, 5] = torch.nan, True
     results = step(layer, x, mask, upstream, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
-    assert results["y"][1, 0].isnan().all()
-    assert results["y"][1, :, 0].isnan().all()
-    assert fp8 or results["y"][1, 1:, 1:].isfinite().all()
-    assert results["y"][0].isfinite().all()
+    for y in (results["y"], inference(layer, x, mask, fp8)):
+        assert y[1, 0].isnan().all()
+        assert y[1, :, 0].isnan().all()
+        assert fp8 or y[1, 1:, 1:].isfinite().all()
+        assert y[0].isfinite().all()
     assert results["x"][0].isfinite().all()
     assert results["p_in_weight"].isnan().all()
 
@@ -264,6 +273,8 @@ def test_the_same_call_gives_the_same_bytes(width, fp8):
     for _ in range(100):
         again = step(layer, *inputs, ql.fp8_recipe(ALWAYS_FP8, enabled=fp8))
         assert all(map(torch.equal, again.values(), first.values()))
+    y = inference(layer, *inputs[:2], fp8)
+    assert all(torch.equal(inference(layer, *inputs[:2], fp8), y) for _ in range(100))
 
 
 @pytest.mark.gpu
@@ -287,6 +298,25 @@ def test_the_last_rows_past_2_to_the_31_elements(batch, n, width, backend, fp8):
     del x, upstream
     torch.cuda.empty_cache()
     assert_within(results, exact_step(layer, *small), LIMITS["fp8" if fp8 else torch.bfloat16])
+
+
+@pytest.mark.gpu
+@each_precision
+@pytest.mark.parametrize(("n", "width"), [(4224, 128), (4000, 128), (2400, 384)])
+@torch.no_grad()
+def test_inference_past_2_to_the_31_elements(n, width, fp8):
+    """As above, and then in place. At N = 4,000 it is `a` and `b` together that pass that size."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 28 * 2**30:
+        pytest.skip("needs 28 GiB of free GPU memory")
+    layer, corner = layer_for(width, device="cuda"), (slice(None), slice(-200, None), slice(-200, None))
+    x, mask = torch.randn(1, n, n, width, device="cuda", dtype=torch.bfloat16), torch.zeros(1, n, n, device="cuda")
+    x[corner], mask[corner], _ = small = inputs_for(layer, 200)
+    expected = formula(small[0].double(), "outgoing", small[1], {k: w.double() for k, w in keywords(layer).items()})
+    limit, recipe = LIMITS["fp8" if fp8 else torch.bfloat16], ALWAYS_FP8 if fp8 else None
+    assert relative_error(inference(layer, x, mask, fp8)[corner], expected) < limit
+    update_with_recipe(recipe, x, mask, [*layer.parameters()], "outgoing", 1e-5, None, in_place=InPlace("sum", 256))
+    assert relative_error(x[corner].double() - small[0], expected) < limit
 
 
 @pytest.mark.parametrize("frozen", ["input", "weights", "one norm"])

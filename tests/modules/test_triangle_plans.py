@@ -1,11 +1,13 @@
 """The triangle update's replays give what its programs give, and follow what may change between calls."""
 
+import contextlib
 import sys
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import quantlib as ql
@@ -193,3 +195,17 @@ def test_a_replayed_forward_makes_few_python_calls(untuned_device, kind):
     finally:
         sys.setprofile(None)
     assert 0 < sum(name.startswith("quantlib") for name in calls) < 80
+
+
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.parametrize("kind", ["Boltz", "OpenFold", "ESMFold2"])
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_checkpoint_may_recompute_under_another_mode(untuned_device, kind, counted):
+    layer, (x, mask, upstream) = converted(kind, 4, untuned_device)[0], pairs((1, 3, 3), 4, untuned_device)
+    modes = {"forward": contextlib.nullcontext(), "backward": contextlib.nullcontext()}
+    modes[counted] = FlopCounterMode(display=False)
+    with modes["forward"]:
+        y = checkpoint(layer, x.requires_grad_(), mask, use_reentrant=False)
+    with modes["backward"]:
+        y.backward(upstream)
+    assert all(leaf.grad.shape == leaf.shape for leaf in (x, *layer.parameters()))

@@ -6,7 +6,7 @@ input again, so the fewest groups that fit are the fastest. All sizes are in byt
 
 from quantlib.formats import BLOCK, ceil_div, round_up
 from quantlib.ops.triangle.contraction import result_dtype
-from quantlib.ops.triangle.hopper.streaming import writes_fp8
+from quantlib.ops.triangle.hopper.streaming import value_planes, writes_fp8
 from quantlib.ops.triangle.layout import TrianglePlan
 from quantlib.ops.triangle.triton.launch import slab_pairs
 
@@ -47,7 +47,8 @@ def peak(plan: TrianglePlan, length: int, in_slabs: bool, has_result: bool) -> i
     normalized = slab * (plan.dim * size + 8)
     projecting = o * grouped + planes + max(normalized, quantized)
     contracting = o + (quantized + length * plane * grouped if plan.fp8 else planes)
-    finishing = o + normalized + (slab * plan.hidden + has_result * plan.batch * plan.n**2 * plan.dim) * size
+    values = slab * plan.hidden if in_slabs else value_planes(plan) * pairs
+    finishing = o + normalized + (values + has_result * plan.batch * plan.n**2 * plan.dim) * size
     return max(projecting, contracting, finishing)
 
 

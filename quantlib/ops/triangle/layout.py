@@ -147,6 +147,11 @@ class TriangleStages(Protocol):
         normalized input, and `x` is contiguous and starts at a multiple of 16 bytes.
         """
 
+    def finish_into(
+        self, out: Tensor, o: Tensor, x: Tensor, folded: Folded, plan: TrianglePlan, target: Target
+    ) -> Tensor:
+        """Inference's result in `out`, which may be `x`. On "hopper" it must have `plan.dtype`."""
+
     def finish_backward(
         self, grad: Tensor, x: Input, o: SavedO, folded: Folded, sums: Folded | None, plan: TrianglePlan, target: Target
     ) -> tuple[Tensor, Tensor]:

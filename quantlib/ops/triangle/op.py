@@ -86,11 +86,15 @@ def run_backward(job: Job, grad: Tensor, *tensors: Any) -> Sequence[Any]:
     """`programs.backward`, from its launch plan; or through the op, if a compiler or a mode sees only backward."""
     if not needs_dispatcher(grad):
         return _run(programs.backward, job, (grad, *tensors))
-    plan, count = job.plan, job.parameters
-    saved, weights = list(tensors[:-count]), stack(tensors[-count:])
-    settings = plan.outgoing, plan.eps, plan.dtype, plan.fp8, job.backend
-    x_grad, *grads = backward(grad, saved, list(weights), plan.input_dtype, job.trainable, *settings)
-    return x_grad, *restack(with_omitted(grads, weights), count)
+    settings = job.plan.outgoing, job.plan.eps, job.plan.dtype, job.plan.fp8, job.backend
+    return backward_by_op(grad, list(tensors), job.parameters, job.plan.input_dtype, job.trainable, *settings)
+
+
+def backward_by_op(grad: Tensor, tensors: list[Any], count: int, *arguments: Any) -> list[Any]:
+    """The gradients of the input and of `count` parameters. `tensors` are what forward saved, and then those."""
+    weights = stack(tensors[-count:])
+    x_grad, *grads = backward(grad, tensors[:-count], list(weights), *arguments)
+    return [x_grad, *restack(with_omitted(grads, weights), count)]
 
 
 def _forward(x: Tensor, mask: Tensor | None, weights: list[Any], save: bool, *settings: Any) -> list[Tensor]:

@@ -125,13 +125,14 @@ def in_place(job: Job, x: Tensor, mask: Tensor | None, *parameters: Any) -> list
     pairs = ensure_aligned(x.contiguous()).view(plan.shape)
     mask = None if mask is None else mask_of_pairs(mask, x).contiguous()
     copied, in_slabs = pairs.data_ptr() != x.data_ptr(), job.stages is triton_backend
-    has_result = writes == "nothing" or (writes == "update" and not in_slabs)
+    overwrites = writes == "update" and (in_slabs or x.dtype == plan.dtype)
+    has_result = writes != "sum" and not overwrites
     # The mask may be a copy too, and slices of the folded matrices.
     held = copied * pairs.nbytes + (0 if mask is None else mask.nbytes) + 2 * sum(part.nbytes for part in folded)
     groups = channel_groups(plan, original_peak(plan, chunk) - held, in_slabs, has_result)
     o = _contract_groups(job, pairs, mask, folded, groups)
-    if writes == "update" and in_slabs:
-        out = triton_backend.finish_into(pairs, o, pairs, folded, plan, target)
+    if overwrites:
+        out = job.stages.finish_into(pairs, o, pairs, folded, plan, target)
     else:
         out, _ = job.stages.finish(o, pairs, None, folded, plan, target, writes == "sum")
     if writes == "nothing":

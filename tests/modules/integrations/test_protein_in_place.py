@@ -12,6 +12,7 @@ import quantlib as ql
 from quantlib.launch import intercept_launches
 from quantlib.modules.triangle import tensors_of
 from quantlib.ops.triangle import channel_groups, op, programs
+from quantlib.ops.triangle.hopper import streaming
 from quantlib.ops.triangle.layout import TrianglePlan
 from quantlib.ops.triangle.programs import InPlace
 from quantlib.ops.triangle.stacking import stack
@@ -231,6 +232,25 @@ def test_the_fewest_groups_stay_within_the_originals_memory(n, dim, hidden, dtyp
     assert found == lengths
     assert peak <= channel_groups.original_peak(plan, 256)
     assert peak == pytest.approx(channel_groups.peak(plan, lengths[0], True, False), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("n", "dim", "hidden", "fp8", "writes", "groups", "within"),
+    [
+        (1500, 128, 128, False, "sum", 2, True),
+        (4096, 128, 128, False, "update", 4, True),
+        (2048, 128, 128, True, "sum", 1, True),
+        (4096, 384, 384, False, "sum", 3, True),
+        (4096, 384, 256, False, "sum", 2, False),
+    ],
+    ids=label,
+)
+def test_the_hopper_backends_peak_is_as_predicted(monkeypatch, n, dim, hidden, fp8, writes, groups, within):
+    monkeypatch.setattr(streaming, "launch", lambda *_: None)  # The interpreter cannot take Gluon.
+    plan = TrianglePlan(1, n, dim, hidden, BF16, True, 1e-5, BF16, fp8)
+    peak, lengths = our_peak(n, dim, hidden, (BF16, BF16), fp8, "hopper", writes)
+    assert (len(lengths), peak <= channel_groups.original_peak(plan, 256)) == (groups, within)
+    assert peak == pytest.approx(channel_groups.peak(plan, lengths[0], False, False), rel=0.02)
 
 
 def test_padding_alone_makes_no_groups():

@@ -13,6 +13,7 @@ from quantlib.launch import descriptor, launch
 from quantlib.ops.triangle.hopper.schedule import PAIRS, PIECE
 from quantlib.ops.triangle.hopper.streaming import (
     finish,
+    finish_into,
     gate_grads,
     is_narrow,
     keeps_raw,
@@ -28,7 +29,8 @@ from quantlib.target import Target, gluon_unsupported_reason
 from quantlib.tuning import Config
 
 __all__ = [
-    "empty_sums", "finish", "finish_backward", "padded_width", "project", "project_backward", "unsupported_reason",
+    "empty_sums", "finish", "finish_backward", "finish_into", "padded_width", "project", "project_backward",
+    "unsupported_reason",
 ]  # fmt: skip
 
 WIDEST = 384

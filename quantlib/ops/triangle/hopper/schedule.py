@@ -12,7 +12,7 @@ MOST_PIECES = 4  # that a warpgroup can hold
 _SHARED_BYTES = 227 * 1024 - 1536  # The rest is for barriers and sums.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Schedule:
     """A kernel's constants: first what it computes, and then how, which `fitted` fills in."""
 
@@ -30,6 +30,11 @@ class Schedule:
     channels: int = 64  # in a chunk
     stages: int = 2
     slots: int = 1
+
+    def __repr__(self) -> str:
+        """Triton's cache knows a constant by this, so it has the derived values too."""
+        derived = self.pieces, self.chunks, self.products, self.columns, self.streams, self.rooms, self.bias_blocks
+        return f"Schedule{dataclasses.astuple(self) + derived}"
 
     @property
     def pieces(self) -> tuple[int, int]:

@@ -50,6 +50,11 @@ def _holds_both(plan: TrianglePlan) -> bool:
     return padded_width(plan.dim) + padded_width(plan.hidden) <= MOST_PIECES * PIECE
 
 
+def value_planes(plan: TrianglePlan) -> int:
+    """How many planes inference allocates for the output's value: none if one kernel does without, or `o`'s serve."""
+    return 0 if _holds_both(plan) or (plan.dtype == torch.bfloat16 and plan.dim <= plan.hidden) else plan.dim
+
+
 def tile_count(plan: TrianglePlan) -> int:
     return plan.batch * plan.side * ceil_div(plan.side, PAIRS)
 
@@ -118,9 +123,8 @@ def project(
         return _project_fp8(x, mask, folded, channels, plan, target), None
     schedule = _inner_schedule(x, len(channels), plan, layers=2)
     ab, saved = x.new_empty((2, len(channels), *plan.grid), dtype=plan.dtype), empty_input(x, plan) if save else None
-    if (
-        not save and not plan.fp8
-    ):  # cuBLAS takes any strides, and with these a tile's channels are written close together.
+    # With these strides a tile's channels are written close together. cuBLAS has run with them up to this size.
+    if not save and not plan.fp8 and len(channels) * plan.padded_pairs < 2**31:
         ab = ab.view(2, plan.side, len(channels), plan.batch, plan.side).permute(0, 2, 3, 1, 4)
     normalized, *statistics = saved or (None, None, None)
     descriptors = pairs(x), *(planes(half, schedule.channels) for half in ab), pairs(normalized, schedule.channels)
@@ -142,7 +146,7 @@ def _output_values(
     """`value_kernel`'s planes. If backward has no use for `o`, they take its place where they fit."""
     from quantlib.ops.triangle.hopper.finish_kernels import value_kernel  # Triton may be absent.
 
-    in_place = saved is None and not normalized and o.dtype == plan.dtype and plan.dim <= plan.hidden
+    in_place = saved is None and not normalized and not value_planes(plan)
     values = o[: plan.dim] if in_place else o.new_empty((plan.dim, *plan.grid), dtype=plan.dtype)
     schedule = _output_schedule(o, None, plan, normalized=normalized)
     kept, statistics = _saved_o(saved, schedule, plan)
@@ -151,20 +155,35 @@ def _output_values(
     return values
 
 
+def _finish(
+    out: Tensor, o: Tensor, source: Tensor, saved: SavedO | None, adds: bool, folded: Folded, plan: TrianglePlan,
+    target: Target,
+) -> None:  # fmt: skip
+    """`source` is normalized if there is a place for the `saved` part of `o`."""
+    from quantlib.ops.triangle.hopper.finish_kernels import finish_kernel  # Triton may be absent.
+
+    values = None if _holds_both(plan) else _output_values(o, saved, False, folded, plan, target)
+    operand = o if values is None else None
+    schedule = _output_schedule(operand, source, plan, normalized=saved is not None, pair_bytes=adds * out.itemsize)
+    kept, statistics = _saved_o(saved if values is None else None, schedule, plan)
+    descriptors = planes(operand), pairs(source), planes(values, schedule.channels), pairs(out, schedule.channels), kept
+    _launch(finish_kernel, schedule, OUTPUT, folded, (descriptors, statistics, [plan.eps]), plan, target)
+
+
 def finish(
     o: Tensor, x: Tensor, normalized: Input | None, folded: Folded, plan: TrianglePlan, target: Target,
     adds: bool = False,
 ) -> tuple[Tensor, SavedO | None]:  # fmt: skip
-    from quantlib.ops.triangle.hopper.finish_kernels import finish_kernel  # Triton may be absent.
-
     source, saved = (x, None) if normalized is None else (normalized.values, in_place_of(o, plan))
-    values = None if _holds_both(plan) else _output_values(o, saved, False, folded, plan, target)
-    out, operand = x if adds else x.new_empty(plan.shape, dtype=plan.dtype), o if values is None else None
-    schedule = _output_schedule(operand, source, plan, normalized=saved is not None, pair_bytes=adds * x.itemsize)
-    kept, statistics = _saved_o(saved if values is None else None, schedule, plan)
-    descriptors = planes(operand), pairs(source), planes(values, schedule.channels), pairs(out, schedule.channels), kept
-    _launch(finish_kernel, schedule, OUTPUT, folded, (descriptors, statistics, [plan.eps]), plan, target)
+    out = x if adds else x.new_empty(plan.shape, dtype=plan.dtype)
+    _finish(out, o, source, saved, adds, folded, plan, target)
     return out, saved
+
+
+def finish_into(out: Tensor, o: Tensor, x: Tensor, folded: Folded, plan: TrianglePlan, target: Target) -> Tensor:
+    """`out` may be `x`, since a warpgroup holds its whole tile before it writes."""
+    _finish(out, o, x, None, False, folded, plan, target)
+    return out
 
 
 def gate_grads(
