@@ -14,9 +14,11 @@ from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_ke
 from quantlib.jit.fp8 import load_tile, pick, store_orientations
 from quantlib.jit.strips import STRIP_CONFIG, locate_strip, store_blocks, strip_count
 from quantlib.launch import Launch, launch
-from quantlib.quantize.source import HOPPER_TILE, Formats, Source
+from quantlib.quantize.source import HOPPER_RUN, HOPPER_TILE, RUN_TILES, Formats, Source
 from quantlib.target import Target
 from quantlib.tuning import Config, config_for
+
+_RUNS_FOR_AN_SM = 24  # With fewer, the last wave costs more than runs gain.
 
 
 @triton.jit
@@ -237,6 +239,26 @@ def _launch(kernel: Any, source: Source, target: Target) -> Launch:
     return Launch(kernel, source.tiles, (*source.sizes, config.interleave, *flags, target.casts_via_fp16), config)
 
 
+def _hopper_launcher(source: Source, target: Target) -> Callable[[Tensor, list[Tensor]], None]:
+    """A large matrix, such as a stack of experts, takes runs of tiles. That kernel copies 16 bytes at a time."""
+    from quantlib.quantize.grouped.hopper_kernel import hopper_gather_kernel
+    from quantlib.quantize.hopper_kernel import hopper_quantize_kernel
+
+    sharing, (rows, *widths) = kernel_flags(*source.formats)[::2], source.sizes[:3]
+    by_tile = Launch(hopper_quantize_kernel, source.tiles, (rows, *widths, *sharing), HOPPER_TILE)
+    scalars = rows // BLOCK, *widths, rows, 1, RUN_TILES, *sharing
+    by_run = Launch(hopper_gather_kernel, source.runs, scalars, HOPPER_RUN)
+    large = rows % BLOCK == 0 and source.runs >= _RUNS_FOR_AN_SM * target.sms
+
+    def fill(x: Tensor, buffers: list[Tensor]) -> None:
+        if large and x.data_ptr() % 16 == 0:
+            by_run(x, None, None, *source.outputs(buffers), None)
+        else:
+            by_tile(x, *source.outputs(buffers))
+
+    return fill
+
+
 def launcher(
     shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, formats: Formats, target: Target
 ) -> Callable[[Tensor, list[Tensor]], None]:
@@ -252,12 +274,8 @@ def launcher(
         strips = Launch(strip_kernel, strip_count(source.rows, source.columns), scalars, STRIP_CONFIG)
         return lambda x, buffers: strips(x, *source.outputs(buffers)[:2])
     if source.suits_hopper(target, dtype):
-        from quantlib.quantize.hopper_kernel import hopper_quantize_kernel
-
-        sharing = kernel_flags(*source.formats)[::2]
-        start = Launch(hopper_quantize_kernel, source.tiles, (*source.sizes[:3], *sharing), HOPPER_TILE)
-    else:
-        start = _launch(quantize_kernel, source, target)
+        return _hopper_launcher(source, target)
+    start = _launch(quantize_kernel, source, target)
     return lambda x, buffers: start(x, *source.outputs(buffers))
 
 

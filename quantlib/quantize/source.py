@@ -14,6 +14,8 @@ Formats = tuple[ScalingFormat | None, ...]
 
 # For the Gluon kernels that quantize one tile. Four blocks fit an SM.
 HOPPER_TILE = Config(warps=8, registers=64)
+# For the one that takes a run of this many tiles, an even number. Three blocks fit an SM.
+HOPPER_RUN, RUN_TILES = Config(warps=8, registers=80), 4
 
 
 def group_of(columns: int, row_stride: int) -> int:
@@ -44,6 +46,10 @@ class Source(NamedTuple):
     @property
     def tiles(self) -> int:
         return ceil_div(self.rows, BLOCK) * ceil_div(self.columns, BLOCK)
+
+    @property
+    def runs(self) -> int:
+        return ceil_div(self.rows, BLOCK) * ceil_div(self.columns, RUN_TILES * BLOCK)
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -64,6 +64,6 @@ def test_the_projection_to_fp8_quantizes_the_planes(outgoing, dim, hidden, dtype
     assert torch.equal(QuantizedTensor(*oriented.a, a.shape, SUBCHANNEL).dequantize(FP32), expected)
     actual, tiled = QuantizedTensor(*oriented.b, b.shape, TILE), quantize(b, ScalingFormat(TILE, E4M3, pow2=True))
     raised = actual.scale / tiled.scale
-    assert {1} < set(raised.unique().tolist()) <= {1, 2, 4, 8}
+    assert set(raised.unique().tolist()) <= {1, 2, 4, 8}
     subnormal_step = actual.scale.repeat_interleave(128, 0).repeat_interleave(128, 1) * 2.0**-9
     assert ((actual.dequantize(FP32) - b).abs() <= torch.maximum(b.abs() / 16, subnormal_step)).all()

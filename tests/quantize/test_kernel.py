@@ -102,6 +102,25 @@ def test_any_strides(kernel_device, layout, quantizer):
 
 
 @pytest.mark.ragged
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["plain", "column-major", "a slice", "misaligned"])
+def test_a_large_matrix_has_the_bytes_of_its_parts(layout):
+    """On Hopper it takes another kernel than they do."""
+    rows, columns = 128 * 1700, 784
+    x = torch.randn(rows * (columns + 16) + 1, device="cuda", dtype=torch.bfloat16)
+    x = x[1:] if layout == "misaligned" else x[:-1]
+    x = x.view(rows, -1)[:, :columns] if layout == "a slice" else x[: rows * columns].view(rows, columns)
+    pair = ql.SubchannelQuantizer(), ql.BlockQuantizer()
+    whole = (
+        quantize_orientations(x.T, *pair[::-1])[::-1] if layout == "column-major" else quantize_orientations(x, *pair)
+    )
+    parts = [quantize_orientations(part, *pair) for part in x.chunk(10)]
+    for axis, actual in enumerate(whole):
+        for field in ("data", "scale"):
+            expected = torch.cat([getattr(part[axis], field).float() for part in parts], axis)
+            assert torch.equal(getattr(actual, field).float(), expected)
+
+
 def test_a_remembered_launch_is_not_reused_for_a_misaligned_tensor(kernel_device):
     storage = varied(1, 144 * 256 + 8, torch.bfloat16, kernel_device).flatten()
     for offset in (0, 8, 1, 0, 1):

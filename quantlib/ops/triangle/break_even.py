@@ -14,7 +14,7 @@ from quantlib.tuning import break_even_for
 
 NARROW = 128  # The tables have sizes for widths up to this, and others for wider layers.
 # FP8 pads N to a multiple of 128, and 16 bits to a multiple of 16. Each row between the two counts as this many fewer.
-PADDING_COST = 8
+PADDING_COST = 2
 
 
 class TriangleRecipe(Protocol):

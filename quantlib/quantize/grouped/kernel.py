@@ -11,12 +11,9 @@ from quantlib.formats import BLOCK, ceil_div, kernel_flags
 from quantlib.jit.fp8 import interleaved, store_quantized
 from quantlib.launch import Launch
 from quantlib.quantize.op import formats_named
-from quantlib.quantize.source import Source, group_of
+from quantlib.quantize.source import HOPPER_RUN, RUN_TILES, Source, group_of
 from quantlib.target import Target
-from quantlib.tuning import Config, config_for
-
-_HOPPER = Config(warps=8, registers=80)  # Three blocks fit an SM.
-_RUN = 4  # tiles for each of them; an even number
+from quantlib.tuning import config_for
 
 
 @triton.jit
@@ -93,8 +90,7 @@ def launcher(
     if source.suits_hopper(target, dtype):
         from quantlib.quantize.grouped.hopper_kernel import hopper_gather_kernel
 
-        runs = count * ceil_div(columns, _RUN * BLOCK)
-        launch = Launch(hopper_gather_kernel, runs, (*scalars, _RUN, *flags[::2]), _HOPPER)
+        launch = Launch(hopper_gather_kernel, source.runs, (*scalars, RUN_TILES, *flags[::2]), HOPPER_RUN)
     else:
         config = config_for("quantize_heavy", target) if sums else source.config(target, "gather")
         launch = Launch(
