@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from quantlib.modules.parallel.tensor_parallel import AllGatherGemm, GemmReduceScatter
     from quantlib.modules.parallel.vocab_parallel import VocabParallel
 
+__version__ = "0.1.0"
+
 # These need torch.distributed, which some builds of PyTorch lack.
 _STYLES = {
     "AllGatherGemm": "tensor_parallel",

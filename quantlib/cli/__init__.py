@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+import quantlib
 from quantlib.cli import bench, convergence, demo, doctor, quantize, tune
 from quantlib.cli.common import Failed, UsageError
 from quantlib.errors import UnsupportedError
@@ -33,14 +34,19 @@ def _check_environment() -> None:
         raise UsageError(error) from None
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m quantlib", description="Blockwise FP8 training for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"quantlib {quantlib.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         _check_environment()
         arguments.run(arguments)
