@@ -30,7 +30,7 @@ from quantlib.recipes.recipe import Recipe
 from quantlib.target import target_of
 
 # A layer's GEMMs cost out * in for each token, and quantizing costs out + in. Below this harmonic mean of the two
-# widths, quantizing takes about what FP8 saves, or more. docs/performance.md has the measurements.
+# widths, quantizing takes about what FP8 saves, or more. docs/benchmarks.md has the measurements.
 _SMALLEST_WIDTH_THAT_GAINS = 2048
 
 # The attribute of a stock layer that says why `fuse="auto"` left it, so that `freeze` and named fusions leave it too.
@@ -43,6 +43,10 @@ _HIGH_PRECISION_NOTE = "this recipe keeps it out of FP8"
 _UNCHANGED_NOTE = "already a quantlib layer, and unchanged"
 _BYPASS_NOTE = "not in FP8 where {} reads its weight without calling it"
 _SETUP = re.compile("init|reset|tie|load")
+
+
+class NothingToConvertError(ValueError):
+    """The model has no layer that `convert` would take."""
 
 
 class ConversionPlanner:
@@ -229,7 +233,7 @@ class LayerConverter(Converter):
     def check(self, planned: Mapping[nn.Module, Change | Skipped]) -> None:
         lines = tuple(self.context.lines.values())
         if not any(line.converted for line in lines):
-            raise ValueError(
+            raise NothingToConvertError(
                 f"convert: {type(self.context.module_filter.model).__name__} has no nn.Linear or Conv1D layer to "
                 "convert, and no triangle update. Check the model and `skip`. To convert a head, router or adapter, "
                 f"pass that layer itself; in a layer of your own, call quantlib.linear.\n{ConversionReport(lines)}"
@@ -237,7 +241,7 @@ class LayerConverter(Converter):
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_and_never_called(kind: type[nn.Module]) -> set[str]:
+def read_and_never_called(kind: type[nn.Module]) -> set[str]:
     """The children whose weights a class's methods use, and which they name in no other way."""
     try:
         methods = [
@@ -261,7 +265,7 @@ def bypass_notes(model: nn.Module) -> dict[nn.Module, str]:
             notes |= dict.fromkeys(children.values(), _BYPASS_NOTE.format("Mamba"))
         elif any(isinstance(child, nn.Linear) for child in children.values()):
             owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-            names = _read_and_never_called(owner) & children.keys()
+            names = read_and_never_called(owner) & children.keys()
             notes |= {children[name]: _BYPASS_NOTE.format(kind.__name__) for name in names}
     return notes
 

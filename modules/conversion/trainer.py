@@ -20,18 +20,33 @@ from quantlib.recipes.recipe import Recipe
 
 
 def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -> ConversionReport:
-    """Make a transformers `Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`, train in FP8, in place.
+    """Make transformers' `Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`, train in FP8, in place.
 
-    It converts the model and any reference model alike, and the loss and its metrics then come from the fused head.
-    Call it after making the trainer and before `train()`. To undo it, `revert` both models.
+    Call it after making the trainer and before `train()`, also on a trainer that resumes. It converts the model, and
+    converts and freezes any reference model to match. Reference log-probabilities that were precomputed are computed
+    again. Calling it again changes the recipe. To undo it, call `revert` on `trainer.model` and any
+    `trainer.ref_model`.
+
+    The loss and its metrics come from the fused head, and evaluation builds logits only for `compute_metrics` and
+    `predict`. A loss that needs all the logits, as with `label_smoothing_factor` or `compute_loss_func`, is left to the
+    trainer, with a warning.
 
     Args:
-        recipe: As for `convert`, but every layer gets one. None keeps what is bound, as on frozen layers, and gives the
-            rest the same, or else `BlockScaling()`.
-        options: The other arguments of `convert`. `fuse` is "all" by default.
+        trainer: One of those trainers, or a subclass that overrides neither the loss nor `prediction_step`.
+        recipe: As for `convert`, except that every converted layer gets one. With None, layers keep what is bound. The
+            others get that same recipe if there is just one, and else `BlockScaling()`.
+        **options: The keyword arguments of `convert`. Here `fuse` is "all" by default.
 
     Returns:
-        The report of the model that is trained.
+        The `ConversionReport` of the model that is trained.
+
+    Raises:
+        TypeError: If `trainer` is not a `Trainer`, and where `convert` does.
+        ValueError: If GRPO's temperature is not positive, and where `convert` does.
+        UnsupportedError: Before anything has changed, for another trainer, an untested release of TRL, `model_init`,
+            `use_liger_kernel`, or a reference model with transformers' own FP8 layers. Also for
+            `precompute_ref_log_probs` with neither adapters nor a `ref_model`, under FSDP or after training has begun;
+            and where `convert` does.
     """
     if not issubclass(type(trainer), getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
         raise TypeError(
@@ -45,8 +60,7 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
     if reference is not None:
         check_reference(reference := trainer.accelerator.unwrap_model(reference, keep_torch_compile=False))
     options, scoring, frozen = {"fuse": "all", **options}, trainers.scoring_of(trainer), frozen_recipes(policy)
-    if len(bound := set(_recipes(policy).values()) - {None}) < 2 and recipe is None:
-        recipe = bound.pop() if bound else DEFAULT_RECIPE
+    recipe = _common_recipe(policy) if recipe is None else recipe
     if bypass := trainers.logits_reason(trainer):
         options["fuse"] = _without_head(options["fuse"])
 
@@ -63,6 +77,17 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
     if trainers.precomputes(trainer):
         precompute_again(trainer, f"{report} {list(_recipes(policy).values())}")
     return _note_unfused_head(policy, report, bypass) if bypass else report
+
+
+def convert_and_bind(model: nn.Module, recipe: RecipeChoice, **options: Any) -> ConversionReport:
+    """`convert`, for a loop that opens no `fp8_recipe` block: every layer gets a recipe, as in `convert_trainer`."""
+    return _bind_the_rest(model, convert(model, _common_recipe(model) if recipe is None else recipe, **options))
+
+
+def _common_recipe(model: nn.Module) -> Recipe | None:
+    """The one recipe that is bound in the model, or the default if there is none. None if there are several."""
+    bound = set(_recipes(model).values()) - {None}
+    return None if len(bound) > 1 else next(iter(bound), DEFAULT_RECIPE)
 
 
 def _recipe_name(module: nn.Module) -> str:
