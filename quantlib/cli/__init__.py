@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import textwrap
 
 import torch
 
@@ -39,7 +40,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"quantlib {quantlib.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        paragraphs = (command.__doc__ or "").split("\n\n")
+        description = "\n\n".join(textwrap.fill(text, 79, break_on_hyphens=False) for text in paragraphs)
+        subparser = commands.add_parser(
+            name, help=paragraphs[0], description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     return parser

@@ -28,7 +28,7 @@ def positive(text: str) -> int:
 
 
 def add_timeout(parser: argparse.ArgumentParser) -> None:
-    description = "the limit for each check, its compiling included (default: 180)"
+    description = "the time limit for each check, including its compilation (default: 180)"
     parser.add_argument("--timeout", type=positive, default=180, metavar="SECONDS", help=description)
 
 

@@ -1,4 +1,9 @@
-"""Pretrain a 110M-parameter language model in bf16 and in FP8, and compare the held-out losses."""
+"""Pretrain a 110M-parameter language model in bf16 and in FP8, and compare the held-out losses.
+
+It makes four runs on the installed Python source files: bf16 with two seeds, FP8, and FP8 with everything fused. It
+needs a GPU with FP8 and transformers. The exit status is 1 if an FP8 run is further from bf16 than both 0.25% and the
+gap between the two seeds.
+"""
 
 import argparse
 import dataclasses
@@ -90,11 +95,17 @@ class Corpus(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tokens", type=positive, default=30, metavar="MILLIONS", help="for each run (default: 30)")
-    add_recipe(parser)
-    parser.add_argument("--resume", action="store_true", help="keep the runs that the output has finished")
     parser.add_argument(
-        "--output", type=Path, default=Path("."), metavar="FOLDER", help="for convergence.json and convergence.png"
+        "--tokens", type=positive, default=30, metavar="MILLIONS", help="millions of tokens in each run (default: 30)"
+    )
+    add_recipe(parser)
+    parser.add_argument("--resume", action="store_true", help="keep the finished runs in the output folder")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("."),
+        metavar="FOLDER",
+        help="the folder for convergence.json, and with matplotlib convergence.png (default: the current one)",
     )
 
 

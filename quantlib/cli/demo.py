@@ -1,4 +1,8 @@
-"""Train a transformer twice on the same text, in high precision and in FP8, and compare the runs."""
+"""Train a transformer twice on the same text, in high precision and in FP8, and compare the runs.
+
+It trains a small model from scratch, or fine-tunes the one that --model names. On a CPU, FP8 is emulated. It keeps
+float32 weights and Adam's state, about 20 bytes for each parameter, and saves nothing.
+"""
 
 import argparse
 import codecs
@@ -66,11 +70,26 @@ _BYTE_ORDER_MARKS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="NAME", help="a Hugging Face causal language model, or its folder")
-    parser.add_argument("--text", metavar="FILE", type=Path, help="default: Python's own manual and library")
-    parser.add_argument("--encoding", default="utf-8", help="of FILE, if it has no byte order mark (default: utf-8)")
-    parser.add_argument("--steps", type=positive, help="optimizer steps in each run")
-    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if it has FP8")
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a Hugging Face causal language model or its folder, to fine-tune; needs transformers",
+    )
+    parser.add_argument(
+        "--text",
+        metavar="FILE",
+        type=Path,
+        help="a text file, of which the run reads only as much as it can use (default: Python's own manual and library)",
+    )
+    parser.add_argument(
+        "--encoding", default="utf-8", help="the encoding of FILE, if it has no byte order mark (default: utf-8)"
+    )
+    steps = (
+        f"optimizer steps in each run (default: {_FROM_SCRATCH['cuda'].steps}; with --model, "
+        f"{_FINE_TUNING['cuda'].steps} on a GPU and {_FINE_TUNING['cpu'].steps} on a CPU)"
+    )
+    parser.add_argument("--steps", type=positive, help=steps)
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="where to train (default: cuda, if the GPU has FP8)")
     add_recipe(parser)
 
 

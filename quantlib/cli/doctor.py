@@ -1,4 +1,12 @@
-"""Show what runs on this machine, check each kernel against the reference, and time FP8 beside bf16."""
+"""Show what runs on this machine, check each kernel against the reference, and time FP8 beside bf16.
+
+It prints the versions, the tuning tables in use and the backend that each operation gets. It then checks each kernel on
+the first visible GPU, in up to 16 child processes. A failure gives the kernel, the symptom and the way around it, and
+the exit status is 1. With no GPU there is nothing to check, and the status is 0.
+
+If every check passes, it times a large and a small Linear under BlockScaling, MXScaling and RowScaling, and says which
+recipe is fastest, or that FP8 does not pay here. Leave the GPU otherwise idle.
+"""
 
 import argparse
 import importlib

@@ -1,4 +1,13 @@
-"""Convert a Hugging Face model folder to FP8, one tensor at a time."""
+"""Convert a Hugging Face model folder to FP8, one tensor at a time.
+
+It stores the layers that `quantlib.save_fp8` would choose, and holds one shard in memory. It needs transformers.
+
+The tokenizer's files and the others at the top of SOURCE are copied. Other weights, adapters and subfolders are listed
+and not copied. A README or a licence that DESTINATION already has is kept.
+
+It refuses a quantized source, a weight that holds inf or NaN, and a DESTINATION that holds a model in high precision or
+tokenizer files that SOURCE lacks.
+"""
 
 import argparse
 import shutil
@@ -42,20 +51,41 @@ _WHICH_SCALES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", type=Path, help="a folder with config.json and safetensors weights")
-    parser.add_argument("destination", metavar="DESTINATION", type=Path, help="a folder; a model in it is replaced")
-    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if it has FP8")
     parser.add_argument(
-        "--skip", metavar="GLOB", action="append", default=[], help="leave these layers unquantized; can be repeated"
+        "source",
+        metavar="SOURCE",
+        type=Path,
+        help="a folder with config.json and safetensors weights in bfloat16, float16 or float32",
+    )
+    parser.add_argument(
+        "destination", metavar="DESTINATION", type=Path, help="the folder to write; an FP8 model in it is replaced"
+    )
+    parser.add_argument(
+        "--device",
+        choices=("cuda", "cpu"),
+        help="where to quantize, with the same bytes either way (default: cuda, if the GPU has FP8)",
+    )
+    parser.add_argument(
+        "--skip",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="leave these layers unquantized; it must match whole parts of a name, as `down_proj` and `layers.0` do, "
+        "and can be repeated",
     )
     parser.add_argument(
         "--scales",
         choices=("fp32", "pow2"),
         default="fp32",
-        help=f"default: fp32. {_WHICH_SCALES}",
+        help=f"the kind of the weights' scales (default: fp32). {_WHICH_SCALES} Use pow2 also for a model that was "
+        "trained under `BlockScaling()`.",
     )
     parser.add_argument(
-        "--shard-size", metavar="MB", type=positive, default=SHARD_BYTES // 10**6, help="default: %(default)s"
+        "--shard-size",
+        metavar="MB",
+        type=positive,
+        default=SHARD_BYTES // 10**6,
+        help="the size of each file; a larger tensor gets a file to itself (default: %(default)s)",
     )
 
 

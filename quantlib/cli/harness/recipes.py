@@ -15,7 +15,9 @@ PRESETS: dict[str, Recipe] = {kind.__name__: kind() for kind in (BlockScaling, M
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--recipe", choices=PRESETS, default="BlockScaling", help="default: BlockScaling")
+    parser.add_argument(
+        "--recipe", choices=PRESETS, default="BlockScaling", help="the FP8 recipe (default: BlockScaling)"
+    )
 
 
 def forward_problem(name: str, target: Target) -> Problem:

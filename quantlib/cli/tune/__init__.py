@@ -1,4 +1,12 @@
-"""Find each kernel's fastest launch config on this GPU, and save it for later runs."""
+"""Find each kernel's fastest launch config on this GPU, and save it for later runs.
+
+It checks each candidate as `doctor` does, drops those that fail, and times the rest at the sizes of an 8B model on the
+first visible GPU. Leave that GPU otherwise idle. The config in use stays unless another is more than 2% faster. The
+results are merged into the table, also after Ctrl-C. The exit status is 1 if a kernel could not be tuned.
+
+`torchrun --nproc-per-node gpu -m quantlib tune chunks` instead finds the fastest number of chunks for AllGatherGemm and
+GemmReduceScatter, and saves it for that number of ranks, which must be 1, 2, 4 or 8.
+"""
 
 import argparse
 import json
@@ -31,9 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "families",
         nargs="*",
         metavar="FAMILY",
-        help=f"any of {families} (default: all that run here); or under torchrun, chunks",
+        help=f"the kernels to tune: any of {families} (default: all that run here); or under torchrun, chunks",
     )
-    parser.add_argument("--output", type=Path, metavar="FILE", help="the table to write (default: the one that loads)")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help=f"the table to write (default: the one that quantlib loads, which is in its cache folder or at {VARIABLE})",
+    )
     add_timeout(parser)
 
 
