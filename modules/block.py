@@ -188,15 +188,29 @@ def _parts_of(norm: Any, x: Any) -> NormParts | None:
 
 
 class RMSNormLinear(nn.Module):
-    """`linear(norm(x))`, fused in FP8: the norm writes FP8 alone, and only `x` is saved for backward.
+    """An RMSNorm and a linear layer, fused in FP8: the norm writes only FP8, and only the input is saved for backward.
 
-    Give it the width of queries, keys and values together, and split its output. With no recipe active, or where a
-    child has hooks or is wrapped, it is that composition of an `nn.RMSNorm` and a `Linear`.
+    For attention, give it the width of queries, keys and values together, and split its output. It is fused in eager
+    mode, if the recipe has blockwise scales in all three GEMMs, the input is at most 8,192 wide, and no child has hooks
+    or is wrapped. Otherwise it calls its two children in turn.
 
     Args:
-        return_residual: Return `(output, x)`. That `x` must not be changed in place, and its gradient is added inside
-            the norm's backward.
-        recipe: Bind this recipe to `linear`, which then needs no `fp8_recipe` block.
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether the linear layer has a bias.
+        eps: The norm's epsilon.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        return_residual: Whether to return the input too, for use as the residual. Its gradient is then added inside the
+            norm's backward.
+        recipe: A `Recipe` to bind to the linear layer, which then needs no `fp8_recipe` block.
+
+    Attributes:
+        norm: The `nn.RMSNorm`.
+        linear: The `Linear`.
+
+    Raises:
+        TypeError: If `recipe` is not a `Recipe` or None.
     """
 
     def __init__(
@@ -216,15 +230,42 @@ class RMSNormLinear(nn.Module):
         self.linear = Linear(in_features, out_features, bias, device, dtype, recipe=recipe)
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """Apply the norm and then the linear layer, whose rules for dtypes and whose errors hold here too.
+
+        Args:
+            input: (..., in_features).
+
+        Returns:
+            The output, (..., out_features). With `return_residual`, a tuple of that and the input, which must not be
+            changed in place.
+        """
         fused = (norm := _parts_of(self.norm, input)) and fused_projection(input, norm, [self.linear])
         residual, y = fused or (input, self.linear(self.norm(input)))
         return (y, residual) if self.return_residual else y
 
 
 class RMSNormMLP(nn.Module):
-    """`x + mlp(norm(x))` for a `GatedMLP`, fused in FP8. The arguments are `GatedMLP`'s, and the norm's `eps`.
+    """The second half of a decoder block, `x + mlp(norm(x))`, fused in FP8.
 
-    With no recipe active, or where a child has hooks or is wrapped, it is that composition.
+    It is fused under the same conditions as `RMSNormLinear`, and otherwise calls its two children in turn.
+
+    Args:
+        in_features: The width of the input and the output.
+        hidden_features: The MLP's inner width.
+        activation: "silu", "gelu" or "gelu_tanh".
+        bias: Whether the three projections have biases.
+        eps: The norm's epsilon.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        recipe: A `Recipe` to bind to the three projections, which then need no `fp8_recipe` block.
+
+    Attributes:
+        norm: The `nn.RMSNorm`.
+        mlp: The `GatedMLP`.
+
+    Raises:
+        TypeError: If `recipe` is not a `Recipe` or None.
+        ValueError: If `activation` is another.
     """
 
     def __init__(
@@ -244,6 +285,14 @@ class RMSNormMLP(nn.Module):
         self.mlp = GatedMLP(in_features, hidden_features, activation, bias, device, dtype, recipe=recipe)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the norm and the MLP, and add the input. The rules for dtypes, and the errors, are those of `Linear`.
+
+        Args:
+            input: (..., in_features).
+
+        Returns:
+            The sum, (..., in_features).
+        """
         mlp, y = self.mlp, None
         if type(mlp) is GatedMLP and is_unhooked(mlp) and (norm := _parts_of(self.norm, input)):
             y = fused_mlp_half(input, norm, *mlp.fusable_layers(), NormParts())

@@ -77,15 +77,32 @@ def cross_entropy(
     z_loss: float = 0.0,
     inplace: bool = False,
 ) -> Tensor:
-    """`F.cross_entropy` of `logits` (..., classes) and integer `target` (...), in float32. It stores no softmax.
+    """Compute `F.cross_entropy` of given logits in float32, without storing their softmax. It uses no FP8.
 
-    If every label is ignored, the mean is 0, where PyTorch gives NaN.
+    Unlike in PyTorch, the classes are always the last axis.
 
     Args:
-        class_weight: (classes,); `F.cross_entropy`'s `weight`.
-        softcap: Use `softcap * tanh(logits / softcap)` as the logits.
-        z_loss: Add `z_loss * logsumexp^2` for each row that is kept, after the softcap and without class weights.
-        inplace: Allow the gradient to overwrite `logits`, which must not be used again.
+        logits: (..., classes), in float32, bfloat16 or float16.
+        target: The integer labels, of shape `logits.shape[:-1]`.
+        class_weight: A floating-point weight for each class, (classes,), or None. It is `F.cross_entropy`'s `weight`.
+        ignore_index: The label of tokens that get no loss and no gradient.
+        reduction: "mean", "sum" or "none". If every label is ignored, the mean is 0, where PyTorch gives NaN.
+        label_smoothing: The amount of smoothing, from 0 to 1, as for `F.cross_entropy`.
+        softcap: If it is not None, a positive number with which `softcap * tanh(logits / softcap)` replaces the logits.
+        z_loss: Adds `z_loss * logsumexp(logits)^2` for each token that is not ignored, after the softcap. This term
+            takes no class weight, and its mean is over those tokens.
+        inplace: Whether the gradient may overwrite `logits`, which must then not be used again. A compiled graph
+            ignores it.
+
+    Returns:
+        The loss in float32: a scalar, or with `reduction="none"` a tensor of the shape of `target`.
+
+    Raises:
+        TypeError: If a tensor has another dtype, or an option has the wrong type.
+        ValueError: If shapes or devices disagree, or an option is out of range. Also if a label is neither a class nor
+            `ignore_index`; on CUDA that is a device-side assert.
+        UnsupportedError: If `class_weight` requires grad, and in a backward with `create_graph=True`.
+        RuntimeError: In a second backward with `inplace=True`.
     """
     caller = "cross_entropy"
     options = checked_options(caller, ignore_index, reduction, label_smoothing, softcap, z_loss)

@@ -95,13 +95,30 @@ def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | Non
 
 
 class GatedMLP(nn.Module):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, fused in FP8. It loads a Llama MLP's state dict.
+    """The MLP `down_proj(activation(gate_proj(x)) * up_proj(x))`, fused in FP8. It loads a Llama MLP's state dict.
 
-    With no recipe active it is that composition, bit for bit. So it is where a projection has hooks or is wrapped.
+    In FP8 the input is quantized and saved once, and the activation and the product are computed in float32 and written
+    only as FP8. Under row or tensor scales, or with a GEMM in high precision, only the input is shared. If a projection
+    has hooks or is wrapped, the projections are called one by one, still in FP8. With no recipe active it is the
+    formula above, bit for bit.
 
     Args:
+        in_features: The width of the input and the output.
+        hidden_features: The width of the outputs of `gate_proj` and `up_proj`.
         activation: "silu", "gelu" or "gelu_tanh".
-        recipe: Bind this recipe to the three projections, which then need no `fp8_recipe` block.
+        bias: Whether the three projections have biases.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        recipe: A `Recipe` to bind to the three projections, which then need no `fp8_recipe` block.
+
+    Attributes:
+        gate_proj: A `Linear` from `in_features` to `hidden_features`.
+        up_proj: A `Linear` from `in_features` to `hidden_features`.
+        down_proj: A `Linear` from `hidden_features` to `in_features`.
+
+    Raises:
+        TypeError: If `recipe` is not a `Recipe` or None.
+        ValueError: If `activation` is another.
     """
 
     def __init__(
@@ -125,7 +142,10 @@ class GatedMLP(nn.Module):
 
     @property
     def recipe(self) -> Recipe | None:
-        """The recipe that is bound to all the projections, or None. Setting it binds one."""
+        """The recipe that is bound to all three projections, or None if they have none or differ.
+
+        Setting it binds a recipe to them. After `revert`, that raises `ValueError`.
+        """
         recipes = {layer.recipe for layer in self.modules() if isinstance(layer, Linear)}
         return recipes.pop() if len(recipes) == 1 else None
 
@@ -146,6 +166,14 @@ class GatedMLP(nn.Module):
         return (children["gate_proj"], children["up_proj"], children["down_proj"]), self.activation
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the MLP. The rules for dtypes, and the errors, are those of `Linear`.
+
+        Args:
+            input: (..., in_features).
+
+        Returns:
+            The output, (..., in_features).
+        """
         (gate, up, down), activation = self.fusable_layers()
         y = fused_mlp(input, (gate, up, down), activation)
         return down(ACTIVATIONS[activation](gate(input)) * up(input)) if y is None else y

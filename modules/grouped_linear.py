@@ -41,11 +41,28 @@ def grouped_linear(recipe: Recipe | None, x: Tensor, weight: Weight, offsets: Te
 
 
 class GroupedLinear(FSDPGatherMixin):
-    """A linear layer for each group of rows, as for the experts of a mixture. Call it as `layer(x, offsets)`.
+    """A linear layer with a weight for each group of rows, as for the experts of a mixture.
 
-    `x` is (rows, in_features), and `offsets` (groups,) holds the row at which each group ends. Rows past the last
-    offset give zeros. It runs in FP8 inside `fp8_recipe` or with a bound `recipe`, and otherwise on PyTorch's grouped
-    matmul. `weight` is (groups, out_features, in_features), and `bias` (groups, out_features).
+    It runs in FP8 inside `fp8_recipe` or with a bound recipe, and otherwise on PyTorch's grouped matmul. Each group's
+    results and gradients are those of `linear` on its rows. Under `RowScaling` and `TensorScaling` it uses the blocks
+    of `BlockScaling`, since those scales would span several groups.
+
+    Args:
+        groups: The number of groups.
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether each group has a bias.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        recipe: A `Recipe` to bind to the layer, which then needs no `fp8_recipe` block.
+
+    Attributes:
+        weight: The weights, (groups, out_features, in_features).
+        bias: The biases, (groups, out_features), or None.
+
+    Raises:
+        TypeError: If `recipe` is not a `Recipe` or None.
+        ValueError: If a size is below 1.
     """
 
     recipe: Recipe | None = None
@@ -73,12 +90,31 @@ class GroupedLinear(FSDPGatherMixin):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Each group starts as an `nn.Linear` does."""
+        """Initialize each group's weight and bias as `nn.Linear` does."""
         bound = 1 / math.sqrt(self.in_features)
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, offsets: Tensor) -> Tensor:
+        """Apply each group's weight to its rows.
+
+        Args:
+            input: (rows, in_features), sorted by group. It is float32, bfloat16 or float16, and has the parameters'
+                dtype unless autocast is on.
+            offsets: The row at which each group ends, (groups,), with no leading 0, such as `lengths.cumsum(0)`. It is
+                int32 or int64, on the input's device. An empty group's parameters get a gradient of zeros.
+
+        Returns:
+            The output, (rows, out_features), in autocast's dtype or else the input's. Rows past the last offset have
+            zeros as their results and gradients.
+
+        Raises:
+            TypeError: If a dtype is not as above.
+            ValueError: If shapes or devices disagree. Also if the offsets are negative, decrease or pass the last row;
+                on CUDA that is a device-side assert.
+            UnsupportedError: In a backward with `create_graph=True`, with or without a recipe. In FP8, if PEFT has
+                adapted the weight, or `rows + 128 * groups` exceeds 2^31 - 2^20.
+        """
         if has_fp8(recipe := active_recipe(self.recipe, self)):
             refuse_adapters(self, GROUPED_FIX)
         return grouped_linear(recipe, input, Weight(self.weight, None, self.bias), offsets)

@@ -62,14 +62,48 @@ def linear_with_recipe(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, in FP8 inside `fp8_recipe`. `x` is (..., in), `weight` (out, in) and `bias` (out,)."""
+    """Compute `F.linear(x, weight, bias)`, in FP8 inside `fp8_recipe`. Outside, it is `F.linear` bit for bit.
+
+    In FP8, the tensors are float32, bfloat16 or float16, and must share one dtype unless autocast is on. They may be
+    DTensors if all of them are. `torch.func` transforms do not work.
+
+    Args:
+        x: The input, (..., in_features).
+        weight: The weight, (out_features, in_features). Do not change it in place before backward.
+        bias: The bias, (out_features,), or None.
+
+    Returns:
+        The output, (..., out_features), in autocast's dtype or else the input's.
+
+    Raises:
+        TypeError: In FP8, if the dtypes are not as above, or a tensor is sparse or nested.
+        ValueError: In FP8, if shapes or devices disagree.
+        UnsupportedError: In FP8, on a GPU that cannot run the recipe, and in a backward with `create_graph=True`.
+    """
     return linear_with_recipe(active_recipe(None, linear), x, weight, bias)
 
 
 class Linear(FSDPGatherMixin, nn.Linear):
-    """An `nn.Linear` that runs in FP8 inside `fp8_recipe`, or wherever it is called if it has a bound `recipe`.
+    """An `nn.Linear` that runs in FP8 inside `fp8_recipe`, or everywhere if it has a bound recipe.
 
-    With no recipe active it is `nn.Linear`, bit for bit. The recipe is not part of the state dict.
+    With no recipe active it is `nn.Linear`, bit for bit. Its parameters, their gradients and its state dict keep their
+    dtype. Loading a state dict whose weight is FP8 raises `TypeError`; call `freeze` first.
+
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether the layer has a bias.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        recipe: A `Recipe` to bind to the layer, which then needs no `fp8_recipe` block. It is kept as the attribute
+            `recipe`, and not in the state dict.
+
+    Attributes:
+        weight: The weight, (out_features, in_features).
+        bias: The bias, (out_features,), or None.
+
+    Raises:
+        TypeError: If `recipe` is not a `Recipe` or None.
     """
 
     recipe: Recipe | None = None
@@ -89,6 +123,21 @@ class Linear(FSDPGatherMixin, nn.Linear):
         self.recipe = recipe
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer.
+
+        Args:
+            input: (..., in_features). In FP8 it is float32, bfloat16 or float16, and has the parameters' dtype unless
+                autocast is on.
+
+        Returns:
+            The output, (..., out_features), in autocast's dtype or else the input's.
+
+        Raises:
+            TypeError: Where `linear` does.
+            ValueError: Where `linear` does.
+            UnsupportedError: Where `linear` does; and in FP8, if PEFT's `target_parameters` has adapted the weight.
+                Name the layer in `target_modules` instead.
+        """
         if has_fp8(recipe := active_recipe(self.recipe, self)):
             refuse_adapters(self, LINEAR_FIX)
         return linear_with_recipe(recipe, input, *self._weight_and_bias(), self)

@@ -189,15 +189,42 @@ def linear_cross_entropy(
     shift: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
 ) -> Tensor:
-    """`cross_entropy(F.linear(hidden, weight, bias), target, ...)`, without ever holding all the logits.
+    """Compute `cross_entropy(F.linear(hidden, weight, bias), target)` without ever holding all the logits.
 
-    `hidden` is (..., in), `weight` (classes, in) and `target` (...). Inside `fp8_recipe`, the gradients' two GEMMs
-    run in FP8; the logits never do.
+    Inside `fp8_recipe`, the two GEMMs for the gradients run in FP8, unless the recipe has `head=False` or keeps either
+    in high precision. The logits are never computed in FP8, so the loss is the same with and without a recipe.
+
+    With a mean or a sum, the forward computes the gradients too, so evaluate under `torch.no_grad()`. With
+    `reduction="none"`, and in a second backward, backward computes the logits again.
 
     Args:
-        shift: Score each position against the next label along the last axis of `target`. With `reduction="none"`,
-            that axis of the result is one shorter.
-        workspace_bytes: The most memory for one chunk of tokens. The results and copies of the operands come on top.
+        hidden: The hidden states, (..., in_features), in float32, bfloat16 or float16.
+        weight: The head's weight, (classes, in_features), of the same dtype unless autocast is on. It may be a DTensor
+            with the placement `Shard(0)` if `hidden` is a DTensor too.
+        target: The integer labels, of shape `hidden.shape[:-1]`.
+        bias: The head's bias, (classes,), or None.
+        class_weight: A weight for each class, (classes,), or None.
+        ignore_index: The label of tokens that get no loss and no gradient.
+        reduction: "mean", "sum" or "none". If every label is ignored, the mean is 0.
+        label_smoothing: As for `cross_entropy`.
+        softcap: As for `cross_entropy`.
+        z_loss: As for `cross_entropy`.
+        shift: Whether each position is scored against the next label along the last axis of `target`.
+        workspace_bytes: The most memory for one chunk of at least 128 tokens; the default is 1.5 GiB. On top of it come
+            the gradients, in FP8 one byte for each value of the weight, and a copy of `hidden` or `weight` if autocast
+            casts it, it is not contiguous, or its width is not a multiple of 8. The gradients are held in float32 for
+            float16 inputs, and the weight's also with more than 8 chunks.
+
+    Returns:
+        The loss in float32: a scalar, or with `reduction="none"` a tensor of the shape of `target`, whose last axis is
+        one shorter with `shift`.
+
+    Raises:
+        TypeError: If a dtype is not as above, or an option has the wrong type.
+        ValueError: If shapes or devices disagree, an option is out of range, or the workspace cannot hold 128 tokens.
+            Also if a label is neither a class nor `ignore_index`; on CUDA that is a device-side assert.
+        UnsupportedError: If `class_weight` requires grad or DTensors are not as above, and in a backward with
+            `create_graph=True`.
     """
     settings = checked_settings(
         "linear_cross_entropy", ignore_index, reduction, label_smoothing, softcap, z_loss, shift, workspace_bytes
@@ -207,10 +234,35 @@ def linear_cross_entropy(
 
 
 class LinearCrossEntropy(nn.Module):
-    """An output projection and its loss, called as `(hidden, target)`. The options are `linear_cross_entropy`'s.
+    """An output projection and its loss as one layer, which computes `linear_cross_entropy`.
 
-    Its parameters and state dict are those of `nn.Linear(in_features, num_classes, bias)`. It follows `fp8_recipe`,
-    or its bound `recipe`.
+    Its parameters and state dict are those of `nn.Linear(in_features, num_classes, bias)`.
+
+    Args:
+        in_features: The width of the hidden states.
+        num_classes: The size of the vocabulary.
+        bias: Whether the projection has a bias.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        class_weight: A weight for each class, (num_classes,), or None. It moves with the layer, keeps its dtype, and is
+            not in the state dict.
+        ignore_index: The label of tokens that get no loss and no gradient.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: As for `cross_entropy`.
+        softcap: As for `cross_entropy`.
+        z_loss: As for `cross_entropy`.
+        shift: Whether each position is scored against the next label.
+        workspace_bytes: As for `linear_cross_entropy`.
+        recipe: A `Recipe` to bind to the layer, which then needs no `fp8_recipe` block.
+
+    Attributes:
+        weight: The weight, (num_classes, in_features).
+        bias: The bias, (num_classes,), or None.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range, or `class_weight` has another shape.
+        UnsupportedError: If `class_weight` requires grad.
     """
 
     bias: Tensor | None
@@ -257,6 +309,7 @@ class LinearCrossEntropy(nn.Module):
         return self
 
     def reset_parameters(self) -> None:
+        """Initialize the weight and the bias as `nn.Linear` does."""
         bound = 1 / math.sqrt(max(self.in_features, 1))  # As in `nn.Linear`.
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
@@ -266,6 +319,16 @@ class LinearCrossEntropy(nn.Module):
         return checked_settings("LinearCrossEntropy", *options, self.shift, self.workspace_bytes)
 
     def forward(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """Compute the loss. The rules for dtypes, and the errors, are those of `linear_cross_entropy`.
+
+        Args:
+            hidden: The hidden states, (..., in_features).
+            target: The integer labels, of shape `hidden.shape[:-1]`.
+
+        Returns:
+            The loss in float32: a scalar, or with `reduction="none"` a tensor of the shape of `target`, whose last axis
+            is one shorter with `shift`.
+        """
         recipe, settings = active_recipe(self.recipe, self), self._settings()
         return head_with_recipe(recipe, hidden, self.weight, self.bias, target, self.class_weight, settings, None, self)
 

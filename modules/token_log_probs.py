@@ -23,7 +23,14 @@ _OPTIONAL = ("entropy", "predictions", "mean_logits", "log_sum_sq_probs")
 
 
 class TokenLogProbs(NamedTuple):
-    """The results of `token_log_probs`, each of `target`'s shape."""
+    """The result of `token_log_probs`: a named tuple of three tensors, each of the shape of `target`.
+
+    Attributes:
+        log_probs: Each label's log-probability, in float32. It is differentiable.
+        entropy: The entropy of each token's distribution, in float32, or None if it was not asked for. It is
+            differentiable.
+        predictions: The likeliest class, in int64. A tie goes to the lowest class.
+    """
 
     log_probs: Tensor
     entropy: Tensor | None
@@ -133,16 +140,35 @@ def token_log_probs(
     entropy: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
 ) -> TokenLogProbs:
-    """Each label's log-probability, with each token's entropy and argmax, in a bounded amount of memory.
+    """Compute each label's log-probability, and each token's entropy and argmax, in a bounded amount of memory.
 
-    The softmax is of `F.linear(hidden, weight, bias)`, after the softcap, divided by `temperature`. `hidden` is
-    (..., in), `weight` (classes, in) and `target` (...). Inside `fp8_recipe`, the gradients' two GEMMs run in FP8.
+    It is for the losses of preference and reinforcement learning. The logits are `F.linear(hidden, weight, bias)`. The
+    two GEMMs for the gradients run in FP8 where those of `linear_cross_entropy` do, and the results are the same with
+    and without a recipe.
 
     Args:
-        ignore_index: A token with this label gets zeros, and this as its prediction.
-        entropy: Whether to compute the entropy. Like the log-probabilities, it is float32 and differentiable.
-        workspace_bytes: The most memory for logits. If a gradient is wanted, up to four fifths of it is held until
-            backward, which computes again those that did not fit. The results and copies of the operands come on top.
+        hidden: The hidden states, (..., in_features), in float32, bfloat16 or float16.
+        weight: The head's weight, (classes, in_features), of the same dtype unless autocast is on. It may be a DTensor
+            with the placement `Shard(0)` if `hidden` is a DTensor too.
+        target: The integer labels, of shape `hidden.shape[:-1]`.
+        bias: The head's bias, (classes,), or None.
+        temperature: A positive number that divides the logits, after the softcap.
+        softcap: As for `cross_entropy`.
+        ignore_index: A token with this label gets zeros, and this label as its prediction.
+        entropy: Whether to compute the entropy.
+        workspace_bytes: The most memory for logits; the default is 3 GiB. If a gradient is wanted, up to four fifths of
+            it hold logits until backward, at 2 bytes each, or 4 in float32 without FP8. Backward computes the others
+            again. On top of it come the gradients, a few copies of `hidden`, and a copy of `weight` where
+            `linear_cross_entropy` makes one.
+
+    Returns:
+        A `TokenLogProbs` of `(log_probs, entropy, predictions)`.
+
+    Raises:
+        TypeError: If a dtype is not as above, or an option has the wrong type.
+        ValueError: If shapes or devices disagree, an option is out of range, or the workspace is too small for this
+            many tokens. Also if a label is neither a class nor `ignore_index`; on CUDA that is a device-side assert.
+        UnsupportedError: If DTensors are not as above, and in a backward with `create_graph=True`.
     """
     check_switch("token_log_probs", "entropy", entropy)
     results: Any = token_statistics(

@@ -322,21 +322,56 @@ def triangle_multiplicative_update(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """AlphaFold's triangle update of `x` (..., N, N, dim), with cuEquivariance's arguments.
+    """Compute AlphaFold's triangle multiplicative update, with cuEquivariance's arguments, order and defaults.
 
-        h = norm_in(x);  a, b = p_in(h) * sigmoid(g_in(h)) * mask;  y = p_out(norm_out(o)) * sigmoid(g_out(h))
+        h = norm_in(x)
+        a, b = p_in(h) * sigmoid(g_in(h)) * mask
+        o[i, j] = sum over k of a[i, k] * b[j, k]    (outgoing)
+                                a[k, i] * b[k, j]    (incoming)
+        y = p_out(norm_out(o)) * sigmoid(g_out(h))
 
-    where `o[i, j]` sums `a[i, k] * b[j, k]` over k if `direction` is "outgoing", and `a[k, i] * b[k, j]` if it is
-    "incoming". Inside `fp8_recipe`, that sum and its gradients run in FP8.
+    Inside `fp8_recipe`, the sum and its two gradients run in FP8 where the recipe's `triangle` says so, which by
+    default is only at large N. The projections never do.
 
-    The four matrices are required: `p_in_weight` and `g_in_weight` (2 * hidden, dim), `p_out_weight` (dim, hidden) and
-    `g_out_weight` (dim, dim). An omitted norm has weight 1 and bias 0.
+    The four matrices are required. A norm's weight that is None counts as ones, and a bias that is None as zeros. Each
+    tensor may be float32, bfloat16 or float16, and its gradient has the same dtype. Float32 products follow
+    `torch.set_float32_matmul_precision`.
 
     Args:
-        mask: (..., N, N). It multiplies `a` and `b`, and not the result.
-        precision: None for the input's dtype or autocast's; or "bfloat16", to round every argument to that first.
-        backend: "hopper", "triton" or "reference", which then runs or raises. By default the fastest that accepts. The
-            environment variable QUANTLIB_TRIANGLE_BACKEND takes the same values.
+        x: The pair representation, (..., N, N, dim).
+        direction: "outgoing" or "incoming".
+        mask: A boolean or real tensor, (..., N, N), whose batch axes broadcast, or None. The result is not masked.
+        norm_in_weight: (dim,).
+        norm_in_bias: (dim,).
+        p_in_weight: (2 * hidden, dim).
+        p_in_bias: (2 * hidden,).
+        g_in_weight: (2 * hidden, dim).
+        g_in_bias: (2 * hidden,).
+        norm_out_weight: (hidden,).
+        norm_out_bias: (hidden,).
+        p_out_weight: (dim, hidden).
+        p_out_bias: (dim,).
+        g_out_weight: (dim, dim).
+        g_out_bias: (dim,).
+        eps: The epsilon of both layer norms, from 1e-30 to 1e30.
+        precision: None, or "bfloat16" to round every argument to that dtype first.
+        backend: The backend, which then runs or raises. By default a GPU takes the first of the two kernels that
+            accepts the call, and a CPU takes the reference. The environment variable `QUANTLIB_TRIANGLE_BACKEND`
+            overrides every value but "reference".
+            - "hopper" takes bfloat16 and float16 on Hopper, at widths up to 384 and a `dim` that is a multiple of 8.
+            - "triton" takes every supported GPU and dtype, at widths up to 4,096.
+            - "reference" is slow. It takes any device, and float64. Outside FP8 it also gives a mask's gradient, double
+              backward, forward-mode AD and `torch.func`.
+
+    Returns:
+        The update, (..., N, N, dim), to which `x` has not been added. It has autocast's dtype or else that of `x`,
+        unless `precision` is given.
+
+    Raises:
+        TypeError: If a tensor has another dtype, or `eps` is not a number.
+        ValueError: If a matrix is missing, shapes or devices disagree, or `direction`, `eps` or `backend` is invalid.
+        UnsupportedError: If `precision` is another, or the backend cannot take the call or the kind of derivative. The
+            kernels take fewer than 2^31 pairs, after N is padded to a multiple of 16, or of 128 in FP8.
     """
     weights = [
         *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),
@@ -396,13 +431,27 @@ def eps_of(norm_in: Any, norm_out: Any) -> float:
 
 
 class TriangleMultiplicativeUpdate(nn.Module):
-    """`triangle_multiplicative_update` with parameters of its own, called as `(x, mask=None)`.
+    """A layer that computes `triangle_multiplicative_update` with parameters of its own.
 
-    Its state dict is that of Boltz's layers. It follows `fp8_recipe`, or its bound `recipe`.
+    Its children are the layer norms `norm_in` and `norm_out` and the projections `p_in`, `g_in`, `p_out` and `g_out`,
+    so the state dicts of Boltz's layers load. They are initialized as `nn.LayerNorm` and `nn.Linear` are, and not with
+    AlphaFold's zero output.
 
     Args:
-        hidden: The width of `a` and `b`. By default `dim`.
+        dim: The width of the pair representation.
+        hidden: The width of the two factors that are multiplied. The default is `dim`.
+        direction: "outgoing" or "incoming".
         bias: Whether the four projections have biases. The norms always do.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        eps: The epsilon of both norms, from 1e-30 to 1e30.
+        backend: As for `triangle_multiplicative_update`. It is kept as the attribute `backend`, which a triangle update
+            that `convert` has fused has too.
+        recipe: A `Recipe` to bind to the layer, which then needs no `fp8_recipe` block.
+
+    Raises:
+        TypeError: If `bias`, `eps` or `recipe` has the wrong type.
+        ValueError: If a width is not a positive int, or `direction`, `eps` or `backend` is invalid.
     """
 
     def __init__(
@@ -438,6 +487,21 @@ class TriangleMultiplicativeUpdate(nn.Module):
         self.g_out = nn.Linear(dim, dim, bias, device, dtype)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Compute the update.
+
+        Args:
+            x: The pair representation, (..., N, N, dim).
+            mask: A boolean or real tensor, (..., N, N), whose batch axes broadcast, or None.
+
+        Returns:
+            The update, (..., N, N, dim), in autocast's dtype or else that of `x`.
+
+        Raises:
+            TypeError: Where `triangle_multiplicative_update` does.
+            ValueError: Where `triangle_multiplicative_update` does.
+            UnsupportedError: Where that function does, and if the norms' epsilons differ. Also if a child has hooks or
+                an adapter, or is pruned or offloaded, since the children's tensors are read without calling them.
+        """
         weights, eps = tensors_of(self, _PARTS), eps_of(self.norm_in, self.norm_out)
         return update_with_recipe(active_recipe(self.recipe, self), x, mask, weights, self.direction, eps, self.backend)
 

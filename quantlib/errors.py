@@ -2,7 +2,11 @@
 
 
 class UnsupportedError(RuntimeError):
-    """The request is well formed, but no verified code computes it. Nothing was launched."""
+    """The error for a request that is well formed, but that quantlib cannot compute on this model or device.
+
+    The message gives the reason and the way around it. It is a `RuntimeError`. Malformed arguments raise `TypeError` or
+    `ValueError` instead.
+    """
 
 
 def check_switch(caller: str, name: str, value: object) -> None:

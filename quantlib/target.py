@@ -111,7 +111,7 @@ def release_notice(target: Target) -> str | None:
         return None
     release, newest = ("{}.{}".format(*version) for version in (target.triton, TRITON_RELEASES[-1]))
     lines = [f"quantlib has not been run on Triton {release}, so these fast paths are off:"]
-    if _wants_gluon(target):  # The figures are those of docs/performance.md.
+    if _wants_gluon(target):  # The figures are those of docs/benchmarks.md.
         lines += [
             "- the Hopper GEMM, which on an H100 runs at 1.05x to 1.07x cuBLASLt's speed, and at 1.05x to 1.21x with "
             "an epilogue;",

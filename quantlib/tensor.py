@@ -96,9 +96,13 @@ def _checked_exponents(caller: str, scale: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """FP8 values with one multiplier for each block. Make one with a quantizer or with `from_parts`.
+    """A tensor of FP8 values, with one scale for each block of them. Make one with a quantizer or with `from_parts`.
 
-    The layout of the two buffers is private and may change; read `data` and `scale`.
+    A tensor of any rank is treated as a matrix, whose columns are its last axis and whose rows are all the other axes.
+    A value is its FP8 number times its block's scale. It is not a `torch.Tensor`, and has no gradient.
+
+    Attributes:
+        shape: The shape of the tensor that was quantized.
     """
 
     _data: Tensor
@@ -109,11 +113,23 @@ class QuantizedTensor:
 
     @classmethod
     def from_parts(cls, data: Tensor, scale: Tensor, block: Block) -> "QuantizedTensor":
-        """Check and copy FP8 `data` and its multipliers, which keep their exact values.
+        """Build a `QuantizedTensor` from your own FP8 values and scales, which are copied exactly.
 
-        `block` is (1, 128), (128, 128), (1, -1) for rows, (-1, -1) for the tensor, or (1, 32) for MXFP8, whose scales
-        are powers of two and may be `torch.float8_e8m0fnu`. A size may stand for its -1, but one that gives either of
-        the first two is read as that. With 32 columns, (1, 32) is read as rows unless the scales are E8M0.
+        Args:
+            data: The values, of any shape, in `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+            scale: The multipliers, (ceil(rows / block[0]), ceil(columns / block[1])), without padding, in float32,
+                bfloat16 or float16. Only those of MXFP8 must be powers of two, and they may be `torch.float8_e8m0fnu`.
+            block: The rows and columns that share a scale: (1, 128), (128, 128), (1, -1) for each row, (-1, -1) for the
+                whole tensor, or (1, 32) for MXFP8. An axis's size may stand for -1, unless that gives (1, 128) or
+                (128, 128). With 32 columns, (1, 32) means a scale for each row unless the scales are E8M0.
+
+        Returns:
+            A tensor of the shape of `data`, on its device.
+
+        Raises:
+            TypeError: If `data` or `scale` has another dtype.
+            ValueError: If `scale` has the wrong shape or device, or an MXFP8 scale is not a power of two.
+            UnsupportedError: If `block` is none of those above.
         """
         caller = "QuantizedTensor.from_parts"
         if not isinstance(data, Tensor) or data.dtype not in FP8_DTYPES:
@@ -148,20 +164,20 @@ class QuantizedTensor:
 
     @property
     def block(self) -> Block:
-        """The rows and columns that share a scale."""
+        """The rows and columns that share a scale. A block that spans a whole axis has that axis's size."""
         return resolve_block(self._block, *matrix_shape(self.shape))
 
     @property
     def data(self) -> Tensor:
-        """The FP8 values, in the logical shape. A view of the stored buffer."""
+        """The FP8 values, of shape `shape`. They are a view, which may not be contiguous."""
         rows, columns = matrix_shape(self.shape)
         return self._data[:rows, :columns].view(self.shape)
 
     @property
     def scale(self) -> Tensor:
-        """The multipliers, `(ceil(rows / block[0]), ceil(columns / block[1]))`, in float32.
+        """The multipliers in float32, (ceil(rows / block[0]), ceil(columns / block[1])).
 
-        A view of the stored buffer; but for MXFP8, a copy.
+        They are a view, except for MXFP8, where they are a copy.
         """
         if self._block == MX:
             return from_e8m0(mx_exponents(self))
@@ -169,14 +185,26 @@ class QuantizedTensor:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The format of the values: `torch.float8_e4m3fn` or `torch.float8_e5m2`."""
         return self._data.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the values and the scales."""
         return self._data.device
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """`data` times its scales, multiplied in float32, or in float64 if that is asked for."""
+        """Multiply the values by their scales.
+
+        Args:
+            dtype: The result's dtype. The product is taken in float32, or in float64 if that is asked for.
+
+        Returns:
+            A contiguous tensor of shape `shape`.
+
+        Raises:
+            TypeError: If `dtype` is not a floating-point type of 16 bits or more.
+        """
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
             raise TypeError(f"dequantize: {dtype} cannot hold the result. Ask for a float of 16 bits or more.")
         (rows, columns), (height, width) = matrix_shape(self.shape), self._block

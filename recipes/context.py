@@ -43,11 +43,25 @@ _this_module: Any = sys.modules[__name__]
 
 
 class fp8_recipe(contextlib.ContextDecorator):
-    """Run this thread's quantlib layers in FP8. Call `backward()` outside the block, as with autocast.
+    """A context manager or decorator inside which this thread's quantlib layers run in FP8.
+
+    Call `backward()` outside the block, as with autocast: backward always follows its own forward. The innermost block
+    counts. Outside any block, a layer runs its bound recipe, which is one that was given to `convert` or to its
+    constructor, and runs in high precision if it has none.
+
+    Another thread does not inherit the block. A checkpoint other than `torch.utils.checkpoint` does not restore it, and
+    backward then raises `UnsupportedError`. In both cases use `bind_recipe`, or a bound recipe. Asyncio tasks share
+    their thread's block, so do not `await` inside one. A block in which no quantlib layer ran warns, unless the process
+    has compiled one.
 
     Args:
-        recipe: Overrides the layers' bound recipes. If None, each uses its bound recipe, or else `BlockScaling()`.
-        enabled: If False, every layer runs in high precision, bound or not.
+        recipe: The `Recipe` for every layer, in place of any bound one. If None, each layer runs its bound recipe, or
+            else `BlockScaling()`.
+        enabled: If False, every layer runs in high precision, with or without a bound recipe. A frozen layer then
+            dequantizes its weight on each call.
+
+    Raises:
+        TypeError: If `recipe` is not a `Recipe` or None, or `enabled` is not a bool.
     """
 
     def __init__(self, recipe: Recipe | None = None, *, enabled: bool = True) -> None:
@@ -75,9 +89,19 @@ class fp8_recipe(contextlib.ContextDecorator):
 
 
 def bind_recipe(function: Callable[P, T]) -> Callable[P, T]:
-    """Wrap `function` so that it always runs under the `fp8_recipe` state of this moment.
+    """Wrap a function so that it always runs under the `fp8_recipe` block that is open now, or under none if none is.
 
-    For a function that runs later or elsewhere: in a worker thread, or recomputed by a hand-written checkpoint.
+    Use it for work that runs later or elsewhere: in a worker thread, as in streamed `generate()`, or in the
+    recomputation of a custom activation checkpoint.
+
+    Args:
+        function: A function or a module.
+
+    Returns:
+        A function with the same arguments and results.
+
+    Raises:
+        TypeError: If `function` is not callable.
     """
     if not callable(function):
         raise TypeError(f"bind_recipe: expected a function or a module to wrap, not {function!r}.")

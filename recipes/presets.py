@@ -60,17 +60,28 @@ class _Preset(Recipe):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockScaling(_Preset):
-    """The DeepSeek-V3 arrangement: 1x128 scales on inputs and gradients, 128x128 on weights.
+    """The default `Recipe`, as in DeepSeek-V3: 1x128 scales on inputs and gradients, and 128x128 scales on weights.
 
     Args:
-        tile_wgrad: Give the saved input one scale for every 128x128 tile. By default, a tile has one only where its
-            channels' own scales lie within 2^10 of each other.
-        fp8_activations: Save a fused dense MLP's gate and up outputs for backward in FP8, which takes less memory.
-        grad_dtype: The format of the output gradient. E5M2 has more range and less precision.
-        pow2: Power-of-two scales; if False, plain fp32 scales.
-        high_precision: Those of "forward", "dgrad" and "wgrad" that do not run in FP8.
-        head: If False, `linear_cross_entropy` stays in high precision.
-        triangle: "auto" puts the triangle update in FP8 only at sizes where that is faster. True and False force it.
+        head: If False, `linear_cross_entropy`, `token_log_probs` and a fused head stay in high precision. They also do
+            if "dgrad" or "wgrad" is in `high_precision`.
+        triangle: With "auto", the triangle update runs in FP8 only at sizes where that is known to be faster on this
+            GPU, and never on a CPU. True and False decide for every size. It stays in high precision if "forward" or
+            "dgrad" is in `high_precision`.
+        grad_dtype: The format of the output's gradient. `torch.float8_e5m2` has more range and less precision, and its
+            GEMMs do not run on cuBLASLt.
+        pow2: Whether the scales are powers of two. False gives plain float32 scales, which are slower in training, but
+            lose less on a model that was not trained in FP8.
+        high_precision: One or several of "forward", "dgrad" and "wgrad". Those GEMMs run in the layer's own dtype.
+        tile_wgrad: Whether the input that is saved for the weight's gradient has one scale for every 128x128 tile,
+            which is faster and coarser. If False it has 1x128 scales, and with `pow2` those of a tile are shared as by
+            `SharedScaleQuantizer`.
+        fp8_activations: Whether a fused MLP, other than an expert, saves the outputs of its gate and up projections in
+            FP8. That takes less memory, leaves the output as it is, and adds to the gradients' error.
+
+    Raises:
+        TypeError: If a switch is not a bool, or `triangle` is neither a bool nor "auto".
+        ValueError: If `grad_dtype` is not one of the two FP8 formats, or `high_precision` names anything else.
     """
 
     tile_wgrad: bool = False
@@ -85,9 +96,21 @@ class BlockScaling(_Preset):
 
 @dataclass(frozen=True, kw_only=True)
 class MXScaling(_Preset):
-    """MXFP8 for every operand. Blackwell's tensor cores apply its scales, and other GPUs emulate that in bfloat16.
+    """A `Recipe` with MXFP8 for every operand: one power-of-two scale for each 32 values.
 
-    Options as in `BlockScaling`, less its first two. `pow2` must stay True.
+    Blackwell's tensor cores apply these scales. Other NVIDIA GPUs emulate that in bfloat16, which shows its accuracy
+    and is slower than no FP8. The fused head and the triangle update keep the scales of `BlockScaling`.
+
+    Args:
+        head: As for `BlockScaling`.
+        triangle: As for `BlockScaling`.
+        grad_dtype: As for `BlockScaling`.
+        pow2: It must be True.
+        high_precision: As for `BlockScaling`.
+
+    Raises:
+        TypeError: Where `BlockScaling` does.
+        ValueError: Where `BlockScaling` does, and if `pow2` is False.
     """
 
     def __post_init__(self) -> None:
@@ -98,7 +121,22 @@ class MXScaling(_Preset):
 
 @dataclass(frozen=True, kw_only=True)
 class RowScaling(_Preset):
-    """Each scale spans the axis that its GEMM contracts. Options as in `BlockScaling`, less its first two."""
+    """A `Recipe` in which each scale spans the whole axis that its GEMM sums over.
+
+    It is coarser than `BlockScaling`, so use it to match another system. Experts, the fused head and the triangle
+    update keep the scales of `BlockScaling`, and frozen layers refuse it.
+
+    Args:
+        head: As for `BlockScaling`.
+        triangle: As for `BlockScaling`.
+        grad_dtype: The format of the output's gradient: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: Whether the scales are powers of two.
+        high_precision: As for `BlockScaling`.
+
+    Raises:
+        TypeError: Where `BlockScaling` does.
+        ValueError: Where `BlockScaling` does.
+    """
 
     def __post_init__(self) -> None:
         self._arrange(RowQuantizer, RowQuantizer, RowQuantizer)
@@ -106,7 +144,21 @@ class RowScaling(_Preset):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorScaling(_Preset):
-    """One scale for each operand. Options as in `RowScaling`; gradients are E5M2, since one scale must span them."""
+    """A `Recipe` with one scale for each operand, taken from its current values.
+
+    It is coarser than `RowScaling`, and has the same limits.
+
+    Args:
+        head: As for `BlockScaling`.
+        triangle: As for `BlockScaling`.
+        grad_dtype: The format of the output's gradient. The default is E5M2, since one scale must span all its values.
+        pow2: Whether the scales are powers of two.
+        high_precision: As for `BlockScaling`.
+
+    Raises:
+        TypeError: Where `BlockScaling` does.
+        ValueError: Where `BlockScaling` does.
+    """
 
     grad_dtype: torch.dtype = E5M2
 

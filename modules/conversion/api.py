@@ -55,29 +55,64 @@ def convert(
     fp8_all_gather: bool = False,
     linear_classes: type[nn.Linear] | Iterable[type[nn.Linear]] = (),
 ) -> ConversionReport:
-    """Make `model`'s `nn.Linear` and GPT-2 `Conv1D` layers, and transformers' experts, follow `fp8_recipe`, in place.
+    """Make a model's linear layers and experts run in FP8, and fuse the operations around them, in place.
 
-    The triangle updates of ESMFold, OpenFold, Protenix and Boltz get the fused kernels, with or without a recipe.
-    Output heads, MoE routers and LoRA adapters are left alone; to convert one, pass that layer as `model`.
+    It changes the class of each `nn.Linear`, GPT-2 `Conv1D` and layer of transformers' experts. They then run in FP8
+    inside `fp8_recipe`, or everywhere if a recipe is given here. Parameters, state-dict keys, ties, hooks and an
+    optimizer made earlier all stay valid. The triangle updates of Boltz, OpenFold, Protenix and ESMFold get the fused
+    kernels, with or without a recipe. Converting again keeps what is fused, and an error leaves the model as it was.
+    Call it before `parallelize_module`, `fully_shard` and Accelerate's `prepare`.
+
+    These layers are left as they are, and the report gives each one's reason:
+
+    - Output heads, MoE routers and LoRA adapters. To convert one anyway, pass that layer as `model`.
+    - Layers that may compute something else: one with a replaced `forward`; a subclass with its own `forward`,
+      `__call__`, `__getattr__`, `weight` or `recipe`; a lazy, parametrized or FSDP2-wrapped layer; and a Linear that
+      PEFT's `target_parameters` has adapted.
+    - `nn.MultiheadAttention`, and stacked experts that are neither Llama 4's nor in transformers' registry of expert
+      implementations.
+    - With `fuse="auto"` or `"all"`: a diffusion transformer's timestep, modulation and output layers, and unfused
+      layers that are too small to gain, if others in the model do gain. A later call that names kinds in `fuse` leaves
+      them too. A glob in `recipe` that names them, or `fuse=()`, converts them.
 
     Args:
-        recipe: Bind this recipe to the layers, which then need no `fp8_recipe` block. None keeps what is bound.
-            A dict from name globs to recipes gives each layer that of the last glob that matches it.
-        skip: More layers to leave: globs that match whole parts of a name, or a predicate of (name, module).
-        fuse: "auto" fuses all that can be verified and that leaves the model's outputs as they are, and leaves out the
-            layers that can only lose in FP8. "all" adds "head". Neither raises for what it cannot fuse: the report
-            gives the reason. `()` converts layer by layer. Or name any of these, each of which must then be found.
-            "block": transformers' decoder layers run as fused halves. "head": a Hugging Face causal language model
-            that is given labels in training computes its loss with `linear_cross_entropy`, and returns no logits.
-            "mlp": gated MLPs run as `GatedMLP` does. "qkv": an attention's projections quantize and save their input
-            once. "lora": PEFT's adapters on frozen layers are added inside those layers' GEMMs.
-        fp8_all_gather: Have FSDP2 gather the layers' weights in FP8, wherever no tile would straddle two ranks. Such a
-            layer then runs only in FP8.
-        linear_classes: Subclasses of `nn.Linear` whose own `forward` is only `F.linear` of their weight and bias. In
-            FP8 that `forward` is not called. A subclass that has none is converted without being named.
+        model: The `nn.Module` to change.
+        recipe: A `Recipe` to bind to the layers, which then need no `fp8_recipe` block. None keeps what is bound. With
+            a dict from globs to recipes, a layer gets that of the last glob that matches its name, and keeps what is
+            bound if none does.
+        skip: More layers to leave: a glob, a list of globs, or a function of `(name, module)`. A glob matches whole
+            parts of a name, so "down_proj" matches every layer of that name, and "layers.0" everything in that block.
+            One that matches nothing warns.
+        fuse: What to fuse. "auto" takes each kind below except "head", and gives a Hugging Face causal language model's
+            default loss the kernel of `cross_entropy`. "all" adds "head". With either, the report says what could not
+            be fused. `()` fuses nothing. Or name one kind or several, each of which must then be found:
+            - "block": transformers' decoder layers run their norms, projections, rotary embedding, MLP and residuals in
+              fused kernels. That needs blockwise scales in all three GEMMs, and a width of at most 8,192.
+            - "mlp": gated MLPs run as `GatedMLP` does.
+            - "qkv": an attention's projections quantize and save their common input once. "auto" and "all" take only
+              the attentions of transformers' own models.
+            - "lora": PEFT's adapters on frozen layers are added inside those layers' GEMMs, in 16-bit models or under
+              autocast.
+            - "head": a Hugging Face causal language model that is given `labels` computes its loss with
+              `linear_cross_entropy`, and returns `logits=None`. Without labels, and in eval mode under `no_grad`, it
+              returns logits as usual.
+        fp8_all_gather: Whether FSDP2 gathers the weights in FP8. A weight must be untied, have rows that divide by 128
+            times the number of shards, and have 128x128 scales in both forward and dgrad; the report names the others.
+            The first forward fixes the form. From then on, running such a layer outside FP8 or with another weight
+            quantizer, or reading its gathered weight, raises `UnsupportedError`.
+        linear_classes: One or several subclasses of `nn.Linear` whose own `forward` is only `F.linear` of their weight
+            and bias. They are converted, and in FP8 that `forward` is not called. A subclass that inherits `forward`
+            need not be named.
 
     Returns:
-        A report of every layer, which prints as a table.
+        A `ConversionReport` of every layer, which prints as a table.
+
+    Raises:
+        TypeError: If an argument has another type.
+        ValueError: If there is no layer to convert, `fuse` has an unknown name, a glob in `recipe` matches nothing, or
+            `skip` matches a fused head.
+        UnsupportedError: If nothing of a kind named in `fuse` can be fused, a frozen layer cannot run the recipe, or
+            FSDP2 has already run the model and a weight would now be gathered in another form.
     """
     module_filter, wanted = ModuleFilter("convert", model, recipe, skip), as_list(fuse)
     automatic = len(wanted) == 1 and wanted[0] in tuple(_AUTOMATIC)
@@ -169,10 +204,21 @@ def _restore_class(module: nn.Module, original: type[nn.Module]) -> None:
 
 
 def revert(model: nn.Module) -> None:
-    """Turn every quantlib layer of `model` back into its original class, in place.
+    """Undo `convert` and `freeze` in place, so that every layer has its original class and no recipe.
 
-    Frozen weights are dequantized. But if an optimizer or another model has kept a weight from before `freeze`, that
-    very parameter comes back with its values, unless either has changed since.
+    Frozen weights are dequantized, and train if they did before. If an optimizer or another model still holds a
+    trainable weight from before `freeze`, that very parameter comes back with its own values, and a warning says so. If
+    either weight has been loaded, trained, cast or moved since, a new parameter is made, and a warning says that you
+    need a new optimizer.
+
+    Args:
+        model: The `nn.Module` to change. A `Linear` in it becomes an `nn.Linear`. A `GroupedLinear`,
+            `LinearCrossEntropy` or `TriangleMultiplicativeUpdate` only loses its bound recipe.
+
+    Raises:
+        TypeError: If `model` is not an `nn.Module`.
+        UnsupportedError: If a converted layer has been given a subclass, as by `fully_shard` or a parametrization; if
+            frozen weights are sharded; or if FSDP2 has gathered the weights in FP8.
     """
     check_model("revert", model)
     originals = {ours: theirs for classes in (replacements(), frozen_classes()) for theirs, ours in classes.items()}

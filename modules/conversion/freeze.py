@@ -32,18 +32,37 @@ _UNPARTITIONED = (
 def freeze(
     model: nn.Module, recipe: RecipeChoice = None, *, skip: Skip = (), fuse: str | tuple[()] = "auto"
 ) -> ConversionReport:
-    """Convert `model`, and keep only an FP8 copy of the weights of its converted layers and experts, in place.
+    """Convert a model, and replace the weights of its converted layers and experts with FP8 ones that do not train.
 
-    Those layers run in FP8 with no `fp8_recipe` block, and give gradients to their inputs and biases but not to their
-    weights. Other parameters stay as they are. The original weights are freed, so `revert` gives dequantized ones,
-    unless an optimizer or another model has kept them.
+    It works in place, for inference and LoRA. A frozen layer runs in FP8 with no `fp8_recipe` block, and gives
+    gradients to its input and its bias. Embeddings, norms, biases, the head, subclasses of `nn.Linear`, and the layers
+    that an earlier `convert` left stay as they are. The original weights are freed unless something else, such as an
+    optimizer, holds them.
+
+    A frozen weight is a parameter with the original's name, shape and dtype, which holds E4M3 values and their scales.
+    Reading it dequantizes it. Changing its values, merging an adapter into it and `requires_grad_(True)` raise
+    `UnsupportedError`. The state dict has `weight` in E4M3 and `weight_scale_inv`, and loads into a frozen model only.
+    `save_pretrained` on a transformers model writes an FP8 folder.
 
     Args:
-        recipe: As for `convert`. By default a converted layer keeps the recipe that it runs inside `fp8_recipe()`, and
-            an unconverted one gets `BlockScaling(pow2=False)`, which harms a model that was not trained in FP8 least.
-            With `MXScaling()` the weights are kept in MXFP8.
-        skip: As for `convert`.
-        fuse: "auto", "all" or `()`, as for `convert`. PEFT's adapters run inside fused blocks, also if they come later.
+        model: The `nn.Module` to change. Freeze it before `fully_shard`.
+        recipe: A `Recipe` or a dict from globs to recipes, as for `convert`. By default a layer keeps its bound recipe.
+            Without one, a converted layer gets `BlockScaling()`, and any other gets `BlockScaling(pow2=False)`, which
+            loses less on a model that was not trained in FP8. The weights have 128x128 scales, or with `MXScaling()`
+            are MXFP8.
+        skip: Layers to leave, as for `convert`. Name those of PEFT's `modules_to_save` here.
+        fuse: "auto", "all" or `()`, as for `convert`. PEFT's adapters run inside fused blocks, also if they are added
+            later.
+
+    Returns:
+        A `ConversionReport` of every layer, which prints as a table.
+
+    Raises:
+        TypeError: If an argument has another type.
+        ValueError: If there is no layer to freeze, a weight holds inf or NaN, `fuse` is another, or a glob in `recipe`
+            matches nothing.
+        UnsupportedError: If a weight is sharded, partitioned by ZeRO-3, offloaded, or tied to one that stays as it is.
+            Also if the recipe has row or tensor scales, or would change a frozen weight to or from MXFP8.
     """
     module_filter = ModuleFilter("freeze", model, recipe, skip)
     check_frozen_fuse("freeze", fuse)

@@ -12,7 +12,7 @@ from quantlib.modules.integrations.huggingface.decoder.layer import fused_class,
 from quantlib.modules.patching.hooks import has_patched_forward
 from quantlib.ops.rms_norm.op import WIDEST
 
-# docs/performance.md has the measurements.
+# docs/benchmarks.md has the measurements.
 _NARROWEST_MODEL_THAT_GAINS = 1024
 
 

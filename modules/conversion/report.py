@@ -9,11 +9,19 @@ from quantlib._table import format_table
 
 @dataclass(frozen=True)
 class LayerReport:
-    """A layer's line. `note` says why it was left, or what limits it. `shape` is (out, in), where it has one.
+    """One layer's entry in a `ConversionReport`.
 
-    For experts it is (groups, out, in), of their first projection.
-    `fp8` is False for a fused layer that its recipe keeps out of FP8, or leaves to each call: a triangle update under
-    `triangle="auto"`, which has `fp8_by_size`.
+    Attributes:
+        name: The layer's name in `model.named_modules()`.
+        shape: (out_features, in_features), or for experts (groups, out_features, in_features) of their first
+            projection, or for a triangle update (dim, hidden). It is empty for a module that has no such shape.
+        converted: Whether it is now a quantlib layer.
+        too_small: Whether it is converted, but too small to gain speed from FP8 on its own.
+        note: Why the layer was left, how it is fused, or what limits it.
+        fp8: False for a fused head or triangle update that its recipe keeps out of FP8, and for a triangle update under
+            `triangle="auto"`. It means nothing unless `converted` is True.
+        fp8_by_size: Whether it is a triangle update under `triangle="auto"`, which chooses FP8 by each call's size. On
+            a GPU, the note gives the sizes.
     """
 
     name: str
@@ -27,9 +35,12 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class ConversionReport:
-    """Every layer's line. `bound` says that each converted one has a recipe, and so needs no `fp8_recipe` block.
+    """The result of `convert`, `freeze` and `convert_trainer`. It prints as a table.
 
-    `fp8_share` is the part of the model's parameters that are the weights of layers in FP8.
+    Attributes:
+        layers: A tuple with a `LayerReport` for each layer, converted or not.
+        bound: Whether every converted layer has a recipe, so that the model needs no `fp8_recipe` block.
+        fp8_share: The fraction of the model's parameters, from 0 to 1, that are weights of layers in FP8.
     """
 
     layers: tuple[LayerReport, ...]

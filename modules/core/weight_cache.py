@@ -10,10 +10,26 @@ from quantlib.quantize.weight_cache import Cache, scopes
 
 
 class quantize_once:
-    """A block in which each of the model's weights is quantized on first use and kept, rather than on every call.
+    """A context manager inside which each of a model's weights is quantized on first use and kept for later calls.
 
-    For gradient accumulation and generation. Each use still reads the weight, and quantizes the tiles that have
-    changed in any way. It turns no FP8 on, so use it with `fp8_recipe` or a bound recipe.
+    It is for gradient accumulation, and turns no FP8 on. The results are the same bit for bit, and the block holds for
+    all threads and for compiled models. It keeps up to two bytes for each value of a weight. Each use still reads the
+    weight, to quantize again the tiles that have changed, so the gain is small. For generation, use `freeze`.
+
+    Weights are quantized on every call, as outside the block, in these cases. A block that kept nothing warns.
+
+    - They are sharded or offloaded, have row or tensor scales, or belong to a fused head or a triangle update.
+    - They share one GEMM in a fused block, or are a stack of experts whose middle axis is not a multiple of 128.
+    - They are used inside a CUDA graph, on a CPU, or on another stream than the one that opened the block.
+
+    With an activation checkpoint around a compiled module, call `backward()` inside the block.
+
+    Args:
+        model: The module whose weights are kept.
+
+    Raises:
+        TypeError: If `model` is not an `nn.Module`.
+        RuntimeError: If the same object is entered while it is open.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -21,7 +37,11 @@ class quantize_once:
         self._model, self._cache = model, Cache()
 
     def refresh(self) -> None:
-        """Free what is kept, and find the model's weights again, as after they have been moved or replaced."""
+        """Free what is kept, and find the model's weights again.
+
+        Call it after moving or replacing weights inside `with quantize_once(model) as block:`. Until then, those are
+        quantized on every call.
+        """
         # Sharded and offloaded weights have no lasting address.
         weights = self._model.parameters() if self._cache in scopes.caches else ()
         dense = (weight for weight in weights if type(weight) is nn.Parameter and weight.layout == torch.strided)

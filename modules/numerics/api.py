@@ -26,19 +26,31 @@ Recipes = Recipe | Sequence[Recipe] | Mapping[str, Recipe] | None
 
 
 def numerics_report(model: nn.Module, run: Callable[[], Any], recipes: Recipes = None) -> NumericsReport:
-    """Run one batch in high precision, and measure what FP8 does to each layer's input, weight and output gradient.
+    """Run one batch in high precision, and measure what FP8 would do to each layer's input, weight and output gradient.
 
     It covers the model's converted layers or, if there are none, those that `convert` would take. A layer of experts
-    counts as its two projections, each pooled over the experts. The model's gradients and buffers stay as they were.
+    counts as its two projections, each pooled over the experts, and a layer's calls are pooled too. Fused heads,
+    triangle updates, Llama 4's experts, calls of `linear` and frozen weights are not measured.
+
+    A compiled model runs eagerly for this batch. Afterwards, the model's gradients and buffers and PyTorch's random
+    generators are as they were.
 
     Args:
-        run: Calls the model and returns the loss, or an output with a `loss`, as in `lambda: model(**batch)`. If it
-            returns anything else, and calls no `backward()` itself, only the forward is measured.
-        recipes: A recipe, a list of them, or a dict from labels to recipes; each is measured on every layer. If None,
+        model: The `nn.Module` to measure, which need not be converted. To measure a head or a router, pass that layer.
+        run: A function without arguments that calls the model and returns the loss, or an output with a `loss`, as in
+            `lambda: model(**batch)`. Put autocast and loss scaling inside it. To pool several batches, have it loop
+            over them and call `backward()` itself. If it does neither, only the forward is measured.
+        recipes: A `Recipe`, a list of them, or a dict from labels to recipes. Each is measured on every layer. If None,
             each layer takes its bound recipe, or else `BlockScaling()`.
 
     Returns:
-        A report that prints its worst layers, and has `rows`, `omitted`, `table()` and `plot()`.
+        A `NumericsReport`, which prints its worst layers.
+
+    Raises:
+        TypeError: If an argument has another type, as when `run` is the model itself.
+        ValueError: If the model has no layer to measure or has uninitialized lazy layers, `run` calls none of its
+            layers, or a label is not a string or holds "*".
+        UnsupportedError: If a layer's tensors are DTensors or on the meta device.
     """
     _check_arguments(model, run)
     given = None if recipes is None else _checked_recipes(recipes)

@@ -24,9 +24,22 @@ def worst_first(row: Row) -> tuple[float, float]:
 
 @dataclass(frozen=True, repr=False)
 class NumericsReport:
-    """The measurements. `rows` has a dict for each operand of each layer under each recipe, the worst first.
+    """The result of `numerics_report`. It prints as `table()`.
 
-    `omitted` says, for each layer that is not measured in full, why not.
+    Attributes:
+        rows: A list with a dict for each quantized operand of each layer under each recipe, the worst first. JSON can
+            hold it. The keys are:
+            - "layer" and "recipe": the layer's name and the recipe's label.
+            - "tensor": "input", "weight" or "gradient".
+            - "product": the GEMM that reads the operand, which is "forward", "dgrad" or "wgrad".
+            - "snr_db": the signal-to-noise ratio, `10 * log10(sum(x^2) / sum((dequantized - x)^2))`. It is None if
+              there is no error, or if a value is inf or NaN.
+            - "flushed": the fraction of the nonzero values that become zero.
+            - "scale_min" and "scale_max": the extreme scales of blocks with a nonzero value, or None if there is no
+              such block.
+            - "values" and "non_finite": how many values were seen, and how many were inf or NaN. Blocks with those
+              count in neither "flushed" nor the scales.
+        omitted: A dict from the name of each layer that is not measured in full to the reason.
     """
 
     rows: list[Row]
@@ -36,7 +49,17 @@ class NumericsReport:
     _backward: bool
 
     def table(self, layers: int | None = 5) -> str:
-        """For each recipe, its worst `layers` layers, or all if None, each by its worst operand."""
+        """Format each recipe's worst layers as text. A layer is listed by its operand with the lowest SNR.
+
+        Args:
+            layers: How many layers to list for each recipe, or None for all.
+
+        Returns:
+            The text.
+
+        Raises:
+            ValueError: If `layers` is neither a positive int nor None.
+        """
         if layers is not None and (type(layers) is not int or layers < 1):
             raise ValueError(f"table: layers is {layers!r}. Pass a positive number of layers, or None for all.")
         passes = "forward and backward" if self._backward else "forward only: `run` gave no loss with a gradient"
@@ -48,7 +71,14 @@ class NumericsReport:
         return "\n".join(lines)
 
     def plot(self) -> "Figure":
-        """A pyplot figure of each layer's figures, in the model's order. It needs matplotlib."""
+        """Plot each tensor's SNR, flushed fraction and range of scales, with the layers in the model's order.
+
+        Returns:
+            A pyplot figure.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+        """
         try:
             import matplotlib.pyplot  # noqa: F401
         except ImportError as error:

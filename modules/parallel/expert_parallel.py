@@ -239,14 +239,29 @@ def _check_parameters(module: nn.Module, owners: Sequence[nn.Module], mesh: Devi
 
 
 class ExpertParallel(ParallelStyle):
-    """Shards the experts over the ranks. Tokens go to them by all-to-all as FP8, and come back in high precision.
+    """A style for `parallelize_module` that shards experts over the ranks, and sends tokens to them in FP8.
 
-    Give it to transformers' stacked experts, to a `GroupedLinear`, or to a module of those that is called as
-    `(x, offsets)`.
+    Give it to a layer of transformers' experts, to a `GroupedLinear`, or to a module of those that is called as
+    `(x, offsets)`. Each rank passes its own tokens as plain tensors. Tokens and the results' gradients travel by
+    all-to-all as FP8, and results and the tokens' gradients come back in high precision. Each call waits for the host
+    once, and is a graph break under `torch.compile`.
+
+    Tokens and gradients are sent in high precision where FP8 would change the results: with `pow2=False` or MXFP8, with
+    a GEMM that reads them in high precision, or if a module of your own reads them outside its `GroupedLinear` layers.
+    Gradients also are if the last layer has a trainable bias.
+
+    Shard the rest of the model with FSDP2, and pass the experts' parameters as its `ignored_params`. DDP does not take
+    them.
 
     Args:
-        average_gradients: Divide the experts' gradients by the number of ranks, as DDP and FSDP2 do with the others.
-            Pass False if the ranks' losses are parts of one sum, as with sequence parallelism.
+        average_gradients: Whether to divide the experts' gradients by the number of ranks, as FSDP2 does with the
+            others. Pass False if the ranks' losses are parts of one sum, as with sequence parallelism.
+
+    Raises:
+        TypeError: If `average_gradients` is not a bool, the module is of another kind, or a call passes a DTensor.
+        ValueError: If the mesh has several axes, or a rank would have no expert.
+        UnsupportedError: If the experts are Llama 4's, have adapters, or are already sharded or patched; or if the
+            module holds other parameters, such as a router's.
     """
 
     def __init__(self, *, average_gradients: bool = True) -> None:

@@ -248,17 +248,32 @@ class _OverlapStyle(ParallelStyle):
 
 
 class AllGatherGemm(_OverlapStyle):
-    """Column parallelism for an input that is sharded along its tokens, which are gathered in FP8 beside the GEMM.
+    """A style for `parallelize_module` that replaces `ColwiseParallel` in a sequence-parallel plan, and gathers in FP8.
 
-    Give it to a Linear; or to a module, with the `names` of its Linears that read one input, as in
-    `AllGatherGemm("q_proj", "k_proj", "v_proj")`. Those then share one gather, one GEMM and one reduction in backward.
-    The gradients of that module's parameters that have no style, such as a norm over each head, are summed.
+    It shards a Linear's weight by rows. The input is this rank's tokens, as a DTensor or as a plain tensor of the same
+    shape on every rank; transformers' attention needs a DTensor. The output has all tokens and this rank's columns. The
+    all-gather and the GEMM are cut into chunks that overlap. Backward reduces the input's gradient in its own dtype.
+
+    The input is gathered in high precision under MXFP8, row or tensor scales. So it is if the weight trains, and the
+    recipe has `pow2=False` or wgrad in high precision.
 
     Args:
-        sequence_dim: The axis along which the input is sharded. A local input is this rank's part, of equal length.
-        chunks: Into how many parts the transfer and the GEMM are cut. By default the tuned count, or fewer for a short
-            sequence.
+        *names: With no names, the style goes on a Linear. With names, it goes on a module whose Linears of those names
+            read one input, as in `AllGatherGemm("q_proj", "k_proj", "v_proj")`. They then share one gather, one GEMM
+            and one reduction. The module's parameters that have no style, such as the weight of a norm over each head,
+            stay plain tensors, and their gradients are summed over the ranks.
+        sequence_dim: The axis of the tokens, along which the input is sharded. It may not be the last.
+        chunks: The number of chunks, from 1 to 64. None takes the count that `tune chunks` saved, or else 4, and fewer
+            if a rank would have under 256 tokens in each.
         use_local_output: If False, the output is a DTensor that is sharded along its last axis.
+
+    Raises:
+        TypeError: If an argument has the wrong type, a name is repeated, or a layer is not a plain `nn.Linear` or
+            `Linear`, as when it is frozen or wrapped.
+        ValueError: If `chunks` is invalid, the mesh has several axes, or an input has no such `sequence_dim`.
+        UnsupportedError: If a layer is already sharded or patched; if the named layers have hooks, or differ in input
+            or recipe; or if the gradient of a parameter with no style cannot be summed safely, in which case the
+            message names it.
     """
 
     def __init__(
@@ -291,14 +306,22 @@ class AllGatherGemm(_OverlapStyle):
 
 
 class GemmReduceScatter(_OverlapStyle):
-    """Row parallelism for a Linear, whose output is summed and sharded along its tokens beside the GEMM.
+    """A style for `parallelize_module` that replaces `RowwiseParallel` in a sequence-parallel plan.
 
-    The sum is in the output's dtype. In backward, the gradient is gathered in FP8.
+    It shards a Linear's weight by columns. The input has all tokens and this rank's columns, and the output has this
+    rank's tokens. The GEMM and the reduce-scatter, which is in the output's dtype, are cut into chunks that overlap.
+    Backward gathers the output's gradient in FP8, under the same conditions as `AllGatherGemm`.
 
     Args:
-        sequence_dim: The axis along which the output is sharded.
+        sequence_dim: The axis of the tokens, along which the output is sharded. It may not be the last.
         chunks: As for `AllGatherGemm`.
-        use_local_output: If False, the output is a DTensor, and the ranks need not divide its tokens.
+        use_local_output: If False, the output is a DTensor, and the number of ranks need not divide the tokens.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or the layer is not a plain `nn.Linear` or `Linear`.
+        ValueError: If `chunks` is invalid, the mesh has several axes, an input has no such `sequence_dim`, or the
+            output is local and the number of ranks does not divide the tokens.
+        UnsupportedError: If the layer is already sharded or patched.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

@@ -28,15 +28,24 @@ class _FullLogitsForward(ParallelForward):
 
 
 class VocabParallel(ParallelStyle):
-    """Shards the vocabulary of a `LinearCrossEntropy`, of a model's head under `fuse="head"`, or of an embedding.
+    """A style for `parallelize_module` that shards a head or an embedding by vocabulary.
 
-    For the loss, the ranks exchange three numbers for each token, and never logits. All of them take the same hidden
-    states and labels, as local tensors or as DTensors of any placement, and all get the loss as a local tensor. Where a
-    language model returns logits, as in generation, every rank gets all of them. Tied layers that both get this style
-    stay tied.
+    Give it to a `LinearCrossEntropy`, to the head of a model that was converted with `fuse="head"`, or to an
+    `nn.Embedding`. Tied layers that both get this style stay tied.
+
+    Every rank passes the same hidden states and labels, as plain tensors or as DTensors of any placement, and gets the
+    same loss as a plain tensor. The ranks exchange three numbers for each token, and sum the hidden states' gradient in
+    float32. They exchange logits only where the model returns them, as in generation, and every rank then gets all of
+    them.
 
     Args:
-        sequence_dim: If given, an embedding returns a DTensor that is sharded along this axis.
+        sequence_dim: If it is not None, an embedding returns a DTensor that is sharded along this axis, for sequence
+            parallelism.
+
+    Raises:
+        TypeError: If `sequence_dim` is not an int or None, or the module is of another kind.
+        ValueError: If the mesh has several axes, or a rank would have no class.
+        UnsupportedError: If the module is already sharded or patched.
     """
 
     def __init__(self, *, sequence_dim: int | None = None) -> None:

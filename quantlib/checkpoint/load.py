@@ -58,7 +58,13 @@ _NOT_A_WEIGHT = "they are not the weights of a layer that quantlib.freeze takes"
 
 @dataclass(frozen=True, repr=False)
 class LoadReport:
-    """What `load_fp8` did. `frozen` names layers, and the other two hold keys of the folder."""
+    """The result of `load_fp8`. It prints as a summary.
+
+    Attributes:
+        frozen: The names of the layers that now hold the folder's FP8 weights.
+        dequantized: The folder's keys of FP8 weights that were loaded in high precision instead.
+        static_scales: The folder's keys of static scales for activations and the KV cache, which were not loaded.
+    """
 
     frozen: tuple[str, ...]
     dequantized: tuple[str, ...]
@@ -86,21 +92,40 @@ def load_fp8(
     strict: bool = True,
     fuse: str | tuple[()] = "auto",
 ) -> LoadReport:
-    """Load a folder of MXFP8 weights, or FP8 ones with a scale for each 128x128 block, row or tensor, into `model`.
+    """Load a folder of FP8 weights into a model, in place, so that its FP8 layers are frozen as by `freeze`.
 
-    Each layer whose stored weights are FP8, experts too, becomes a frozen one with those very bytes and scales. Other
-    tensors take the model's dtypes, or float32 where transformers insists on it. The whole folder is checked first, so
-    a bad one leaves the model as it was.
+    It reads E4M3 weights with a scale for each 128x128 block, row or tensor, and MXFP8, in the layouts of DeepSeek-V3,
+    compressed-tensors, ModelOpt and fbgemm. It loads weights only, and runs no code from the folder. The folder is
+    checked first, so a bad one leaves the model as it was.
+
+    Each layer whose stored weights are FP8 keeps those very bytes and scales, and runs its bound recipe. Without one it
+    gets `BlockScaling()` if all the folder's scales are powers of two, `BlockScaling(pow2=False)` if not, and
+    `MXScaling()` for MXFP8. These quantize the activations even for a weight-only folder; to avoid that, run under
+    `fp8_recipe(enabled=False)`. Static scales of activations and of the KV cache are dropped, and FP8 weights that no
+    frozen layer can hold are dequantized, each with a warning. Other tensors take the model's dtypes, or float32 where
+    transformers keeps them so.
 
     Args:
-        model: Unconverted, converted or frozen. Build it under accelerate's `init_empty_weights`, and its 16-bit
-            weights are never allocated.
+        model: An `nn.Module` that is unconverted, converted or frozen. If it is built under Accelerate's
+            `init_empty_weights`, its 16-bit weights are never allocated.
+        folder: A local folder with `config.json` and safetensors files, such as one from
+            `huggingface_hub.snapshot_download`.
         device: Where the model ends up. By default each tensor stays where it is, and meta tensors go to the CPU.
-        strict: If False, missing and unexpected keys give a warning instead of an error.
-        fuse: As for `freeze`.
+        strict: If False, missing and unexpected keys give a warning in place of an error. A transformers model's keys
+            are first renamed as `from_pretrained` would.
+        fuse: "auto", "all" or `()`, as for `convert`.
 
     Returns:
-        A report of the layers that are frozen, and of any static activation scales, which dynamic ones replace.
+        A `LoadReport`.
+
+    Raises:
+        TypeError: If `model` or `strict` has another type.
+        ValueError: If the folder is not FP8, is damaged, exceeds a size limit or does not fit the model; if a tensor
+            would stay on the meta device; if the model was built under `inference_mode` and is loaded outside it; or if
+            `fuse` is another.
+        UnsupportedError: If the folder has another kind of quantization or another block size, the model has PEFT
+            adapters or is sharded, or a layer's bound recipe does not suit its stored weight.
+        OSError: If the folder or one of its files is missing or cannot be read.
     """
     model, folder = unwrap_model("load_fp8", model), Path(folder)
     check_switch("load_fp8", "strict", strict)

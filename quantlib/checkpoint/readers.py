@@ -1,6 +1,6 @@
 """The rules by which transformers, vLLM and SGLang read an FP8 folder. Every export is checked against them.
 
-The servers' rules are taken from their source. docs/checkpoints.md has them as a table.
+The servers' rules are taken from their source. docs/reference/formats.md has them as a table.
 """
 
 import enum

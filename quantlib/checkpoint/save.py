@@ -40,16 +40,37 @@ from quantlib.quantize.quantizer import BlockQuantizer, Quantizer
 def save_fp8(
     model: nn.Module, folder: str | os.PathLike[str], *, skip: Skip = (), shard_bytes: int = SHARD_BYTES
 ) -> None:
-    """Write `model` as a Hugging Face folder in the FP8 layout of DeepSeek-V3 and Qwen3. The model does not change.
+    """Write a model as a Hugging Face folder in the FP8 layout of DeepSeek-V3 and Qwen3. The model does not change.
 
-    Its converted and frozen layers and experts are stored in FP8, or if it has none, those that `freeze` would take.
-    Frozen layers keep their bytes and scales. Other layers that transformers, vLLM or SGLang would not load right stay
-    in high precision, with a warning; where that cannot be, the config makes those readers refuse the folder. A failure
-    leaves the folder's old files whole.
+    Frozen layers keep their bytes and scales. Converted layers and experts, other than heads and routers, are stored
+    with 128x128 float32 scales, which are powers of two if their recipe's blockwise scales are. If the model has no
+    converted or frozen layer, the layers that `freeze` would take are stored so, with plain float32 scales. To keep
+    MXFP8, freeze the model first.
+
+    Layers that transformers, vLLM or SGLang would not load correctly stay in high precision, with a warning. If those
+    layers are frozen, or are all that the model has, they are stored in FP8, and a reader that cannot load them raises
+    an error. `load_fp8` reads every such folder.
+
+    A transformers model gets its config, its generation config and the keys that `save_pretrained` would write. Any
+    other module gets the keys of its state dict. Save the tokenizer yourself.
 
     Args:
-        skip: Layers to store unquantized, as for `convert`.
-        shard_bytes: The size past which the weights go on in another file. One shard is in memory at a time.
+        model: The `nn.Module` to save, which may be compiled or wrapped in DDP. In a distributed job, save from one
+            rank. Under ZeRO-3, do so inside `deepspeed.zero.GatheredParameters`.
+        folder: The folder to write. An FP8 model in it is replaced all at once, so a failure leaves the old one whole.
+            Other files stay.
+        skip: Layers to store unquantized, as for `convert`. It does not apply to frozen layers.
+        shard_bytes: The size of each file of weights. One such file is in memory at a time.
+
+    Raises:
+        TypeError: If `model` or `skip` has another type.
+        ValueError: If there is no layer to store in FP8, a weight holds inf or NaN, a tensor is on the meta device, or
+            `shard_bytes` is not a positive int.
+        UnsupportedError: If the model has PEFT adapters, is sharded, or has frozen weights that transformers rearranges
+            on loading.
+        FileExistsError: If the folder holds a model that is not FP8, a high-precision weight that would become FP8,
+            other weights that would share the new config, or a `config.json` that is not a model's.
+        BlockingIOError: If another process is writing the folder.
     """
     model, folder = unwrap_model("save_fp8", model), Path(folder)
     if type(shard_bytes) is not int or shard_bytes < 1:

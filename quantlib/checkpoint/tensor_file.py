@@ -1,4 +1,7 @@
-"""One safetensors file, with errors that name it; `save_file` and `load_file`. docs/checkpoints.md gives the format."""
+"""One safetensors file, with errors that name it; `save_file` and `load_file`.
+
+docs/reference/formats.md gives the format.
+"""
 
 import contextlib
 import json
@@ -114,12 +117,20 @@ def save_file(
     path: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write QuantizedTensors and plain tensors to a safetensors file, bit for bit. A failure leaves the old file whole.
-
-    Names that hold one tensor come back tied. Each is stored in full, so other readers find them all.
+    """Write quantized and plain tensors to a safetensors file, bit for bit. A failure leaves the old file whole.
 
     Args:
-        metadata: Strings for the file's header, which `safetensors.safe_open(path, "pt").metadata()` gives back.
+        tensors: A dict from names to dense tensors and `QuantizedTensor` objects, whose scales are stored as
+            `NAME_scale_inv`. Names that hold one tensor come back tied, though each is stored in full. Other views come
+            back as copies.
+        path: The file to write.
+        metadata: A dict of strings for the file's header, which `safetensors.safe_open(path, "pt").metadata()` gives
+            back. No key may start with "quantlib.".
+
+    Raises:
+        TypeError: If a name or a value has another type, or a tensor is sparse, nested or of a subclass.
+        ValueError: If a tensor is on the meta device, or a name or a metadata key is reserved.
+        BlockingIOError: If another process is writing the file.
     """
     _check_metadata(metadata := {} if metadata is None else metadata)
     if not isinstance(tensors, Mapping):
@@ -191,7 +202,20 @@ def _check_entry(name: object, value: object) -> None:
 
 
 def load_file(path: str | os.PathLike[str], device: Device = "cpu") -> dict[str, Tensor | QuantizedTensor]:
-    """Read what `save_file` wrote. Any other safetensors file gives plain tensors."""
+    """Read the tensors that `save_file` wrote. Any other safetensors file gives plain tensors.
+
+    Args:
+        path: The file to read.
+        device: The device on which to put the tensors.
+
+    Returns:
+        A dict from names to tensors and `QuantizedTensor` objects.
+
+    Raises:
+        ValueError: If the file is not a whole safetensors file, is damaged, or exceeds a size limit.
+        UnsupportedError: If a later release wrote it in a newer format.
+        OSError: If the path is missing, is a folder or cannot be read.
+    """
     if os.path.isdir(path):
         raise IsADirectoryError(f"load_file: {path} is a folder. Name a file in it, or use load_fp8 for a model.")
     with contextlib.closing(TensorFile(Path(path))) as file:

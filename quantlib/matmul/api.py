@@ -20,16 +20,29 @@ def gemm(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`a @ b.T`, for `a` of shape (..., K) and `b` of shape (N, K). Not differentiable.
+    """Compute `a @ b.T` from FP8 operands. This is not differentiable.
+
+    The operands' scales must be 1x128 on one and 1x128 or 128x128 on the other, or MXFP8 on both, or row or tensor
+    scales on both.
 
     Args:
-        epilogue: One of `Bias`, `Gelu`, `DGelu`, `BiasGrad` and `Accumulate`, fused into the GEMM.
-        out_dtype: bfloat16, float16 or float32. By default bfloat16, or the dtype of `Accumulate`'s tensor.
-        backend: "hopper", "cublaslt", "triton" or "reference", which then runs or raises. By default the fastest
-            that accepts.
+        a: A `QuantizedTensor`, (..., K).
+        b: A `QuantizedTensor`, (N, K), on the same device.
+        epilogue: One of `Bias`, `Gelu`, `DGelu`, `BiasGrad` and `Accumulate`, which is always fused into the GEMM. Its
+            tensors are float32, bfloat16 or float16, on the operands' device. One that is written to must be
+            contiguous, and must not require grad while grad mode is on.
+        out_dtype: bfloat16, float16 or float32. The default is bfloat16, or the dtype of `Accumulate`'s tensor.
+        backend: "hopper", "cublaslt", "triton" or "reference", which then runs or raises. The default is the fastest
+            that takes these arguments. A GPU runs the reference only on request.
+
+    Returns:
+        The result, (..., N). With `Accumulate`, it is that epilogue's tensor.
 
     Raises:
-        UnsupportedError: Before any launch, if no verified code computes this combination.
+        TypeError: If an operand is not a `QuantizedTensor`, or the epilogue or one of its tensors has another type.
+        ValueError: If shapes or devices disagree, the backend is unknown, a tensor of the epilogue cannot be written
+            to, or `out_dtype` is not that of `Accumulate`'s tensor.
+        UnsupportedError: If the named backend, or every backend, refuses these arguments. Nothing has been written.
     """
     arguments, out_dtype = _check(a, b, epilogue, out_dtype, backend)
     out = run_gemm(_as_matrix(a), b, arguments, out_dtype, backend)
@@ -46,7 +59,22 @@ def explain_gemm(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Explanation:
-    """Which backend `gemm` would run with these arguments, and why each other one refuses. Launches nothing."""
+    """Say which backend `gemm` would run with these arguments, and why others refuse them. No kernel is launched.
+
+    Args:
+        a: A `QuantizedTensor`, (..., K).
+        b: A `QuantizedTensor`, (N, K).
+        epilogue: As for `gemm`.
+        out_dtype: As for `gemm`.
+        backend: As for `gemm`.
+
+    Returns:
+        An `Explanation`, also where `gemm` would raise `UnsupportedError`.
+
+    Raises:
+        TypeError: Where `gemm` does.
+        ValueError: Where `gemm` does.
+    """
     arguments, out_dtype = _check(a, b, epilogue, out_dtype, backend)
     return explain(describe(_as_matrix(a), b, arguments, out_dtype), target_of(a.device), backend)
 

@@ -55,7 +55,12 @@ GROUPED_BACKENDS: dict[str, GroupedBackend] = {"hopper": hopper, "triton": trito
 
 @dataclass(frozen=True)
 class Explanation:
-    """The `backend` that would run, or None. `refusals` has every backend's reason, or None if it accepts."""
+    """The result of `explain_gemm`. It prints as one line for each backend.
+
+    Attributes:
+        backend: The name of the backend that would run, or None if the GEMM would be refused.
+        refusals: A dict from each backend's name to its reason for refusing, or to None if it takes the GEMM.
+    """
 
     backend: str | None
     refusals: dict[str, str | None]

@@ -12,14 +12,24 @@ from quantlib.formats import check_high_precision
 
 @dataclass(frozen=True, eq=False)
 class Bias:
-    """`a @ b.T + bias`, with `bias` of shape (N,)."""
+    """An epilogue for `gemm` that computes `a @ b.T + bias`.
+
+    Args:
+        bias: The bias, (N,).
+    """
 
     bias: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Gelu:
-    """`gelu(a @ b.T + bias)`. If `pre_activation` is given, the argument of `gelu` is written to it."""
+    """An epilogue for `gemm` that computes `gelu(a @ b.T + bias)`.
+
+    Args:
+        bias: The bias, (N,), or None.
+        pre_activation: A tensor of the result's shape, (..., N), to which the argument of `gelu` is written, or None.
+        approximate: "none" or "tanh", as for `F.gelu`. With any other, `gemm` raises `ValueError`.
+    """
 
     bias: Tensor | None = None
     pre_activation: Tensor | None = None
@@ -29,7 +39,13 @@ class Gelu:
 
 @dataclass(frozen=True, eq=False)
 class DGelu:
-    """`(a @ b.T) * gelu'(pre_activation)`. If `bias_grad` (N,) is given, the result's column sums are written to it."""
+    """An epilogue for `gemm` that computes `(a @ b.T) * gelu'(pre_activation)`, which is the backward of `Gelu`.
+
+    Args:
+        pre_activation: The argument of the forward's `gelu`, of the result's shape, (..., N).
+        bias_grad: A tensor, (N,), to which the result's column sums are written, or None.
+        approximate: "none" or "tanh", as for `F.gelu`. With any other, `gemm` raises `ValueError`.
+    """
 
     pre_activation: Tensor
     bias_grad: Tensor | None = None
@@ -39,14 +55,24 @@ class DGelu:
 
 @dataclass(frozen=True, eq=False)
 class BiasGrad:
-    """`a @ b.T`, and the dequantized `a` summed over the contracted axis is written to `out`."""
+    """An epilogue for `gemm` that leaves the result as it is, and also sums the dequantized `a` over K.
+
+    In the GEMM for a weight's gradient, that sum is the gradient of the bias.
+
+    Args:
+        out: The tensor to which the sums are written, of shape `a.shape[:-1]`.
+    """
 
     out: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Accumulate:
-    """`out += a @ b.T`, added in fp32. `gemm` returns `out`."""
+    """An epilogue for `gemm` that computes `out += a @ b.T`, adding in float32.
+
+    Args:
+        out: The tensor to add to, of the result's shape, (..., N). `gemm` returns it.
+    """
 
     out: Tensor
 

@@ -28,11 +28,21 @@ from quantlib.tensor import QuantizedTensor, matrix_shape
 
 @dataclass(frozen=True, kw_only=True)
 class Quantizer:
-    """Base of the quantizers. Blocks run along the last axis; leading axes count as rows.
+    """The base class of the quantizers, which are immutable descriptions of how a tensor becomes FP8.
+
+    Blocks run along the last axis, and all other axes count as rows. A block that holds inf or NaN gets a NaN scale.
 
     Args:
-        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
-        pow2: Use the smallest power of two with which nothing clips. If False, the scale is `amax / max(dtype)`.
+        dtype: The FP8 format: `torch.float8_e4m3fn`, or `torch.float8_e5m2` for more range and less precision.
+        pow2: If True, a block's scale is the smallest power of two with which nothing clips. If False, it is the
+            block's largest magnitude divided by the format's largest value.
+
+    Attributes:
+        block: The rows and columns that share a scale. A side of -1 spans its whole axis.
+
+    Raises:
+        TypeError: If `pow2` is not a bool, or this class is used in place of a subclass.
+        ValueError: If `dtype` is another.
     """
 
     block: ClassVar[Block]
@@ -58,12 +68,34 @@ class Quantizer:
         return QuantizedTensor(data, scale, shape, self.block, self._shared)
 
     def quantize(self, x: Tensor) -> QuantizedTensor:
-        """Quantize a float32, bfloat16 or float16 tensor of any shape and strides. Not differentiable."""
+        """Quantize a tensor. This is not differentiable.
+
+        Args:
+            x: A float32, bfloat16 or float16 tensor of any shape and strides.
+
+        Returns:
+            A `QuantizedTensor` of the same shape, on the same device.
+
+        Raises:
+            TypeError: If `x` has another dtype, or is sparse or nested.
+            UnsupportedError: If it is on a GPU that cannot run FP8.
+        """
         check_high_precision("quantize", "x", x)
         return _for_users(*quantize_orientations(x.detach(), self, None))
 
     def quantize_with_transpose(self, x: Tensor) -> tuple[QuantizedTensor, QuantizedTensor]:
-        """`(quantize(x), quantize(x.T))` for the reads of one. The second has shape (columns, all leading axes)."""
+        """Quantize a tensor and its transpose, with no more reads of it than `quantize` takes.
+
+        Args:
+            x: A float32, bfloat16 or float16 tensor, (..., columns).
+
+        Returns:
+            `quantize(x)`, and the quantized transpose of `x` as a matrix, (columns, rows).
+
+        Raises:
+            TypeError: If `x` has another dtype, or is sparse or nested.
+            UnsupportedError: If it is on a GPU that cannot run FP8.
+        """
         check_high_precision("quantize_with_transpose", "x", x)
         rowwise, columnwise = quantize_orientations(x.detach(), self, self)
         return _for_users(rowwise), _for_users(columnwise)
@@ -76,16 +108,29 @@ def _for_users(q: QuantizedTensor) -> QuantizedTensor:
 
 @dataclass(frozen=True, kw_only=True)
 class SubchannelQuantizer(Quantizer):
-    """One scale for each 128 values of a row."""
+    """A `Quantizer` with one scale for each 128 values of a row. It suits activations and gradients.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: Whether the scales are powers of two.
+    """
 
     block: ClassVar[Block] = SUBCHANNEL
 
 
 @dataclass(frozen=True, kw_only=True)
 class SharedScaleQuantizer(SubchannelQuantizer):
-    """1x128 powers of two, all raised to their tile's largest where they lie within 2^10 of it.
+    """A `SubchannelQuantizer` that gives a whole 128x128 tile one scale where that loses almost nothing.
 
-    `BlockScaling` saves the input so. On Hopper, a layer's GEMM takes such a tile as one with a 128x128 scale.
+    If the 128 scales of a tile lie within 2^10 of their largest, all are raised to it. As the second quantizer of a
+    recipe's `wgrad`, which is how `BlockScaling` uses it, this speeds up that GEMM on Hopper.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: It must be True.
+
+    Raises:
+        ValueError: If `pow2` is False.
     """
 
     _shared: ClassVar[bool] = True
@@ -98,14 +143,27 @@ class SharedScaleQuantizer(SubchannelQuantizer):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockQuantizer(Quantizer):
-    """One scale for each 128x128 tile."""
+    """A `Quantizer` with one scale for each 128x128 tile. It suits weights.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: Whether the scales are powers of two.
+    """
 
     block: ClassVar[Block] = TILE
 
 
 @dataclass(frozen=True, kw_only=True)
 class MXQuantizer(Quantizer):
-    """MXFP8: one E8M0 scale for each 32 values of a row, the smallest power of two with which nothing clips."""
+    """A `Quantizer` for MXFP8, with one E8M0 scale, a power of two, for each 32 values of a row.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: It must be True.
+
+    Raises:
+        ValueError: If `pow2` is False.
+    """
 
     block: ClassVar[Block] = MX
 
@@ -127,14 +185,24 @@ class _AsMXQuantizer(MXQuantizer):
 
 @dataclass(frozen=True, kw_only=True)
 class RowQuantizer(Quantizer):
-    """One scale for each row. It reads its input twice."""
+    """A `Quantizer` with one scale for each row. It reads its input twice.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: Whether the scales are powers of two.
+    """
 
     block: ClassVar[Block] = ROW
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorQuantizer(Quantizer):
-    """One scale for the whole tensor, from its current values. It reads its input twice."""
+    """A `Quantizer` with one scale for the whole tensor, taken from its current values. It reads its input twice.
+
+    Args:
+        dtype: `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        pow2: Whether the scale is a power of two.
+    """
 
     block: ClassVar[Block] = TENSOR
 

@@ -1,4 +1,4 @@
-"""The user's table, which `python -m quantlib tune` writes. docs/tuning.md gives its place and its format."""
+"""The user's table, which `python -m quantlib tune` writes. docs/reference/formats.md gives its place and format."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""The cells of the support matrix. docs/generate_support.py imports this too, where pytest is not installed."""
+"""The cells of the support matrix. docs/generate/support.py imports this too, where pytest is not installed."""
 
 import itertools
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """Runs the Gluon kernels' ragged cases under racecheck, as `python -m tests.support.racecheck`.
 
-It is also the pytest plugin that works around two faults of that tool; docs/design.md describes them.
+It is also the pytest plugin that works around two faults of that tool; docs/CONTRIBUTING.md describes them.
 """
 
 import os

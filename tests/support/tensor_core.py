@@ -1,4 +1,4 @@
-"""How Hopper's FP8 tensor cores add: a bit-level model, and the error bound that docs/numerics.md derives from it."""
+"""How Hopper's FP8 tensor cores add: a bit-level model, and the error bound in docs/reference/numerics.md."""
 
 import torch
 

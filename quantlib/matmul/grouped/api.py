@@ -29,23 +29,37 @@ def grouped_gemm(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """A GEMM for each group of rows, with no host sync. Not differentiable.
+    """Compute an FP8 GEMM for each group of rows, with no host synchronization. This is not differentiable.
 
-    With `a` of shape (rows, K) and `b` of shape (groups, N, K), the result is (rows, N), and holds
-    `a[start:end] @ b[group].T` for each group. Rows past the last offset are zero.
+    It has two forms, in which `start:end` are a group's rows:
 
-    With two results of `quantize_groups`, of shapes (M, rows) and (N, rows), it is (groups, M, N), and holds
-    `a[:, start:end] @ b[:, start:end].T`. An empty group's matrix is zero.
+    - With two `QuantizedTensor` operands it computes `a[start:end] @ b[group].T`, as for a layer's output or its
+      input's gradient.
+    - With two results of `quantize_groups` it computes `a[:, start:end] @ b[:, start:end].T`, as for a weight's
+      gradient.
+
+    The scales are 1x128 on one operand and 1x128 or 128x128 on the other, or MXFP8 on both. No 128x128 tile may span
+    two groups. `SubchannelQuantizer` suits any shape, and takes the same kernel.
 
     Args:
-        offsets: (groups,), int32 or int64, on the operands' device: the row at which each group ends.
+        a: (rows, K) in the first form, and (M, rows) in the second.
+        b: (groups, N, K) in the first form, and (N, rows) in the second.
+        offsets: The row at which each group ends, (groups,), with no leading 0. It is int32 or int64, on the operands'
+            device.
         out_dtype: bfloat16, which is the default, float16 or float32.
-        backend: "hopper", "triton" or "reference", which then runs or raises. By default the fastest that accepts.
+        backend: "hopper", "triton" or "reference", which then runs or raises. The default is the fastest that takes
+            these arguments.
+
+    Returns:
+        (rows, N) in the first form, with zeros in rows past the last offset. (groups, M, N) in the second, with zeros
+        for an empty group.
 
     Raises:
-        UnsupportedError: If `b` has 128x128 tiles that span two groups, as they do unless N is a multiple of 128.
-        ValueError: If the offsets decrease, pass the end, or cut a 128x128 tile of `a`. On CUDA that is a device-side
-            assert.
+        TypeError: If an operand is not quantized, only one comes from `quantize_groups`, or `offsets` has another type.
+        ValueError: If shapes or devices disagree. Also if the offsets are negative, decrease, pass the last row, cut a
+            128x128 tile of `a`, or are not those given to `quantize_groups`; on CUDA these are device-side asserts.
+        UnsupportedError: If the scales are not as above; if `b` has 128x128 tiles, several groups and an N that is not
+            a multiple of 128; if `rows + 128 * groups` exceeds 2^31 - 2^20; or if the backend refuses.
     """
     check_options("grouped_gemm", out_dtype, backend)
     out_dtype = out_dtype or torch.bfloat16

@@ -146,21 +146,36 @@ def gather_even_groups(x: Tensor, height: int, rowwise: Quantizer | None, column
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupedTensor:
-    """The transpose of a grouped matrix, quantized with blocks that restart at each group. For `grouped_gemm`."""
+    """The result of `quantize_groups`: a quantized transpose, whose blocks restart at each group.
+
+    It is an operand for `grouped_gemm`, with the same offsets only.
+    """
 
     _matrix: QuantizedTensor
     _plan: GroupMetadata
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The shape of the transpose, (columns, rows)."""
         return self._matrix.shape[0], self._plan.rows
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the values and the scales."""
         return self._matrix.device
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values in high precision. Columns past the last offset are zero."""
+        """Multiply the values by their scales.
+
+        Args:
+            dtype: The result's dtype.
+
+        Returns:
+            A tensor of shape `shape`, with zeros past the last offset.
+
+        Raises:
+            TypeError: If `dtype` is not a floating-point type of 16 bits or more.
+        """
         groups, column = self._plan.groups, torch.arange(self._plan.rows, device=self.device, dtype=torch.int32)
         group = torch.searchsorted(groups[1:, ROW].contiguous(), column, right=True)
         return self._matrix.dequantize(dtype)[:, column + (groups[:, A_ROW] - groups[:, ROW])[group]]
@@ -170,14 +185,24 @@ class GroupedTensor:
 
 
 def quantize_groups(x: Tensor, offsets: Tensor, quantizer: Quantizer) -> GroupedTensor:
-    """`x.T`, quantized for a `grouped_gemm` that contracts the rows of `x`, as a weight's gradient does.
+    """Quantize `x.T` for a `grouped_gemm` that sums over each group's rows, as a weight's gradient does.
 
-    Each group has the values and scales of `quantizer.quantize(x[start:end].T)`. Not differentiable.
+    Each group has the values and scales of `quantizer.quantize(x[start:end].T)`. This is not differentiable.
 
     Args:
-        x: (rows, columns).
-        offsets: (groups,), on the same device: the row at which each group ends.
+        x: A float32, bfloat16 or float16 matrix, (rows, columns), sorted by group.
+        offsets: The row at which each group ends, (groups,), with no leading 0. It is int32 or int64, on the device of
+            `x`.
         quantizer: A `SubchannelQuantizer`, a `BlockQuantizer` or an `MXQuantizer`.
+
+    Returns:
+        A `GroupedTensor`, (columns, rows).
+
+    Raises:
+        TypeError: If an argument has another type or dtype.
+        ValueError: If a shape or a device is wrong. Also if the offsets are negative, decrease or pass the last row; on
+            CUDA that is a device-side assert.
+        UnsupportedError: If the quantizer has row or tensor scales.
     """
     check_high_precision("quantize_groups", "x", x)
     if x.ndim != 2:
