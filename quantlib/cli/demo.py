@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--text",
         metavar="FILE",
         type=Path,
-        help="a text file, of which the run reads only as much as it can use (default: Python's own manual and library)",
+        help="a text file, of which the run reads only what it can use (default: Python's own manual and library)",
     )
     parser.add_argument(
         "--encoding", default="utf-8", help="the encoding of FILE, if it has no byte order mark (default: utf-8)"

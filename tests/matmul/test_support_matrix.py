@@ -5,14 +5,12 @@ import torch
 import torch.nn.functional as F
 
 import quantlib as ql
-from docs.generate_support import page
 from quantlib.formats import E4M3, E5M2, MX, ROW, SUBCHANNEL, TENSOR, TILE, block_name
 from quantlib.launch import launches
 from quantlib.matmul.dispatch import BACKENDS, explain
 from quantlib.matmul.problem import SCALING_PAIRS
 from tests.support.cells import cells
 from tests.support.data import KINDS, assert_within, exact_product, label, varied
-from tests.support.process import ROOT
 from tests.support.targets import A100, GPUS, MI300, pretend
 
 M, N, K = 130, 136, 200
@@ -161,7 +159,3 @@ def test_a_refusal_names_the_way_out():
     every_reason = r'(?s)cublaslt has .* Hopper.*triton needs a GPU with FP8.*only with backend="reference"'
     with pretend(A100), pytest.raises(ql.UnsupportedError, match=every_reason):
         ql.gemm(a, b)
-
-
-def test_the_page_in_the_docs_is_current():
-    assert (ROOT / "docs/support.md").read_text() == page(), "run `make docs`"

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="FILE",
-        help=f"the table to write (default: the one that quantlib loads, which is in its cache folder or at {VARIABLE})",
+        help=f"the table to write (default: the one that quantlib loads, from its cache folder or {VARIABLE})",
     )
     add_timeout(parser)
 

@@ -1,4 +1,4 @@
-"""Prints docs/support.md: which backend takes each kind of GEMM on each device. `make docs` runs it."""
+"""The support matrix: which backend takes each kind of GEMM on each device."""
 
 import itertools
 from collections import defaultdict
@@ -73,7 +73,7 @@ def page() -> str:
 _PAGE = """\
 # Support matrix
 
-<!-- Generated from the dispatcher by `make docs`. -->
+<!-- Generated from the dispatcher by `python -m docs.generate`. -->
 
 ## Devices
 
@@ -84,7 +84,7 @@ _PAGE = """\
 "Compiled only" means that the Triton kernels compile for that GPU and fit its shared memory. They have not run on
 that GPU, and we have no speed for it. On Hopper they have run with Ada's and the RTX 5090's launch configs.
 `F.scaled_mm` has not run for them either: the tests check its arguments by PyTorch's rules, and decode them by cuBLAS's
-published layout. So there each GEMM backend [must pass a check](tuning.md#the-first-use-check) before its first use.
+published layout. So there each GEMM backend [must pass a check](limits.md) before its first use.
 One command checks every kernel on your GPU, and times FP8 beside bf16:
 
 ```sh
@@ -115,7 +115,7 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 - `backend="triton"` takes every cell that is not refused.
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
 - `hopper` takes those cells too, but for MXFP8, and only on Triton {releases}, where it has been run; on another
-  release it [warns once](tuning.md#other-triton-releases). It gives way to
+  release it [warns once](limits.md). It gives way to
   `cublaslt` unless N is a multiple of 8, its large tiles keep the SMs busy and the first operand has 1x128 scales;
   and to `triton` if its tiles would fill under half of the SMs.
 - Up to {few} rows go to `triton`, which has a kernel for them. It gives way to `cublaslt` where N is so large that
@@ -128,19 +128,16 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 - `cublaslt` takes E4M3 operands, of which one may be E5M2 with row or tensor scales, and either no epilogue or a Bias
   of the output's 16-bit dtype. It needs a PyTorch built with CUDA 12.9 or later. Neither it nor `hopper`
   takes a size of 0.
-- [`QUANTLIB_DISABLE`](tuning.md#quantlib_disable) turns either of those two off.
+- [`QUANTLIB_DISABLE`](cli.md#environment-variables) turns either of those two off.
 - Small products go to `triton`, which costs the host less to launch: those with K up to {small_k} and no more output
   tiles than the GPU has SMs (up to about 1024 x 1024 on an H100).
 - FP8 output is refused everywhere.
-- [`grouped_gemm`](experts.md#grouped_gemm) takes the blockwise cells without an epilogue. It goes to `hopper` where
+- [`grouped_gemm`](api.md#grouped_gemm) takes the blockwise cells without an epilogue. It goes to `hopper` where
   that runs and its tiles could fill half of the SMs, and otherwise to `triton`. With grouped rows, `hopper` needs N to
   be a multiple of 4.
-- The [triangle update](triangle.md#backends) has backends of its own. In FP8 it sends a batch of products here, which
-  `hopper` and `triton` take and `cublaslt` does not. By default it takes FP8 only on Hopper, and only
-  [at large N](tuning.md#break-even-sizes).
+- The [triangle update](api.md#triangle_multiplicative_update) has backends of its own. In FP8 it sends a batch of
+  products here, which `hopper` and `triton` take and `cublaslt` does not. By default it takes FP8 only on Hopper, and
+  only [at large N](../guide/triangle.md).
 
 {sections}
 """
-
-if __name__ == "__main__":
-    print(page(), end="")
