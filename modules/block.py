@@ -265,7 +265,7 @@ class RMSNormMLP(nn.Module):
 
     Raises:
         TypeError: If `recipe` is not a `Recipe` or None.
-        ValueError: If `activation` is another.
+        ValueError: If `activation` has another value.
     """
 
     def __init__(

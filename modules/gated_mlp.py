@@ -118,7 +118,7 @@ class GatedMLP(nn.Module):
 
     Raises:
         TypeError: If `recipe` is not a `Recipe` or None.
-        ValueError: If `activation` is another.
+        ValueError: If `activation` has another value.
     """
 
     def __init__(

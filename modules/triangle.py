@@ -370,8 +370,8 @@ def triangle_multiplicative_update(
     Raises:
         TypeError: If a tensor has another dtype, or `eps` is not a number.
         ValueError: If a matrix is missing, shapes or devices disagree, or `direction`, `eps` or `backend` is invalid.
-        UnsupportedError: If `precision` is another, or the backend cannot take the call or the kind of derivative. The
-            kernels take fewer than 2^31 pairs, after N is padded to a multiple of 16, or of 128 in FP8.
+        UnsupportedError: If `precision` has another value, or the backend cannot take the call or the kind of
+            derivative. The kernels take fewer than 2^31 pairs, after N is padded to a multiple of 16, or of 128 in FP8.
     """
     weights = [
         *(norm_in_weight, norm_in_bias, p_in_weight, p_in_bias, g_in_weight, g_in_bias),

@@ -65,7 +65,9 @@ def convert(
 
     These layers are left as they are, and the report gives each one's reason:
 
-    - Output heads, MoE routers and LoRA adapters. To convert one anyway, pass that layer as `model`.
+    - Output heads, MoE routers and LoRA adapters. They are recognized by `get_output_embeddings()`, by a tie to an
+      embedding, and by names such as `lm_head`, `classifier`, `router` and `lora_A`. To convert one anyway, pass that
+      layer as `model`.
     - Layers that may compute something else: one with a replaced `forward`; a subclass with its own `forward`,
       `__call__`, `__getattr__`, `weight` or `recipe`; a lazy, parametrized or FSDP2-wrapped layer; and a Linear that
       PEFT's `target_parameters` has adapted.
@@ -95,7 +97,8 @@ def convert(
               autocast.
             - "head": a Hugging Face causal language model that is given `labels` computes its loss with
               `linear_cross_entropy`, and returns `logits=None`. Without labels, and in eval mode under `no_grad`, it
-              returns logits as usual.
+              returns logits as usual. A head with hooks, an adapter or a replaced `forward` is not fused, nor is one
+              whose model has a custom `loss_function`.
         fp8_all_gather: Whether FSDP2 gathers the weights in FP8. A weight must be untied, have rows that divide by 128
             times the number of shards, and have 128x128 scales in both forward and dgrad; the report names the others.
             The first forward fixes the form. From then on, running such a layer outside FP8 or with another weight

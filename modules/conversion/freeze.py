@@ -35,9 +35,9 @@ def freeze(
     """Convert a model, and replace the weights of its converted layers and experts with FP8 ones that do not train.
 
     It works in place, for inference and LoRA. A frozen layer runs in FP8 with no `fp8_recipe` block, and gives
-    gradients to its input and its bias. Embeddings, norms, biases, the head, subclasses of `nn.Linear`, and the layers
-    that an earlier `convert` left stay as they are. The original weights are freed unless something else, such as an
-    optimizer, holds them.
+    gradients to its input and its bias. Embeddings, norms, biases, heads, routers and subclasses of `nn.Linear` stay as
+    they are. So do the small layers and the diffusion model's layers that an earlier `convert` left, unless a glob in
+    `recipe` names them. The original weights are freed unless something else, such as an optimizer, holds them.
 
     A frozen weight is a parameter with the original's name, shape and dtype, which holds E4M3 values and their scales.
     Reading it dequantizes it. Changing its values, merging an adapter into it and `requires_grad_(True)` raise
@@ -59,8 +59,8 @@ def freeze(
 
     Raises:
         TypeError: If an argument has another type.
-        ValueError: If there is no layer to freeze, a weight holds inf or NaN, `fuse` is another, or a glob in `recipe`
-            matches nothing.
+        ValueError: If there is no layer to freeze, a weight holds inf or NaN, `fuse` has another value, or a glob in
+            `recipe` matches nothing.
         UnsupportedError: If a weight is sharded, partitioned by ZeRO-3, offloaded, or tied to one that stays as it is.
             Also if the recipe has row or tensor scales, or would change a frozen weight to or from MXFP8.
     """

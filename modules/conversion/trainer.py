@@ -23,9 +23,9 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
     """Make transformers' `Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`, train in FP8, in place.
 
     Call it after making the trainer and before `train()`, also on a trainer that resumes. It converts the model, and
-    converts and freezes any reference model to match. Reference log-probabilities that were precomputed are computed
-    again. Calling it again changes the recipe. To undo it, call `revert` on `trainer.model` and any
-    `trainer.ref_model`.
+    makes each layer of any reference model match the model's layer of the same name, frozen or not. Reference
+    log-probabilities that were precomputed are computed again. Calling it again changes the recipe. To undo it, call
+    `revert` on `trainer.model` and any `trainer.ref_model`.
 
     The loss and its metrics come from the fused head, and evaluation builds logits only for `compute_metrics` and
     `predict`. A loss that needs all the logits, as with `label_smoothing_factor` or `compute_loss_func`, is left to the

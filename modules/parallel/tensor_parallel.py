@@ -273,7 +273,7 @@ class AllGatherGemm(_OverlapStyle):
         ValueError: If `chunks` is invalid, the mesh has several axes, or an input has no such `sequence_dim`.
         UnsupportedError: If a layer is already sharded or patched; if the named layers have hooks, or differ in input
             or recipe; or if the gradient of a parameter with no style cannot be summed safely, in which case the
-            message names it.
+            message names it. Also in a backward with `create_graph=True`.
     """
 
     def __init__(
@@ -321,7 +321,7 @@ class GemmReduceScatter(_OverlapStyle):
         TypeError: If an argument has the wrong type, or the layer is not a plain `nn.Linear` or `Linear`.
         ValueError: If `chunks` is invalid, the mesh has several axes, an input has no such `sequence_dim`, or the
             output is local and the number of ranks does not divide the tokens.
-        UnsupportedError: If the layer is already sharded or patched.
+        UnsupportedError: If the layer is already sharded or patched, and in a backward with `create_graph=True`.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

@@ -122,7 +122,7 @@ def load_fp8(
         TypeError: If `model` or `strict` has another type.
         ValueError: If the folder is not FP8, is damaged, exceeds a size limit or does not fit the model; if a tensor
             would stay on the meta device; if the model was built under `inference_mode` and is loaded outside it; or if
-            `fuse` is another.
+            `fuse` has another value.
         UnsupportedError: If the folder has another kind of quantization or another block size, the model has PEFT
             adapters or is sharded, or a layer's bound recipe does not suit its stored weight.
         OSError: If the folder or one of its files is missing or cannot be read.

@@ -42,7 +42,7 @@ class Quantizer:
 
     Raises:
         TypeError: If `pow2` is not a bool, or this class is used in place of a subclass.
-        ValueError: If `dtype` is another.
+        ValueError: If `dtype` has another value.
     """
 
     block: ClassVar[Block]
