@@ -31,7 +31,7 @@ _VARIABLES = {
     ),
     "XDG_CACHE_HOME": (
         "An absolute path that replaces `~/.cache`. The folder `quantlib` in it holds the tuning tables, and the "
-        "results of the [checks before a backend's first use](support.md#devices)."
+        "results of the [checks before a backend's first use](limits.md#gpus-and-triton-releases)."
     ),
     "CUDA_VISIBLE_DEVICES": "The commands use the first GPU that it lists, unless they run under `torchrun`.",
     "LOCAL_RANK, LOCAL_WORLD_SIZE, WORLD_SIZE": "`torchrun` sets these, and `bench` and `tune` read them.",

@@ -84,8 +84,8 @@ _PAGE = """\
 "Compiled only" means that the Triton kernels compile for that GPU and fit its shared memory. They have not run on
 that GPU, and we have no speed for it. On Hopper they have run with Ada's and the RTX 5090's launch configs.
 `F.scaled_mm` has not run for them either: the tests check its arguments by PyTorch's rules, and decode them by cuBLAS's
-published layout. So there each GEMM backend [must pass a check](limits.md) before its first use.
-One command checks every kernel on your GPU, and times FP8 beside bf16:
+published layout. So there each GEMM backend [must pass a check](limits.md#gpus-and-triton-releases) before its
+first use. One command checks every kernel on your GPU, and times FP8 beside bf16:
 
 ```sh
 python -m quantlib doctor
@@ -115,7 +115,7 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
 - `backend="triton"` takes every cell that is not refused.
 - `backend="reference"` takes every cell that the CPU takes, on any of these devices.
 - `hopper` takes those cells too, but for MXFP8, and only on Triton {releases}, where it has been run; on another
-  release it [warns once](limits.md). It gives way to
+  release it [warns once](limits.md#gpus-and-triton-releases). It gives way to
   `cublaslt` unless N is a multiple of 8, its large tiles keep the SMs busy and the first operand has 1x128 scales;
   and to `triton` if its tiles would fill under half of the SMs.
 - Up to {few} rows go to `triton`, which has a kernel for them. It gives way to `cublaslt` where N is so large that
@@ -137,7 +137,7 @@ Columns after the third are epilogues. Any M, N and K work; the tables are for l
   be a multiple of 4.
 - The [triangle update](api.md#triangle_multiplicative_update) has backends of its own. In FP8 it sends a batch of
   products here, which `hopper` and `triton` take and `cublaslt` does not. By default it takes FP8 only on Hopper, and
-  only [at large N](../guide/triangle.md).
+  only [at large N](formats.md#break-even-sizes).
 
 {sections}
 """
