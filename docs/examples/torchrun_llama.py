@@ -1,4 +1,4 @@
-"""Trains a small Llama in FP8 with FSDP2 and tensor parallelism: on GPUs with NCCL, or on a CPU with gloo.
+"""Train a small Llama in FP8 with FSDP2 and tensor parallelism: on GPUs with NCCL, or on a CPU with gloo.
 
 torchrun --standalone --nproc-per-node 4 docs/examples/torchrun_llama.py --tp 2
 """
@@ -19,7 +19,7 @@ VOCABULARY, LENGTH = 257, 64
 
 
 def parallelize(model: LlamaForCausalLM, mesh: DeviceMesh) -> None:
-    """Between the layers, each rank holds its part of the sequence as a DTensor, which has the whole one's shape."""
+    """Between the layers, each rank holds its part of the sequence as a DTensor, whose shape is the full one."""
     plan = {
         "model.embed_tokens": ql.VocabParallel(sequence_dim=1),
         "model.layers.*.*layernorm": SequenceParallel(),
@@ -31,9 +31,9 @@ def parallelize(model: LlamaForCausalLM, mesh: DeviceMesh) -> None:
         "lm_head": ql.VocabParallel(),
     }
     parallelize_module(model, mesh["tp"], plan)
-    narrow = torch.bfloat16 if mesh.device_type == "cuda" else None  # Most CPUs are slow in bfloat16.
+    dtype = torch.bfloat16 if mesh.device_type == "cuda" else None  # Most CPUs are slow in bfloat16.
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(narrow, torch.float32))
+        fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
 
 
 def train(mesh: DeviceMesh, steps: int) -> None:

@@ -33,26 +33,24 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"  # A CPU emulates FP8.
     model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), Block(), nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
     model.to(device)
-    print(ql.convert(model))  # It leaves the output head in high precision.
+    print(ql.convert(model, ql.BlockScaling()))  # It leaves the output head in high precision.
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     losses = []
-    # Each weight is quantized once for all the micro-batches of a step, and again after the optimizer changes it.
-    with ql.quantize_once(model):
-        for step in range(1, STEPS + 1):
-            total = torch.zeros((), device=device)
-            for _ in range(MICRO_BATCHES):
-                tokens = counting(4, 17, device)
-                with torch.autocast(device, torch.bfloat16), ql.fp8_recipe(ql.BlockScaling()):
-                    logits = model(tokens[:, :-1])
-                    loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()) / MICRO_BATCHES
-                loss.backward()  # Outside the block, as with autocast.
-                total += loss.detach()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(total.item())
-            if step % 5 == 0:
-                print(f"step {step:2}: loss {losses[-1]:.3f}")
+    for step in range(1, STEPS + 1):
+        total = torch.zeros((), device=device)
+        for _ in range(MICRO_BATCHES):
+            tokens = counting(4, 17, device)
+            with torch.autocast(device, torch.bfloat16):  # The precision of everything that is not FP8.
+                logits = model(tokens[:, :-1])
+                loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()) / MICRO_BATCHES
+            loss.backward()
+            total += loss.detach()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(total.item())
+        if step % 5 == 0:
+            print(f"step {step:2}: loss {losses[-1]:.3f}")
     print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}.")
 
 
