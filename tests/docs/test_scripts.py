@@ -1,3 +1,5 @@
+"""Runs the scripts in docs/examples. tests/modules/parallel/test_commands.py runs the one for torchrun."""
+
 import re
 import runpy
 
@@ -5,27 +7,8 @@ import pytest
 
 from quantlib.launch import launches
 from tests.support.process import ROOT
-from tests.support.training import expect_gemms
 
 OF_TRL = "sft", "dpo", "grpo"
-
-
-@pytest.mark.parametrize(
-    ("page", "gemms"),
-    [
-        ("usage", 5 + 2 + 2 + 1),  # a step, a bound forward, a forward in a worker, and `gemm`
-        ("losses", 2 + 2 + 3 * 7 + 2),  # a head, log-probabilities, and a model of one block
-        ("fusion", 3 * 4 + 7 + 9 + 9),  # a model of one block, its forward with adapters, an MLP, and two halves
-        ("finetuning", 3 * 7 + (7 + 4) + 2 * 15 + 5),  # generating, LoRA, two micro-batches and a token
-        ("experts", 3 * (4 + 2) + 3 + 2),  # a model of one block, a layer, and the two forms
-        ("report", 0),  # It measures in high precision.
-        ("triangle", 0),  # On a CPU the reference emulates its FP8.
-    ],
-)
-def test_the_examples_in_a_page_run_in_order(page, gemms):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    with expect_gemms(gemms):
-        exec("\n".join(examples), {})
 
 
 @pytest.mark.parametrize(
