@@ -35,7 +35,10 @@ def result_dtype(result: str, plan: TrianglePlan) -> torch.dtype:
 
 
 class HighPrecision:
-    """One pass's operands. Forward calls `take_ab`, backward `restore`; then `gemm` gives each result as planes."""
+    """One pass's operands. Forward calls `take_ab`, backward `restore`; then `gemm` gives each result as planes.
+
+    The GEMMs are cuBLAS's. A Gluon kernel is 3% faster alone, but 5% slower between the other stages.
+    """
 
     def __init__(self, plan: TrianglePlan, target: Target) -> None:
         self._plan, self._shape = plan, (plan.hidden * plan.batch, plan.side, plan.side)

@@ -3,6 +3,7 @@
 With `n` a norm's normalized input, `W (n * gamma + beta) + b` is `W' n + b'`: `W' = W * gamma`, `b' = W beta + b`.
 The gradients of `gamma` and `beta` then follow from those of `W'` and `b'`, with no sum over pairs of their own. Since
 `n` has mean zero, each row of `W'` can lose its mean too, which spares the norm's backward one of its two sums.
+The biases stay apart: folded in by an offset on `n`, they would make a row's rounding errors add up.
 A program of these kernels takes one row of the folded matrices.
 """
 

@@ -27,14 +27,23 @@ def _free_tile(ring: gl.tuple, count: gl.tensor, S: gl.constexpr) -> None:
 
 
 @gluon.jit
-def take(frame: gl.tuple, count: gl.tensor, INDEX: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """The operand of the block's tile of that number, which is normalized already."""
+def _take_raw(frame: gl.tuple, count: gl.tensor, INDEX: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     ring = frame[0][INDEX]
     pieces: gl.tuple = ()
     first = _await_tile(ring, count, S) * S.pieces[INDEX]
     for piece in gl.static_range(gl.constexpr(S.pieces[INDEX])):
-        pieces += (by_pair(ring[0].index(first + piece)).load(WIDE) * 0.5,)
+        pieces += (by_pair(ring[0].index(first + piece)).load(WIDE),)
     _free_tile(ring, count, S)
+    return pieces
+
+
+@gluon.jit
+def take(frame: gl.tuple, count: gl.tensor, INDEX: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """The operand of the block's tile of that number, which is normalized already."""
+    raw = _take_raw(frame, count, INDEX, S)
+    pieces: gl.tuple = ()
+    for piece in gl.static_range(gl.constexpr(len(raw))):
+        pieces += (raw[piece] * 0.5,)
     return pieces
 
 
@@ -42,7 +51,8 @@ def take(frame: gl.tuple, count: gl.tensor, INDEX: gl.constexpr, S: gl.constexpr
 def _add_moments(moments: gl.tuple, x: gl.tensor, piece: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
     """The rows' sums and sums of squares, with one more piece. The squares are about the mean, but for bfloat16.
 
-    That has so few bits that its sums are exact in just the rows where they nearly cancel.
+    That has so few bits that its sums are exact in just the rows where they nearly cancel. MMAs would take fewer
+    instructions for them, but no less time.
     """
     values = widened(x)
     total = gl.sum(values, 1)
@@ -59,9 +69,78 @@ def _add_moments(moments: gl.tuple, x: gl.tensor, piece: gl.tensor, WIDTH: gl.co
 
 
 @gluon.jit
+def _statistics(moments: gl.tuple, eps: gl.tensor, WIDTH: gl.constexpr, GIVEN: gl.constexpr) -> gl.tuple:
+    """The rows' factors and means, from the moments of values of the `GIVEN` dtype."""
+    mean, squares = moments[0] * (1.0 / WIDTH), moments[1]
+    if GIVEN == gl.bfloat16:  # noqa: SIM300
+        squares = gl.maximum(gl.fma(-mean, moments[0], squares), 0.0)
+    return gl.rsqrt(squares * (1.0 / WIDTH) + eps), mean
+
+
+@gluon.jit
+def _scaled_in_pairs(x: gl.tensor, factor: gl.tensor, mean: gl.tensor) -> gl.tensor:
+    """`(x - mean) * factor` in bfloat16, in three instructions for two values, where float32 takes five.
+
+    The factor and the mean each come in two parts. Subtracting may round, so a small mean is left to the second part.
+    """
+    shift, high = gl.where(gl.abs(mean * factor) < 0.25, 0.0, mean).to(x.dtype), factor.to(x.dtype)
+    low, rest = (factor - high).to(x.dtype), ((shift - mean) * factor).to(x.dtype)
+    CODE: gl.constexpr = """{
+        .reg .b32 centred, small;
+        sub.rn.bf16x2 centred, $1, $2;
+        fma.rn.bf16x2 small, centred, $4, $5;
+        fma.rn.bf16x2 $0, centred, $3, small;
+    }"""
+    operands = x, shift[:, None], high[:, None], low[:, None], rest[:, None]
+    return gl.inline_asm_elementwise(CODE, "=r,r,r,r,r,r", operands, x.dtype, True, 2)
+
+
+@gluon.jit
 def _normalized(x: gl.tensor, rstd: gl.tensor, mean: gl.tensor, WIDTH: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    x = widened(x) * (0.5 * rstd)[:, None] - (0.5 * rstd * mean)[:, None]
+    if x.dtype == gl.bfloat16 and x.dtype == DTYPE:
+        x = _scaled_in_pairs(x, 0.5 * rstd, mean)
+    else:
+        x = widened(x) * (0.5 * rstd)[:, None] - (0.5 * rstd * mean)[:, None]
     return (x if WIDTH >= 128 else gl.where((gl.arange(0, 128, COLUMNS) < WIDTH)[None, :], x, 0.0)).to(DTYPE)
+
+
+@gluon.jit
+def _read_once(frame: gl.tuple, count: gl.tensor, eps: gl.tensor, INDEX: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    WIDTH: gl.constexpr = S.widths[INDEX]
+    raw = _take_raw(frame, count, INDEX, S)
+    moments = gl.zeros((64,), gl.float32, ROWS), gl.zeros((64,), gl.float32, ROWS)
+    for piece in gl.static_range(gl.constexpr(len(raw))):
+        moments = _add_moments(moments, raw[piece], piece, WIDTH)
+    rstd, mean = _statistics(moments, eps, WIDTH, raw[0].dtype)
+    pieces: gl.tuple = ()
+    for piece in gl.static_range(gl.constexpr(len(raw))):
+        pieces += (_normalized(raw[piece], rstd, mean, WIDTH - 128 * piece, frame[3].dtype),)
+    return pieces, rstd, mean
+
+
+@gluon.jit
+def _read_twice(frame: gl.tuple, count: gl.tensor, eps: gl.tensor, INDEX: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """ptxas would mix the pieces and spill, so each has a turn of a loop or a branch of its own.
+
+    Those go by a number that the compiler cannot see to be 1.
+    """
+    WIDTH: gl.constexpr = S.widths[INDEX]
+    DTYPE: gl.constexpr = frame[3].dtype
+    ring, one = frame[0][INDEX], gl.num_programs(1)
+    slots, first = ring[0], _await_tile(ring, count, S) * S.pieces[INDEX]
+    moments = gl.zeros((64,), gl.float32, ROWS), gl.zeros((64,), gl.float32, ROWS)
+    for piece in range(one * S.pieces[INDEX]):
+        moments = _add_moments(moments, by_pair(slots.index(first + piece)).load(WIDE), piece, WIDTH)
+    rstd, mean = _statistics(moments, eps, WIDTH, slots.dtype)
+    pieces: gl.tuple = ()
+    for index in gl.static_range(gl.constexpr(S.pieces[INDEX])):
+        result = gl.zeros((64, 128), DTYPE, WIDE)
+        if one < 4 - index:
+            raw = by_pair(slots.index(first + index)).load(WIDE)
+            result = _normalized(raw, rstd, mean, WIDTH - 128 * index, DTYPE)
+        pieces += (result,)
+    _free_tile(ring, count, S)
+    return pieces, rstd, mean
 
 
 @gluon.jit
@@ -70,33 +149,10 @@ def take_normalized(
 ) -> gl.tuple:
     """The operand of the block's tile of that number, its rows' factors and their old means.
 
-    A wide tile is read twice, a piece at a time. ptxas would mix the pieces and spill, so each has a turn of a loop or
-    a branch of its own, by a number that the compiler cannot see to be 1.
+    A wide tile fits the registers beside its moments only in bfloat16, and at two pieces a second read is faster.
     """
-    WIDTH: gl.constexpr = S.widths[INDEX]
-    DTYPE: gl.constexpr = frame[3].dtype
-    ring, one = frame[0][INDEX], gl.num_programs(1)
-    slots, first = ring[0], _await_tile(ring, count, S) * S.pieces[INDEX]
-    moments = gl.zeros((64,), gl.float32, ROWS), gl.zeros((64,), gl.float32, ROWS)
-    if WIDTH <= 128:
-        x = by_pair(slots.index(first)).load(WIDE)
-        moments = _add_moments(moments, x, 0, WIDTH)
+    PAIRED: gl.constexpr = frame[0][INDEX][0].dtype == gl.bfloat16 and frame[3].dtype == gl.bfloat16
+    if S.pieces[INDEX] == 1 or (PAIRED and S.pieces[INDEX] == 3):
+        return _read_once(frame, count, eps, INDEX, S)
     else:
-        for piece in range(one * S.pieces[INDEX]):
-            moments = _add_moments(moments, by_pair(slots.index(first + piece)).load(WIDE), piece, WIDTH)
-    mean, squares = moments[0] * (1.0 / WIDTH), moments[1]
-    if slots.dtype == gl.bfloat16:
-        squares = gl.maximum(gl.fma(-mean, moments[0], squares), 0.0)
-    rstd = gl.rsqrt(squares * (1.0 / WIDTH) + eps)
-    pieces: gl.tuple = ()
-    if WIDTH <= 128:
-        pieces = (_normalized(x, rstd, mean, WIDTH, DTYPE),)
-    else:
-        for index in gl.static_range(gl.constexpr(S.pieces[INDEX])):
-            result = gl.zeros((64, 128), DTYPE, WIDE)
-            if one < 4 - index:
-                raw = by_pair(slots.index(first + index)).load(WIDE)
-                result = _normalized(raw, rstd, mean, WIDTH - 128 * index, DTYPE)
-            pieces += (result,)
-    _free_tile(ring, count, S)
-    return pieces, rstd, mean
+        return _read_twice(frame, count, eps, INDEX, S)

@@ -30,10 +30,13 @@ def _turn_count(tiles: gl.tensor, S: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def first_tile(turn: gl.tensor, sizes: gl.tuple, S: gl.constexpr) -> gl.tensor:
-    """Neighbouring tiles go to neighbouring blocks; but runs stay in one, whose scales then fill whole sectors."""
+    """Neighbouring tiles go to neighbouring blocks; but runs stay in one, whose scales then fill whole sectors.
+
+    The projection of `a` and `b` goes backwards: what the layer before it touched last is still in L2.
+    """
     block, blocks = gl.program_id(0), gl.num_programs(0)
     if S.run == 1:
-        tile = turn * blocks + block
+        tile = sizes[0] - 1 - (turn * blocks + block) if S.layers == 2 else turn * blocks + block
     else:
         runs = sizes[0] // S.run
         tile = (block * (runs // blocks) + gl.minimum(block, runs % blocks) + turn) * S.run
@@ -140,6 +143,7 @@ def _load_biases(given: gl.tuple, S: gl.constexpr) -> None:
 def _work(
     TURN: gl.constexpr, arguments: gl.tuple, frame: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr, S: gl.constexpr
 ) -> None:
+    """A warpgroup's life. A fourth one, a second room, or starting the next product earlier gains nothing."""
     full, turns = frame[1][1], _turn_count(sizes[0], S)
     if GROUP == 0:
         _load_biases(frame[2], S)
