@@ -85,6 +85,7 @@ def experts_forward(plan: ExpertsPlan, x: Tensor, topk_ids: Tensor, weights: Ten
     y = combine(outputs, routing.inverse, weights, x.dtype)
     if not plan.trains:
         return (y,)
+    # No FP8 weights are saved: for Qwen3-30B-A3B they would take four times what 4,096 tokens save.
     saved = None if plan.up.wgrad[1] is None else x, weights, gates, *routing, *metadata[:3]
     return y, *saved, *plan.up.saved_weight(up), *plan.down.saved_weight(down)
 

@@ -20,6 +20,7 @@ def dependent_launch(kernel: Any) -> Any:
     return kernel
 
 
+# Prefetching weights during the wait gains nothing.
 @triton.jit
 def wait_for_previous_kernel() -> None:
     """Wait until it has ended, and then let the next kernel start. Letting that start first is slower."""

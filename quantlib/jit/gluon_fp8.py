@@ -4,6 +4,8 @@ Each orientation is read with the quantized axis running through a thread's own 
 instructions and registers than `fp8.py`'s transposes, so more blocks fit an SM.
 """
 
+# A GEMM leaves the clock low, and the Triton quantizers are then bound by instructions, not by memory.
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 

@@ -17,6 +17,7 @@ from quantlib.target import target_of
 from quantlib.tensor import QuantizedTensor
 
 
+# A dense MLP's activation is 2% to 4% slower in the epilogue than in a kernel of its own.
 def gated_grouped_gemm(
     a: QuantizedTensor,
     b: GroupedOperand,

@@ -13,6 +13,7 @@ from quantlib.jit.gluon import barrier, copy_to_shared
 from quantlib.jit.gluon_fp8 import LOADED, SHARED, store_tile, widened
 
 
+# As a GEMM's epilogue this needs 128x128 tiles, whose loads from L2 cost more than the pass saves.
 @dependent_launch
 @gluon.jit(do_not_specialize=["rows", "column_groups"])
 def hopper_backward_kernel(

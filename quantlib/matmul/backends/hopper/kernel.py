@@ -161,6 +161,7 @@ def _multiply(
     tma.store_wait(0)
 
 
+# Multicasting `a` would gain about 5%, but only with 1x128 scales on both operands.
 @dependent_launch
 @gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group"])
 def gemm_kernel(

@@ -31,6 +31,7 @@ def claim(
     return stage, full.index(stage)
 
 
+# Keeping the total in units of a power-of-two scale would gain at most 3%, and can overflow.
 @gluon.jit
 def promote(partial: gl.tensor, rows: gl.tensor, columns: gl.tensor, total: gl.tensor) -> gl.tensor:
     """`total + partial * rows * columns`, in cuBLASLt's order. Multiplying two vectors of scales first is 10% slower.

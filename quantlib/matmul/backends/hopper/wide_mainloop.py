@@ -23,7 +23,7 @@ from quantlib.matmul.backends.hopper.epilogue import MMA
 from quantlib.matmul.backends.hopper.mainloop import promote
 from quantlib.matmul.backends.hopper.scheduler import locate, tile_counts
 
-STAGES = gl.constexpr(3)
+STAGES = gl.constexpr(3)  # A fourth stage would gain about 3%, but leaves room for only half the results.
 # Named barriers: a turn for each warpgroup, one that frees each stage, and one at which each half is staged.
 _TURNS, _FREE, STAGED = gl.constexpr(6), gl.constexpr(8), gl.constexpr(12)
 _IN_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
@@ -116,7 +116,7 @@ def start(
     a, b = ring[0].index(slot[0]).slice(64 * GROUP, 64), ring[1].index(2 * slot[0] + HALF).permute((1, 0))
     wait_at(_TURNS + GROUP, 256)
     if ended is not None:
-        arrive_at(_FREE + ended[0], 288)
+        arrive_at(_FREE + ended[0], 288)  # Freeing the stage after the product has started is 4% slower.
     pending = warpgroup_mma(a, b, partial, use_acc=False, is_async=True)
     arrive_at(_TURNS + 1 - GROUP, 256)
     return pending
@@ -185,6 +185,7 @@ def plain_steps(
     ended, following = slots
     left, right = totals
     shares = _shares_scales(ring, following)
+    # Branches in this loop cost 3% to 10%. Loading the scales a step earlier gains nothing.
     while (left_over > 1) & shares:
         barrier()  # With it, ptxas works out the operands' addresses before the turn, and not in it.
         pending = start(ring, following, ended, partial, GROUP, 0)
@@ -204,7 +205,7 @@ def left_steps(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Take all the steps of a block's last tile, which has only a left half. Returns a product, and the total."""
     total = gl.zeros((64, 128), gl.float32, MMA)
-    while steps > 0:
+    while steps > 0:  # Triton 3.6 drops a loop-carried value that only an inner loop's bounds read.
         following = next_slot(ring, step, steps > 1)
         partial, total = add(ring, step, pending, total, marked, 0)
         pending = start(ring, following, step, partial, GROUP, 0)

@@ -42,6 +42,7 @@ def _load_exponents(operand: tl.tuple, step: tl.tensor) -> tl.tensor:
     return exponents.reshape(1, 1, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(128, 4)
 
 
+# On sm_100, a tile of 64 rows would silently multiply in 16 bits.
 @triton.jit
 def _block_scaled_dot(left: tl.tensor, right: tl.tensor, exponents: tl.tuple, total: tl.tensor) -> tl.tensor:
     """Blackwell has an instruction for this. For other GPUs, Triton scales the operands in bfloat16."""
