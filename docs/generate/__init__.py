@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.generate import api, cli, support
+from docs.generate import api, cli, figures, support
 
 ROOT = Path(__file__).parents[2]
+
+
+def _with_figures(path: str) -> Callable[[], str]:
+    return lambda: figures.filled((ROOT / path).read_text(encoding="utf-8"))
+
 
 # Each page's path from the root, and the function that returns its text. That text may not depend on the versions of
 # Python and PyTorch, on optional packages, on the GPU or on the terminal.
@@ -13,4 +18,5 @@ PAGES: dict[str, Callable[[], str]] = {
     "docs/reference/api.md": api.page,
     "docs/reference/cli.md": cli.page,
     "docs/reference/support.md": support.page,
+    **{path: _with_figures(path) for path in ("README.md", "docs/benchmarks.md", "docs/reference/numerics.md")},
 }

@@ -1,6 +1,5 @@
 """The overlapped collectives at the sizes of Llama 70B: on one GPU beside simulated ranks, or under `torchrun`."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,12 +16,11 @@ from quantlib.cli.common import max_over_ranks
 from quantlib.cli.harness.models import CHUNK_COUNTS, LLAMA_70B, LlamaSizes, ParallelLayer
 from quantlib.cli.harness.timing import repeat_call
 from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128
-from quantlib.formats import BLOCK
 from quantlib.modules.core.operands import matmul
 
 _RANKS = 8
-# Assumed, in bytes a second into each GPU: about four fifths of NVLink 4, and nine tenths of a 400 Gb/s network.
-_NVLINK, _NETWORK = 360e9, 45e9
+# Assumed, in bytes a second into each GPU: about four fifths of NVLink 4.
+_NVLINK = 360e9
 _BF16 = "bf16, no overlap"
 # A step does not launch a graph for each GEMM.
 _CALLS_IN_A_GRAPH = 8
@@ -130,18 +128,6 @@ def _byte_rows(case: str, counts: dict[str, float]) -> list[Measurement]:
     return compare(case, {name: count / 1e6 for name, count in counts.items()}, "MB", "bytes")
 
 
-def _calculated_step(layer: ParallelLayer, rows: list[Measurement]) -> Iterator[Measurement]:
-    """A step of the whole model, from a layer's time with delays and from its FSDP2 traffic."""
-    layer_ms = {row.candidate: row.value or 0 for row in rows if row.case == "a layer, with delays"}
-    # Two gathers of the weights, and their gradients' reduction in bfloat16.
-    values = sum(weight.numel() for weight in layer.weights) * (_RANKS - 1) / _RANKS
-    traffic = {name: values * (2 * (2 if name == _BF16 else 1 + 4 / BLOCK**2) + 2) for name in layer_ms}
-    yield from _byte_rows("calculated FSDP2 traffic", traffic)
-    for gpus, network in ((8, math.inf), (64, _NETWORK)):
-        times = {name: LLAMA_70B.layers * max(ms, 1e3 * traffic[name] / network) for name, ms in layer_ms.items()}
-        yield from compare(f"calculated step, {gpus} GPUs", times, "ms", "speed")
-
-
 def scaling_suite() -> Suite:
     """One rank's layer, forward and backward: its time and the bytes that it receives."""
     from quantlib.cli.bench.simulated_collectives import SimulatedCollectives
@@ -159,7 +145,6 @@ def scaling_suite() -> Suite:
         del simulated_groups[case]
     for kind in ("gather", "scatter"):
         yield from _byte_rows(f"its {kind}s receive", {name: counts[kind] for name, counts in received.items()})
-    yield partial(_calculated_step, layer)
 
 
 def ranks_suite(sizes: LlamaSizes = LLAMA_70B, device: str = "cuda") -> Suite:

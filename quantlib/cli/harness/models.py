@@ -70,7 +70,6 @@ class LlamaSizes(NamedTuple):
     width: int = 8192
     hidden: int = 28672
     key_heads: int = 8
-    layers: int = 80
 
     def shard_widths(self, ranks: int) -> tuple[int, int, int]:
         """A rank's widths of the queries, of the keys and of the MLP."""
