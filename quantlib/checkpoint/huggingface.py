@@ -15,10 +15,13 @@ from quantlib._compat.transformers import (
     is_pretrained,
 )
 from quantlib.checkpoint import limits
-from quantlib.checkpoint.model_folder import CONFIG, write_json
+from quantlib.checkpoint.model_folder import CONFIG, read_json, write_json
 from quantlib.errors import UnsupportedError
 
 _OTHER_MODALITY = re.compile("vision|visual|image|video|audio|speech")
+_GENERATION_CONFIG = "generation_config.json"
+# The models that keep a part's generation settings in their own file: the part's name, and the prefix of its keys.
+_GENERATING_PARTS = {"csm": ("depth_decoder", "depth_decoder_"), "kyutai_speech_to_text": ("codec_model", "codec_")}
 
 
 def has_hub_mixin(model: nn.Module) -> bool:
@@ -50,10 +53,49 @@ def config_of(model: Any) -> dict[str, Any]:
     return json.loads(config.to_json_string())
 
 
+def _generating_part(model: Any) -> tuple[Any, str]:
+    name, prefix = _GENERATING_PARTS.get(model.config.model_type, ("", ""))
+    return getattr(model, name, None), prefix
+
+
+def _settings(generation_config: Any) -> dict[str, Any]:
+    """Those that differ from the defaults. transformers cannot read a `compile_config` back."""
+    return json.loads(generation_config.to_json_string(use_diff=True, keys_to_pop=["compile_config"]))
+
+
 def write_generation_config(model: Any, folder: Path) -> None:
     if is_pretrained(model) and model.can_generate():
-        text = model.generation_config.to_json_string(use_diff=True)
-        (folder / "generation_config.json").write_text(text, encoding="utf-8")
+        settings, (part, prefix) = _settings(model.generation_config), _generating_part(model)
+        if part is not None:
+            own = _settings(part.generation_config)
+            settings |= {prefix + key: value for key, value in own.items() if key != "transformers_version"}
+            settings.pop("_from_model_config", None)  # With it, transformers drops the keys that it does not know.
+        write_json(settings, folder / _GENERATION_CONFIG)
+
+
+def read_generation_configs(model: Any, folder: Path) -> dict[Any, Any]:
+    """The generation config that `from_pretrained` would give the model, and any part of it. Changes nothing."""
+    if not (is_pretrained(model) and model.can_generate()):
+        return {}
+    has_own_file = (folder / _GENERATION_CONFIG).is_file()
+    stored = read_json(path := folder / (_GENERATION_CONFIG if has_own_file else CONFIG))
+    stored.pop("compile_config", None)
+    kind, (part, prefix) = model.generation_config_class, _generating_part(model)
+    try:
+        if has_own_file:
+            config = kind.from_dict(stored)
+        else:  # Older folders have the settings in config.json, and a model that is built from that drops them.
+            vars(config := copy.deepcopy(model.generation_config)).update(kind.from_model_config(stored).to_diff_dict())
+    except NotImplementedError:  # This kind has no settings in config.json.
+        return {}
+    except (TypeError, ValueError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(f"transformers refuses the generation settings in {path} ({cause}). Correct them.") from error
+    if part is None:
+        return {model: config}
+    own = {key.removeprefix(prefix): vars(config).pop(key) for key in list(vars(config)) if key.startswith(prefix)}
+    vars(part_config := copy.deepcopy(part.generation_config)).update(own)
+    return {model: config, part: part_config}
 
 
 def empty_model(config: dict[str, Any], path: Path, tensors: int) -> nn.Module:

@@ -18,6 +18,7 @@ from quantlib._compat.transformers import (
 )
 from quantlib.checkpoint import fp8_formats
 from quantlib.checkpoint.fp8_formats import MX_BLOCK, listing
+from quantlib.checkpoint.huggingface import read_generation_configs
 from quantlib.checkpoint.key_mapping import (
     KeyMapping,
     ParamRef,
@@ -95,8 +96,11 @@ def load_fp8(
     """Load a folder of FP8 weights into a model, in place, so that its FP8 layers are frozen as by `freeze`.
 
     It reads E4M3 weights with a scale for each 128x128 block, row or tensor, and MXFP8, in the layouts of DeepSeek-V3,
-    compressed-tensors, ModelOpt and fbgemm. It loads weights only, and runs no code from the folder. The folder is
-    checked first, so a bad one leaves the model as it was.
+    compressed-tensors, ModelOpt and fbgemm. It runs no code from the folder. The folder is checked first, so a bad one
+    leaves the model as it was.
+
+    As with `from_pretrained`, a transformers model gets the folder's generation config, and any model that has that
+    method is left in eval mode. Call `model.train()` before a training loop of your own.
 
     Each layer whose stored weights are FP8 keeps those very bytes and scales, and runs its bound recipe. Without one it
     gets `BlockScaling()` if all the folder's scales are powers of two, `BlockScaling(pow2=False)` if not, and
@@ -138,9 +142,14 @@ def load_fp8(
         raise ValueError("load_fp8: the model was built under inference_mode. Load it there too, or build it outside.")
     config, path = _config(folder)
     granularities = fp8_formats.check_config(config, path)
+    generation_configs = read_generation_configs(model, folder)
     with open_weights(folder) as files, torch.no_grad():
         fp8_formats.check_grouped_weights(config, files, path)
         report = _Load(model, files, granularities, device, strict).run()
+    for owner, generation_config in generation_configs.items():
+        owner.generation_config = generation_config
+    if hasattr(model, "from_pretrained"):
+        model.eval()
     if device is not None:
         model.to(device)
     if report.frozen:
