@@ -135,7 +135,7 @@ def refuse_fp8_weight(state_dict: Any, prefix: str, name: str = "weight") -> Non
     if getattr(state_dict.get(prefix + name), "dtype", None) in FP8_DTYPES:
         raise TypeError(
             f"load_state_dict: {prefix}{name} is FP8, and means nothing without its scales. Call quantlib.freeze on "
-            "the model first, or load a folder with quantlib.load_fp8."
+            "the model first, with the `skip` that the saved model had, or load a folder with quantlib.load_fp8."
         )
 
 

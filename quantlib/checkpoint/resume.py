@@ -1,6 +1,7 @@
 """`load_state_dict` of a transformers model that holds frozen layers, for what its `save_pretrained` has written.
 
-`Trainer` hands that method a folder's tensors as they are, shard by shard, and drops those whose names it lacks.
+`Trainer` hands that method a folder's tensors as they are, shard by shard, and drops those whose names it lacks. So
+a layer that is not frozen, in any transformers model, would take FP8 values without their scales.
 """
 
 import copy
@@ -12,24 +13,38 @@ from torch import Tensor, nn
 
 from quantlib._compat.transformers import as_published
 from quantlib.checkpoint.export_plan import published_contents
+from quantlib.checkpoint.fp8_formats import is_fp8
 from quantlib.checkpoint.key_mapping import KeyMapping, ParamRef
 from quantlib.checkpoint.save_pretrained import has_frozen_layers, stock_refs
 from quantlib.errors import UnsupportedError
+from quantlib.formats import E4M3
+from quantlib.modules.core.checks import refuse_fp8_weight
 from quantlib.modules.frozen.base import SCALE
 
 
 def guard_load_state_dict() -> None:
-    """Give transformers' base class the method, which it only inherits. For any other model it calls the next one."""
+    """Give transformers' base class the method, which it only inherits."""
     base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or "load_state_dict" in vars(base):
         return
 
     def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(state_dict, Mapping) and has_frozen_layers(self):
-            state_dict = _with_own_names(self, state_dict)
+        if isinstance(state_dict, Mapping):
+            if frozen := has_frozen_layers(self):
+                state_dict = _with_own_names(self, state_dict)
+            _refuse_lost_scales(self, state_dict, frozen)
         return super(base, self).load_state_dict(state_dict, *args, **kwargs)
 
     base.load_state_dict = load_state_dict
+
+
+def _refuse_lost_scales(model: nn.Module, state: Mapping[str, Any], frozen: bool) -> None:
+    """Refuse FP8 values for a high-precision weight. A stock model may be meant to take those that have no scales."""
+    keys = [key for key in state if getattr(state[key], "dtype", None) == E4M3 and (frozen or key + SCALE in state)]
+    refs = stock_refs(model) if keys else {}
+    for key in keys:
+        if key in refs and not refs[key].frozen and not is_fp8(refs[key].tensor):
+            refuse_fp8_weight(state, "", key)
 
 
 def _with_own_names(model: nn.Module, state: Any) -> Any:

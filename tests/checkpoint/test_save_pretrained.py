@@ -25,6 +25,7 @@ from tests.checkpoint.folders import (
     language_model,
     loaded_by_transformers,
     stored_in,
+    unchanged,
 )
 
 transformers = pytest.importorskip("transformers")
@@ -378,3 +379,21 @@ def test_libraries_that_would_drop_the_scales_refuse_and_both_ways_out_work(buil
     ql.revert(model)
     model.save_pretrained(tmp_path)
     assert_same_tensors(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("partly_frozen", [False, True])
+def test_a_layer_that_is_not_frozen_refuses_fp8_values_even_if_the_load_is_not_strict(partly_frozen):
+    ql.freeze(saved := language_model())
+    model = language_model()
+    if partly_frozen:
+        ql.freeze(model, skip="q_proj")
+    with unchanged(model), pytest.raises(TypeError, match=r"self_attn\.q_proj\.weight is FP8.*quantlib\.freeze"):
+        model.load_state_dict(saved.state_dict(), strict=False)
+
+
+def test_a_stock_model_takes_fp8_values_that_have_no_scales():
+    ql.freeze(language_model())
+    model = language_model()
+    state = {key: tensor.to(torch.float8_e4m3fn) for key, tensor in model.state_dict().items()}
+    model.load_state_dict(state)
+    assert torch.equal(model.lm_head.weight, state["lm_head.weight"].bfloat16())
