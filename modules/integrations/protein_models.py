@@ -6,6 +6,7 @@ things differently, so each layer's own forward must first agree with the refere
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -169,8 +170,10 @@ def fused_class(layer: Any, pattern: TrianglePattern) -> type[nn.Module] | str:
         return reason
     for device in _devices():
         try:
-            # At the small scale `o` varies about as much as `eps`, so the output norm no longer hides a factor.
-            variants = _variants(layer, pattern, device, 1.0) & _variants(layer, pattern, device, 0.08)
+            with warnings.catch_warnings():  # They concern calls that the user did not make.
+                warnings.simplefilter("ignore")
+                # At the small scale `o` varies about as much as `eps`, so the output norm no longer hides a factor.
+                variants = _variants(layer, pattern, device, 1.0) & _variants(layer, pattern, device, 0.08)
         except Exception as error:  # Whatever went wrong, this is not known to be the same layer.
             reason = f"its forward could not be checked ({type(error).__name__}: {error})"
         else:

@@ -268,3 +268,9 @@ def test_loading_a_folder_converts_no_update_that_it_leaves_unquantized(tmp_path
     ql.save_fp8(frozen, tmp_path / "model")
     ql.load_fp8(loaded := net(), tmp_path / "model")
     assert type(loaded["triangle"]) is folding.BoltzOutgoing
+
+
+def test_the_check_passes_on_no_warning_of_the_original_forward(recwarn):
+    ql.convert(model := nn.Sequential(esmfold(16, True)))
+    assert hasattr(model[0], "original_class")
+    assert not recwarn.list
