@@ -153,6 +153,11 @@ def test_each_matrix_of_a_stack_has_its_own_tiles(loss_device):
         assert torch.equal(transposed.dequantize().T[256 * group :][:256], expected)
 
 
+def test_misaligned_rows_that_overlap(kernel_device):
+    x, offsets = varied(1, 192, torch.bfloat16, kernel_device)[0, 1:].unfold(0, 128, 1), offsets_of([64], kernel_device)
+    assert torch.equal(ql.quantize_groups(x, offsets, ROWS).dequantize(), ROWS.quantize(x.T.contiguous()).dequantize())
+
+
 @pytest.mark.parametrize("quantizer", [ROWS, TILES], ids=["rows", "tiles"])
 def test_blocks_restart_at_each_group_and_rows_past_the_last_are_not_read(plain_device, quantizer):
     x = varied(sum(LENGTHS) + 7, 136, device=plain_device)

@@ -101,10 +101,10 @@ def test_any_strides(kernel_device, layout, quantizer):
     check_both_ways(LAYOUTS[layout](varied(160, 400, torch.bfloat16, kernel_device)), quantizer)
 
 
-@pytest.mark.ragged
 @pytest.mark.gpu
+@pytest.mark.ragged
 @pytest.mark.parametrize("layout", ["plain", "column-major", "a slice", "misaligned"])
-def test_a_large_matrix_has_the_bytes_of_its_parts(layout):
+def test_a_large_matrix_on_cuda_has_the_bytes_of_its_parts(layout):
     """On Hopper it takes another kernel than they do."""
     rows, columns = 128 * 1700, 784
     x = torch.randn(rows * (columns + 16) + 1, device="cuda", dtype=torch.bfloat16)
@@ -121,6 +121,7 @@ def test_a_large_matrix_has_the_bytes_of_its_parts(layout):
             assert torch.equal(getattr(actual, field).float(), expected)
 
 
+@pytest.mark.ragged
 def test_a_remembered_launch_is_not_reused_for_a_misaligned_tensor(kernel_device):
     storage = varied(1, 144 * 256 + 8, torch.bfloat16, kernel_device).flatten()
     for offset in (0, 8, 1, 0, 1):
@@ -146,15 +147,15 @@ def test_each_orientation_has_its_own_quantizer(kernel_device, pair, column_majo
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(2**17 + 131, 2**14), (2**24 + 131, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(2**17 + 131, 2**14), (2**17 + 256, 2**14), (2**24 + 131, 128)], ids=str)
 def test_more_than_2_to_the_31_elements(shape):
-    x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
-    x[-131:] = tail = varied(131, shape[1], torch.bfloat16, "cuda")
+    x, rows = torch.zeros(shape, dtype=torch.bfloat16, device="cuda"), shape[0] % 2**17
+    x[-rows:] = tail = varied(rows, shape[1], torch.bfloat16, "cuda")
     plain, transposed = ROWS.quantize_with_transpose(x)
     assert_same_bytes(
-        ql.QuantizedTensor.from_parts(plain.data[-131:], plain.scale[-131:], (1, 128)), reference_quantize(tail, ROWS)
+        ql.QuantizedTensor.from_parts(plain.data[-rows:], plain.scale[-rows:], (1, 128)), reference_quantize(tail, ROWS)
     )
-    last = ql.QuantizedTensor.from_parts(transposed.data[:, -131:], transposed.scale[:, -2:], (1, 128))
+    last = ql.QuantizedTensor.from_parts(transposed.data[:, -rows:], transposed.scale[:, -2:], (1, 128))
     assert_same_bytes(last, reference_quantize(tail.T, ROWS))
     del x, plain, transposed
     torch.cuda.empty_cache()

@@ -97,7 +97,8 @@ def _run(
     target = target_of(x.device)
     if target.vendor == "cpu":
         return reference(x, blocks, RowPermutation(order, repeats), height, rowwise, columnwise, sums)
-    x = ensure_aligned(x if x.stride(1) == 1 else x.contiguous())  # Hopper's kernel copies 16 bytes at a time.
+    x = ensure_aligned(x)  # Hopper's kernel copies 16 bytes at a time. A copy may have other strides.
+    x = x if x.stride(1) == 1 else x.contiguous()
     tensors = x, *contiguous(blocks, order)
     sizes = _block_count(x, blocks, height), x.shape[1], x.stride(0), repeats, height
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
