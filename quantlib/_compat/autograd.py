@@ -1,6 +1,7 @@
 """Autograd's private state, and the two places where `torch.utils.checkpoint` stores the function to recompute."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_this_module: Any = sys.modules[__name__]
 
 
 def is_in_backward() -> bool:
@@ -40,6 +42,28 @@ def running_node_number() -> int | None:
 def is_in_function_forward() -> bool:
     """Whether a Function's forward is running. It turns both kinds of gradient off, and `no_grad` only one."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _is_in_checkpoint() -> bool:
+    """Whether a checkpoint may be running this forward, or running it again. A non-reentrant one sets such hooks."""
+    if torch.is_inference_mode_enabled():
+        return False
+    has_hooks = _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return has_hooks or is_in_function_forward() or is_in_backward()
+
+
+def may_be_training() -> bool:
+    """Whether gradients are on, or a checkpoint is around the call. A recomputation gets its forward's answer."""
+    if torch.is_grad_enabled():
+        return True
+    return _this_module.in_checkpoint if torch.compiler.is_compiling() else _is_in_checkpoint()
+
+
+def __getattr__(name: str) -> bool:
+    """`_is_in_checkpoint` for a compiled graph, which is guarded on each module attribute that it has read."""
+    if name == "in_checkpoint":
+        return _is_in_checkpoint()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def are_transforms_active() -> bool:
