@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from quantlib._compat.distributed import as_if_unpartitioned
 from quantlib.errors import UnsupportedError, check_switch
 from quantlib.modules.conversion.around_experts import AroundExpertsConverter
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped
@@ -167,12 +168,14 @@ def _plan(converter: Converter) -> list[tuple[Converter, nn.Module, Change]]:
 
 def apply(context: Context) -> ConversionReport:
     """Plan every change and then make it, so that an error leaves the model as it was."""
-    changes, left = [change for kind in _CONVERTERS for change in _plan(kind(context))], {}
-    if context.automatic:
-        for layer, reason in (left := losing_layers(context)).items():
-            context.lines[layer] = replace(context.lines[layer], converted=False, too_small=False, note=reason)
-            del context.new_classes[layer]
-        changes += _plan(LossConverter(context))
+    with as_if_unpartitioned(model := context.module_filter.model):
+        changes, left = [change for kind in _CONVERTERS for change in _plan(kind(context))], {}
+        if context.automatic:
+            for layer, reason in (left := losing_layers(context)).items():
+                context.lines[layer] = replace(context.lines[layer], converted=False, too_small=False, note=reason)
+                del context.new_classes[layer]
+            changes += _plan(LossConverter(context))
+        share = _share([layer for layer, line in context.lines.items() if line.converted and line.fp8], model)
     for converter, module, change in changes:
         if module not in left:
             converter.apply(module, change)
@@ -182,8 +185,7 @@ def apply(context: Context) -> ConversionReport:
         vars(layer)[LEFT_BY_DEFAULT] = reason
     converted = [layer for layer, line in context.lines.items() if line.converted]
     bound = all(context.head_recipes.get(layer, getattr(layer, "recipe", None)) is not None for layer in converted)
-    in_fp8 = [layer for layer in converted if context.lines[layer].fp8]
-    return ConversionReport(tuple(context.lines.values()), bound, _share(in_fp8, context.module_filter.model))
+    return ConversionReport(tuple(context.lines.values()), bound, share)
 
 
 def _share(layers: Iterable[nn.Module], model: nn.Module) -> float:

@@ -27,7 +27,7 @@ from quantlib._compat.dispatch import (
     tree_leaves,
     tree_map_only,
 )
-from quantlib._compat.distributed import local_tensor
+from quantlib._compat.distributed import is_under_zero3, local_tensor
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3, ceil_div
 from quantlib.quantize.stored import dequantize, scales_by_row
@@ -209,10 +209,7 @@ class FrozenTensor(Tensor):
 
         def wrapped(view: Tensor) -> Tensor:
             if view.dtype != self.dtype:
-                raise UnsupportedError(
-                    f"A frozen FP8 weight has no {self.dtype} memory to view as {view.dtype}. Use weight.clone() for "
-                    "its values, or the layer's state_dict() for its bytes."
-                )
+                return _BroadcastBytes(self, view) if view.dtype == torch.uint8 else _refuse_view(self, view.dtype)
             geometry = view.shape, view.stride(), view.storage_offset()
             result = self.wrap(self.fp8_data, self.scale, self.dtype, self.shard, *geometry)
             result._is_chunk = func is _aten.split.Tensor
@@ -301,6 +298,11 @@ class FrozenTensor(Tensor):
 
     def _set_data(self, values: Tensor) -> None:
         """The setter of `data`, for code that casts or moves parameters by hand."""
+        if is_under_zero3(self):
+            raise UnsupportedError(
+                "DeepSpeed's ZeRO-3 cannot partition a frozen FP8 weight. Use ZeRO-2 or FSDP2; or keep the weights in "
+                "16 bits, with quantlib.convert in place of freeze."
+            )
         if not self.is_whole or values.shape != self.shape or values.is_meta != self.is_meta:
             refuse_write()
         if not (isinstance(values, FrozenTensor) and values.is_whole):
@@ -351,6 +353,39 @@ class FrozenTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def _refuse_view(weight: FrozenTensor, dtype: torch.dtype) -> NoReturn:
+    raise UnsupportedError(
+        f"A frozen FP8 weight has no {weight.dtype} memory to view as {dtype}. Use weight.clone() for its values, or "
+        "the layer's state_dict() for its bytes."
+    )
+
+
+class _BroadcastBytes(Tensor):
+    """A frozen weight viewed as uint8, as DeepSpeed broadcasts every parameter at the start. No other op takes it."""
+
+    weight: FrozenTensor
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def __new__(cls, weight: FrozenTensor, view: Tensor) -> "_BroadcastBytes":
+        self = make_wrapper_subclass(cls, view.shape, dtype=view.dtype, device=weight.device)
+        forbid_data_pointer(self, _NO_MEMORY)
+        self.weight = weight
+        return self
+
+    def __init__(self, weight: FrozenTensor, view: Tensor) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        weight = next(part.weight for part in tree_leaves((args, kwargs)) if isinstance(part, cls))
+        if func is _aten.detach.default:  # Autograd does this to a view that takes no gradient.
+            return cls(weight, args[0])
+        if (func.namespace, func.overloadpacket.__name__) != ("c10d", "broadcast_"):
+            _refuse_view(weight, torch.uint8)
+        return func([weight], *args[1:], **kwargs or {})
 
 
 def frozen_parameter(fp8_data: Tensor, scale: Tensor, dtype: torch.dtype) -> FrozenTensor:

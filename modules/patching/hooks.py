@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantlib._compat.distributed import is_dtensor
+from quantlib._compat.distributed import is_dtensor, is_under_zero3
 from quantlib._compat.dynamo import instance_attributes
 
 
@@ -108,10 +108,17 @@ def without_hooks(layer: nn.Module) -> nn.Module:
     return copy
 
 
+def hooks_reason(layer: nn.Module) -> str:
+    """What to say of a layer that `has_hooks`."""
+    if is_under_zero3(layer):
+        return "has ZeRO-3's hooks (pass the fused module's class to deepspeed.utils.set_z3_leaf_modules)"
+    return "has hooks or a replaced forward"
+
+
 def bypass_reason(layer: nn.Module, allowed: int = 0) -> str | None:
     """What would be passed over by computing the module's result without calling it, besides `allowed` hooks."""
     if has_hooks(layer, allowed) or has_accelerate_hook(layer):
-        return "has hooks or a replaced forward"
+        return hooks_reason(layer)
     return "is sharded" if is_dtensor(layer._parameters.get("weight")) else None
 
 

@@ -1,7 +1,7 @@
 """DTensor's and FSDP's private names. Importing this does not need `torch.distributed`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,7 +50,12 @@ def is_fsdp2_unit(module: nn.Module) -> bool:
 
 
 def has_fsdp2_run(model: Any) -> bool:
-    return any(part._get_fsdp_state()._is_root is not None for part in model.modules() if is_fsdp2_unit(part))
+    """It goes by the modules' states and not their classes, so it holds inside `as_if_unsharded`."""
+    if not (managed := [part for part in model.modules() if is_fsdp2_managed(part)]):
+        return False
+    from torch.distributed._composable_state import _get_module_state
+
+    return any(getattr(_get_module_state(part), "_is_root", None) is not None for part in managed)
 
 
 def unsharded_class(module: Any) -> type:
@@ -59,26 +64,50 @@ def unsharded_class(module: Any) -> type:
 
 
 @contextlib.contextmanager
-def as_if_unsharded(model: nn.Module) -> Iterator[None]:
-    """For a block, FSDP2's modules have their own classes, and whole parameters on the meta device.
-
-    A module that gets another class in the block then has FSDP2's on top of that one.
-    """
-    units: Any = {module: type(module) for module in model.modules() if is_fsdp2_unit(module)}
-    managed = [module for module in model.modules() if is_fsdp2_managed(module)]
-    shards = [(part, *named) for part in managed for named in part.named_parameters(recurse=False)]
-    for module, name, shard in shards:
-        module._parameters[name] = nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"))
-    for module in units:
-        module.__class__ = unsharded_class(module)
+def _on_meta(modules: Iterable[nn.Module], shape_of: Callable[[Any], Any]) -> Iterator[None]:
+    """For a block, each of their own parameters for which there is a shape has a stand-in. Ties stay."""
+    own: Any = ((module, *named) for module in modules for named in module._parameters.items())
+    held = [(module, name, part) for module, name, part in own if part is not None and shape_of(part) is not None]
+    stand_ins = {
+        id(part): nn.Parameter(torch.empty(shape_of(part), dtype=part.dtype, device="meta"), part.requires_grad)
+        for *_, part in held
+    }
+    for module, name, part in held:
+        module._parameters[name] = stand_ins[id(part)]
     try:
         yield
     finally:
-        for module, name, shard in shards:
-            module._parameters[name] = shard
+        for module, name, part in held:
+            module._parameters[name] = part
+
+
+@contextlib.contextmanager
+def as_if_unsharded(model: nn.Module) -> Iterator[None]:
+    """For a block, FSDP2's modules have their own classes, and whole parameters on the meta device.
+
+    A module that gets another class in the block then has FSDP2's on top of that one. Frozen weights stay as they are.
+    """
+    units: Any = {module: type(module) for module in model.modules() if is_fsdp2_unit(module)}
+    managed = [module for module in model.modules() if is_fsdp2_managed(module)]
+    for module in units:
+        module.__class__ = unsharded_class(module)
+    try:
+        with _on_meta(managed, lambda part: None if hasattr(local_tensor(part), "fp8_data") else part.shape):
+            yield
+    finally:
         for module, kind in units.items():
             bases, members = (*kind.__bases__[:-1], type(module)), {"__deepcopy__": kind.__deepcopy__}
             module.__class__ = kind if bases == kind.__bases__ else type(kind.__name__, bases, members)
+
+
+def is_under_zero3(part: object) -> bool:
+    """Whether DeepSpeed's ZeRO-3 partitions this parameter, or has hooked this module."""
+    return "ds_id" in getattr(part, "__dict__", ())
+
+
+def as_if_unpartitioned(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For a block, the parameters that ZeRO-3 has emptied have their whole shapes, on the meta device."""
+    return _on_meta(model.modules(), lambda part: part.ds_shape if is_under_zero3(part) else None)
 
 
 def is_sharding_hook(hook: Any) -> bool:

@@ -58,7 +58,10 @@ def _with_random(module: nn.Module, scale: float, **shapes: tuple[int, ...]) -> 
 
 
 def _random_linear(width: int, height: int) -> nn.Module:
-    return _with_random(nn.Linear(width, height, device="meta"), width**-0.5, weight=(height, width), bias=(height,))
+    """It does not call the constructor, which `deepspeed.zero.Init` wraps to partition this and later layers."""
+    nn.Module.__init__(layer := object.__new__(nn.Linear))
+    layer.in_features, layer.out_features = width, height
+    return _with_random(layer, width**-0.5, weight=(height, width), bias=(height,))
 
 
 def _probe_copy(layer: Any, implementation: str) -> Any:

@@ -37,13 +37,13 @@ def is_decoder_layer(module: nn.Module) -> bool:
 
 def parts_bypass_reason(layer: Any, norms: Sequence[Any] = ()) -> str | None:
     """What the fused halves would pass over in the attention, the norms and the dropouts."""
+    for norm in norms or norms_of(layer):
+        if norm is not None and not is_unhooked(norm):
+            return f"a norm {bypass_reason(norm) or 'is watched by a global hook'}"
     for name in DROPOUTS:
         part = layer._modules.get(name)
         if part is not None and (type(part) is not nn.Dropout or (part.p and part.training) or not is_unhooked(part)):
             return f"its {name} is in use"
-    for norm in norms or norms_of(layer):
-        if norm is not None and not is_unhooked(norm):
-            return f"a norm {bypass_reason(norm) or 'is watched by a global hook'}"
     attention = layer._modules["self_attn"]
     if not is_unhooked(attention):  # transformers leaves its own hooks in place, once it has recorded any outputs.
         capturing = sum([is_capturing_hook(hook) for hook in attention._forward_hooks.values()])
