@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from quantlib._compat.distributed import as_if_unsharded
 from quantlib._compat.trl import precompute_again
 from quantlib.modules.conversion.api import convert
 from quantlib.modules.conversion.filters import RecipeChoice, as_list
 from quantlib.modules.conversion.freeze import is_converted
 from quantlib.modules.conversion.reference_model import check_reference, convert_reference, frozen_recipes, note_unfused
 from quantlib.modules.conversion.report import ConversionReport
+from quantlib.modules.core.fsdp import FSDPGatherMixin
 from quantlib.modules.integrations.huggingface.classes import FusedHead
 from quantlib.recipes.context import DEFAULT_RECIPE
 from quantlib.recipes.recipe import Recipe
@@ -80,8 +82,17 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
 
 
 def convert_and_bind(model: nn.Module, recipe: RecipeChoice, **options: Any) -> ConversionReport:
-    """`convert`, for a loop that opens no `fp8_recipe` block: every layer gets a recipe, as in `convert_trainer`."""
-    return _bind_the_rest(model, convert(model, _common_recipe(model) if recipe is None else recipe, **options))
+    """`convert`, for a loop that opens no `fp8_recipe` block: every layer gets a recipe, as in `convert_trainer`.
+
+    The model may have been sharded already, so FSDP2 is hidden from `convert`, which would fuse less.
+    """
+    with as_if_unsharded(model):
+        report = convert(model, _common_recipe(model) if recipe is None else recipe, **options)
+    for layer in model.modules():
+        if isinstance(layer, FSDPGatherMixin):
+            for name in layer.fp8_gathers:
+                layer.prepare_shard(name)
+    return _bind_the_rest(model, report)
 
 
 def _common_recipe(model: nn.Module) -> Recipe | None:
