@@ -6,8 +6,9 @@ PINS ?=
 REQUIREMENTS ?=
 LONG := long or (sweep and interpreted)
 RUN := $(VENV)/bin/python
+WITH_FRAMEWORKS := PYTHONPATH=$(abspath $(VENV)/frameworks) $(RUN)
 
-.PHONY: demo test test-fast test-gpu test-long accuracy compile lint docs sanitize
+.PHONY: demo test test-fast test-gpu test-long accuracy frameworks compile lint docs sanitize
 
 demo: $(VENV)/installed-base
 	$(RUN) -m quantlib demo $(ARGS)
@@ -40,6 +41,11 @@ test-long: $(VENV)/installed-test
 accuracy: $(VENV)/installed-test $(VENV)/folding
 	$(RUN) -m pytest -q -rs -m slow
 
+# Lightning, Accelerate, DeepSpeed, torchtitan, diffusers and the export for servers. torchtitan needs Python 3.11.
+frameworks: $(VENV)/installed-test $(VENV)/frameworks
+	$(WITH_FRAMEWORKS) -m pytest -q -n 2 --dist loadfile tests/frameworks $(ARGS)
+	$(if $(ARGS),,$(WITH_FRAMEWORKS) -m pytest -q tests/modules/parallel/test_sharded_head.py -k zero)
+
 # Compiles every kernel for each GPU, with none present. For less: make compile ARGS="sm_90 -k gemm"
 compile: $(VENV)/installed-test
 	$(RUN) -m tests.support.offline $(ARGS)
@@ -52,7 +58,7 @@ lint: $(VENV)/installed-lint
 	$(VENV)/bin/lint-imports
 
 docs: $(VENV)/installed-base
-	$(RUN) -m docs.generate_support > docs/support.md
+	$(RUN) -m docs.generate
 
 # Without the caching allocator, whose large blocks would hide an access past the end of a tensor.
 sanitize: $(VENV)/installed-test
@@ -67,6 +73,13 @@ $(RUN):
 $(VENV)/folding: .ci/folding.txt | $(RUN)
 	rm -rf $@ $@.partial
 	-$(RUN) -m pip install --no-deps --no-compile --only-binary :all: --target $@.partial -r $< && mv $@.partial $@
+
+# The same for the frameworks, but their tests never skip. DeepSpeed has no wheel, and its build imports torch.
+$(VENV)/frameworks: .ci/frameworks.txt | $(VENV)/installed-test
+	rm -rf $@ $@.partial
+	$(RUN) -m pip install --no-deps --no-compile --no-build-isolation --only-binary :all: --no-binary deepspeed \
+		--target $@.partial -r $<
+	mv $@.partial $@
 
 .PRECIOUS: $(VENV)/installed-%
 $(VENV)/installed-%: pyproject.toml $(REQUIREMENTS) | $(RUN)
