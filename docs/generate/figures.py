@@ -53,7 +53,7 @@ def _figure(suite: str, cases: str, candidate: str) -> str:
 
 
 def _table(suite: str, cases: str, title: str, cell: Callable[[Measurement], str] = _ratio) -> str:
-    """A row for each case, named by the first group in `cases`. The first candidate has its value, and others ratios."""
+    """A row for each case, named by the first group in `cases`. Only the first candidate has its value."""
     rows = _rows(suite, cases)
     candidates = list(dict.fromkeys(row.candidate for row in rows))
     lines: dict[str, dict[str, str]] = {}
