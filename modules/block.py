@@ -7,21 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from quantlib._compat.dynamo import is_exporting
+from quantlib.errors import check_switch
 from quantlib.formats import HIGH_PRECISION_DTYPES, MX, SUBCHANNEL, TILE
 from quantlib.matmul.backends.triton.small_m import MAX_SMALL_M
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
 from quantlib.modules.core.eager import remembered_plan, trace_forward, unwrapping_call
 from quantlib.modules.core.halves import Heads, MLPHalfPlan, Norm, NormedLinears, OutputPlan, ProjectionPlan, weights_in
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.plan import LinearPlan, plan_linear, takes_mx_layout, trains
 from quantlib.modules.core.programs import MLPPlan, can_pack_gates
 from quantlib.modules.core.weights import Weight
-from quantlib.modules.gated_mlp import GatedMLP, adapter_settings, fusable_weights, fuses_activation
+from quantlib.modules.gated_mlp import (
+    GatedMLP,
+    adapter_settings,
+    bind_to_layers,
+    check_activation,
+    common_recipe,
+    fusable_weights,
+    fuses_activation,
+)
 from quantlib.modules.linear import Linear, has_fp8
 from quantlib.modules.patching.hooks import is_unhooked
 from quantlib.ops.rms_norm.op import WIDEST
 from quantlib.ops.rotary.op import WIDEST_HEAD
 from quantlib.quantize.stacked import can_stack
-from quantlib.recipes.recipe import Recipe
+from quantlib.recipes.recipe import Recipe, check_recipe
 
 _CALLER = "fused block"
 
@@ -210,7 +220,7 @@ class RMSNormLinear(nn.Module):
         linear: The `Linear`.
 
     Raises:
-        TypeError: If `recipe` is not a `Recipe` or None.
+        TypeError: If `recipe` is not a `Recipe` or None, or `return_residual` is not a bool.
     """
 
     def __init__(
@@ -225,9 +235,23 @@ class RMSNormLinear(nn.Module):
         return_residual: bool = False,
         recipe: Recipe | None = None,
     ) -> None:
+        check_switch("RMSNormLinear", "return_residual", return_residual)
+        check_recipe("RMSNormLinear", recipe)
         super().__init__()
         self.norm, self.return_residual = nn.RMSNorm(in_features, eps, device=device, dtype=dtype), return_residual
         self.linear = Linear(in_features, out_features, bias, device, dtype, recipe=recipe)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The recipe that is bound to the linear layer, or None.
+
+        Setting it binds a recipe to that layer. After `revert`, that raises `ValueError`.
+        """
+        return common_recipe(self)
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | None) -> None:
+        bind_to_layers("RMSNormLinear", recipe, self.linear)
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """Apply the norm and then the linear layer, whose rules for dtypes and whose errors hold here too.
@@ -239,7 +263,11 @@ class RMSNormLinear(nn.Module):
             The output, (..., out_features). With `return_residual`, a tuple of that and the input, which must not be
             changed in place.
         """
-        fused = (norm := _parts_of(self.norm, input)) and fused_projection(input, norm, [self.linear])
+        try:
+            fused = (norm := _parts_of(self.norm, input)) and fused_projection(input, norm, [self.linear])
+        except Exception as error:
+            name_layer(error, self)
+            raise
         residual, y = fused or (input, self.linear(self.norm(input)))
         return (y, residual) if self.return_residual else y
 
@@ -280,9 +308,23 @@ class RMSNormMLP(nn.Module):
         *,
         recipe: Recipe | None = None,
     ) -> None:
+        check_activation("RMSNormMLP", activation)
+        check_recipe("RMSNormMLP", recipe)
         super().__init__()
         self.norm = nn.RMSNorm(in_features, eps, device=device, dtype=dtype)
         self.mlp = GatedMLP(in_features, hidden_features, activation, bias, device, dtype, recipe=recipe)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The recipe that is bound to all three projections, or None if they have none or differ.
+
+        Setting it binds a recipe to them. After `revert`, that raises `ValueError`.
+        """
+        return common_recipe(self)
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | None) -> None:
+        bind_to_layers("RMSNormMLP", recipe, self.mlp)
 
     def forward(self, input: Tensor) -> Tensor:
         """Apply the norm and the MLP, and add the input. The rules for dtypes, and the errors, are those of `Linear`.
@@ -295,5 +337,9 @@ class RMSNormMLP(nn.Module):
         """
         mlp, y = self.mlp, None
         if type(mlp) is GatedMLP and is_unhooked(mlp) and (norm := _parts_of(self.norm, input)):
-            y = fused_mlp_half(input, norm, *mlp.fusable_layers(), NormParts())
+            try:
+                y = fused_mlp_half(input, norm, *mlp.fusable_layers(), NormParts())
+            except Exception as error:
+                name_layer(error, self)
+                raise
         return input + mlp(self.norm(input)) if y is None else y

@@ -9,6 +9,7 @@ from quantlib.custom_ops import needs_dispatcher
 from quantlib.errors import check_switch
 from quantlib.formats import check_high_precision
 from quantlib.modules.core.checks import check_classes, checked_labels, checked_options, refuse_loss_double_backward
+from quantlib.modules.core.naming import WITHOUT_LOSS_KERNELS, refuse_transforms
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.ops.cross_entropy import op
 from quantlib.ops.cross_entropy.labels import Options
@@ -123,5 +124,9 @@ def cross_entropy(
     function = _CrossEntropyInPlace if overwrite else _CrossEntropy
     if logits.ndim != 2:
         logits, labels = logits.reshape(matrix_shape(logits.shape)), labels.reshape(-1)
-    loss = function.apply(logits, labels, class_weight, options, reduction != "none")
+    try:
+        loss = function.apply(logits, labels, class_weight, options, reduction != "none")
+    except RuntimeError as error:
+        refuse_transforms(error, caller, WITHOUT_LOSS_KERNELS)
+        raise
     return reshape_output(loss, target.shape) if reduction == "none" else loss

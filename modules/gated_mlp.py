@@ -11,6 +11,7 @@ from quantlib.formats import BLOCKWISE
 from quantlib.modules.core.checks import check_linear_shapes, checked_dtype, common_dtype
 from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.functions import run_mlp
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.programs import NO_WEIGHT, MLPPlan, can_pack_gates, plan_mlp, split_weights
 from quantlib.modules.core.shared_input import SharedInput
 from quantlib.modules.core.weights import Weight
@@ -94,6 +95,22 @@ def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor | Non
     return unfused() if torch.compiler.is_compiling() else SharedInput((gate, up)).run(unfused, (), {})
 
 
+def common_recipe(module: nn.Module) -> Recipe | None:
+    """The recipe that is bound to all the module's Linears, or None if they have none or differ."""
+    recipes = {layer.recipe for layer in module.modules() if isinstance(layer, Linear)}
+    return recipes.pop() if len(recipes) == 1 else None
+
+
+def bind_to_layers(caller: str, recipe: Recipe | None, *children: nn.Module) -> None:
+    """Bind the recipe to the Linears in these children, which may have been wrapped."""
+    check_recipe(caller, recipe)
+    layers = [layer for child in children for layer in child.modules() if isinstance(layer, Linear)]
+    if recipe is not None and not layers:
+        raise ValueError(f"{caller}: its projections were reverted, and take no recipe. Use convert(layer, recipe).")
+    for layer in layers:
+        layer.recipe = recipe
+
+
 class GatedMLP(nn.Module):
     """The MLP `down_proj(activation(gate_proj(x)) * up_proj(x))`, fused in FP8. It loads a Llama MLP's state dict.
 
@@ -132,7 +149,7 @@ class GatedMLP(nn.Module):
         *,
         recipe: Recipe | None = None,
     ) -> None:
-        _check_activation(activation)
+        check_activation("GatedMLP", activation)
         check_recipe("GatedMLP", recipe)
         super().__init__()
         self.in_features, self.hidden_features, self.activation = in_features, hidden_features, activation
@@ -146,22 +163,15 @@ class GatedMLP(nn.Module):
 
         Setting it binds a recipe to them. After `revert`, that raises `ValueError`.
         """
-        recipes = {layer.recipe for layer in self.modules() if isinstance(layer, Linear)}
-        return recipes.pop() if len(recipes) == 1 else None
+        return common_recipe(self)
 
     @recipe.setter
     def recipe(self, recipe: Recipe | None) -> None:
-        check_recipe("GatedMLP", recipe)
-        children = self.gate_proj, self.up_proj, self.down_proj
-        layers = [layer for child in children for layer in child.modules() if isinstance(layer, Linear)]
-        if recipe is not None and not layers:
-            raise ValueError("GatedMLP: its projections were reverted, and take no recipe. Use convert(mlp, recipe).")
-        for layer in layers:
-            layer.recipe = recipe
+        bind_to_layers("GatedMLP", recipe, self.gate_proj, self.up_proj, self.down_proj)
 
     def fusable_layers(self) -> tuple[Sequence[Any], str]:
         """The arguments of `fused_mlp`."""
-        _check_activation(self.activation)
+        check_activation("GatedMLP", self.activation)
         children = self._modules  # `nn.Module` finds an attribute only after a failed lookup.
         return (children["gate_proj"], children["up_proj"], children["down_proj"]), self.activation
 
@@ -175,13 +185,17 @@ class GatedMLP(nn.Module):
             The output, (..., in_features).
         """
         (gate, up, down), activation = self.fusable_layers()
-        y = fused_mlp(input, (gate, up, down), activation)
+        try:
+            y = fused_mlp(input, (gate, up, down), activation)
+        except Exception as error:
+            name_layer(error, self)
+            raise
         return down(ACTIVATIONS[activation](gate(input)) * up(input)) if y is None else y
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
 
 
-def _check_activation(activation: object) -> None:
+def check_activation(caller: str, activation: object) -> None:
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f'GatedMLP: activation is {activation!r}. Use "silu", "gelu" or "gelu_tanh".')
+        raise ValueError(f'{caller}: activation is {activation!r}. Use "silu", "gelu" or "gelu_tanh".')

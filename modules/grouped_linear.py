@@ -11,12 +11,15 @@ from quantlib.modules.core.checks import common_dtype, refuse_fp8_weight
 from quantlib.modules.core.fsdp import FSDPGatherMixin
 from quantlib.modules.core.functions import run_linear
 from quantlib.modules.core.grouped import GemmRecipe, GroupedGemms, grouped_gemms, grouped_recipe
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.plan import is_smaller_unquantized, plan_linear
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.linear import has_fp8
 from quantlib.quantize.grouped.metadata import check_offsets
 from quantlib.recipes.context import active_recipe
 from quantlib.recipes.recipe import Recipe, check_recipe
+
+WITHOUT_GROUPS = "Call F.linear on each group's rows"
 
 
 def run_grouped(recipe: GemmRecipe, dtype: torch.dtype, gemms: GroupedGemms, x: Tensor, weight: Weight) -> Tensor:
@@ -115,9 +118,13 @@ class GroupedLinear(FSDPGatherMixin):
             UnsupportedError: In a backward with `create_graph=True`, with or without a recipe. In FP8, if PEFT has
                 adapted the weight, or `rows + 128 * groups` exceeds 2^31 - 2^20.
         """
-        if has_fp8(recipe := active_recipe(self.recipe, self)):
-            refuse_adapters(self, GROUPED_FIX)
-        return grouped_linear(recipe, input, Weight(self.weight, None, self.bias), offsets)
+        try:
+            if has_fp8(recipe := active_recipe(self.recipe, self)):
+                refuse_adapters(self, GROUPED_FIX)
+            return grouped_linear(recipe, input, Weight(self.weight, None, self.bias), offsets)
+        except Exception as error:
+            name_layer(error, self, WITHOUT_GROUPS)
+            raise
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         refuse_fp8_weight(state_dict, prefix)

@@ -14,6 +14,7 @@ from quantlib.modules.core.dense import DENSE
 from quantlib.modules.core.eager import remembered_plan
 from quantlib.modules.core.fsdp import FSDPGatherMixin
 from quantlib.modules.core.functions import run_linear
+from quantlib.modules.core.naming import IN_HIGH_PRECISION, name_layer, refuse_transforms
 from quantlib.modules.core.plan import LinearPlan, is_smaller_unquantized, plan_linear
 from quantlib.modules.core.shared_input import scope_of
 from quantlib.modules.core.weights import Weight
@@ -80,7 +81,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         ValueError: In FP8, if shapes or devices disagree.
         UnsupportedError: In FP8, on a GPU that cannot run the recipe, and in a backward with `create_graph=True`.
     """
-    return linear_with_recipe(active_recipe(None, linear), x, weight, bias)
+    try:
+        return linear_with_recipe(active_recipe(None, linear), x, weight, bias)
+    except RuntimeError as error:
+        refuse_transforms(error, "linear", IN_HIGH_PRECISION)
+        raise
 
 
 class Linear(FSDPGatherMixin, nn.Linear):
@@ -138,9 +143,13 @@ class Linear(FSDPGatherMixin, nn.Linear):
             UnsupportedError: Where `linear` does; and in FP8, if PEFT's `target_parameters` has adapted the weight.
                 Name the layer in `target_modules` instead.
         """
-        if has_fp8(recipe := active_recipe(self.recipe, self)):
-            refuse_adapters(self, LINEAR_FIX)
-        return linear_with_recipe(recipe, input, *self._weight_and_bias(), self)
+        try:
+            if has_fp8(recipe := active_recipe(self.recipe, self)):
+                refuse_adapters(self, LINEAR_FIX)
+            return linear_with_recipe(recipe, input, *self._weight_and_bias(), self)
+        except Exception as error:
+            name_layer(error, self)
+            raise
 
     def _weight_and_bias(self) -> tuple[Any, Any]:
         """The two parameters, without the failed lookup after which `nn.Module` finds them, which is slow."""

@@ -20,6 +20,7 @@ from quantlib.modules.core.checks import (
     refuse_loss_double_backward,
 )
 from quantlib.modules.core.functions import release_on_out_of_memory
+from quantlib.modules.core.naming import WITHOUT_LOSS_KERNELS, refuse_transforms
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.ops.cross_entropy.labels import Options
 from quantlib.ops.cross_entropy.op import rescale_
@@ -166,7 +167,11 @@ def head_with_recipe(
         labels = F.pad(labels, (0, 1), value=options.ignore_index)[..., 1:]
     plan, reduced = (sharing, dtype, fp8_height(recipe), workspace_bytes, *options), reduction != "none"
     inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), class_weight, factor
-    loss = _LinearCrossEntropyFn.apply(*inputs, plan, reduced, torch.is_grad_enabled())
+    try:
+        loss = _LinearCrossEntropyFn.apply(*inputs, plan, reduced, torch.is_grad_enabled())
+    except RuntimeError as error:
+        refuse_transforms(error, caller, WITHOUT_LOSS_KERNELS)
+        raise
     if reduced:
         return loss
     if shift:

@@ -11,6 +11,7 @@ from quantlib.custom_ops import refuse_double_backward
 from quantlib.errors import check_switch
 from quantlib.modules.core.checks import check_classes, check_positive, checked_dtype, checked_labels
 from quantlib.modules.core.functions import release_on_out_of_memory
+from quantlib.modules.core.naming import refuse_transforms
 from quantlib.modules.core.outputs import reshape_output
 from quantlib.modules.linear_cross_entropy import checked_settings, fp8_height, sharded
 from quantlib.ops.token_log_probs import op
@@ -123,7 +124,11 @@ def token_statistics(
     scale = torch.ones((), dtype=torch.float32, device=hidden.device) * logit_scale / temperature
     inputs = hidden.reshape(matrix_shape(hidden.shape)), weight, bias, labels.reshape(-1), scale
     flags = [name in wanted for name in _OPTIONAL]
-    results = iter(_TokenStatisticsFn.apply(*inputs, flags, sharing, settings))
+    try:
+        results = iter(_TokenStatisticsFn.apply(*inputs, flags, sharing, settings))
+    except RuntimeError as error:
+        refuse_transforms(error, caller, "Use F.log_softmax")
+        raise
     shaped: list[Any] = [reshape_output(next(results), labels.shape) if flag else None for flag in (True, *flags)]
     return TokenStatistics(*shaped)
 

@@ -19,6 +19,7 @@ from quantlib._compat.dynamo import class_of
 from quantlib.errors import UnsupportedError
 from quantlib.modules.conversion import fuse_qkv
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped, projections_unsupported_reason
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.programs import can_pack_gates
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.gated_mlp import GatedMLP, fused_mlp, fuses_activation
@@ -156,7 +157,11 @@ def _fused_forward(original: Any) -> Callable[..., Any]:
         # Accelerate may keep this function after `revert`.
         plain = isinstance(self, FusedMLP) and isinstance(x, Tensor) and len(args) + len(kwargs) == 1
         if plain and (found := _fusable_layers(self)):
-            y = fused_mlp(x, *found)  # type: ignore[arg-type]
+            try:
+                y = fused_mlp(x, *found)  # type: ignore[arg-type]
+            except Exception as error:
+                name_layer(error, self)
+                raise
         return original.forward(self, *args, **kwargs) if y is None else y
 
     return forward

@@ -184,7 +184,7 @@ def projection_forward(plan: ProjectionPlan, x: Tensor, norm_weight: Tensor, *te
 
 
 def projection_backward(plan: ProjectionPlan, residual_grad: Tensor, *tensors: Any) -> Results:
-    refuse_double_backward("RMSNormLinear")
+    refuse_double_backward("A fused norm and projection")
     (linears, heads), saved = plan, tensors[plan.outputs - 1 :]
     (x, rstd, norm_weight, q, k, cos, sin, *head_weights), layers = saved[:9], _saved_layers(saved[9:])
     grads: Sequence[Tensor] = [grad.reshape(len(rstd), -1) for grad in tensors[: plan.outputs - 1]]
@@ -240,7 +240,7 @@ def output_forward(plan: OutputPlan, x: Tensor, residual: Tensor, norm_weight: A
 
 
 def output_backward(plan: OutputPlan, grad: Tensor, x: Any, *saved: Any) -> Results:
-    refuse_double_backward("a fused block")
+    refuse_double_backward("A fused output projection")
     layer, own, x = plan.linear, SavedLayer(*saved[3:]), None if x is None else as_matrix(x)
     y_grad, norm_grad = plan.linear_grad(as_matrix(grad), *saved[:3])
     gemms = quantize_ahead(DENSE, y_grad, [layer], [own.weight], backward=True)
@@ -277,7 +277,7 @@ def mlp_half_forward(
 
 
 def mlp_half_backward(plan: MLPHalfPlan, grad: Tensor, *saved: Any) -> Results:
-    refuse_double_backward("RMSNormMLP")
+    refuse_double_backward("A fused norm and MLP")
     (x, rstd, norm_weight, gates, ups), (down, *layers), mlp = saved[:5], _saved_layers(saved[8:]), plan.mlp
     y_grad, last_norm_grad = plan.output.linear_grad(rows := as_matrix(grad), *saved[5:8])
     gemms = quantize_ahead(DENSE, y_grad, [mlp.down], [down.weight], backward=True)

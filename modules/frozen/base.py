@@ -11,6 +11,7 @@ from quantlib._compat.distributed import is_dtensor, local_tensor
 from quantlib._compat.dynamo import shared_attribute
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3, HIGH_PRECISION_DTYPES, MX, TILE
+from quantlib.modules.core.naming import describe_layer
 from quantlib.modules.frozen.tensor import FrozenTensor, frozen_parameter, refuse_tensor_parallelism, refuse_write
 from quantlib.quantize.stored import is_mx, tile_grid
 from quantlib.recipes.context import DEFAULT_RECIPE, active_recipe
@@ -28,9 +29,10 @@ def check_frozen_recipe(subject: str, recipe: Recipe) -> None:
     for pair in (recipe.forward, recipe.dgrad):
         if pair is not None and (pair[1].block not in _FROZEN_BLOCKS or pair[1].dtype != E4M3):
             raise UnsupportedError(
-                f"{subject}: a frozen weight is E4M3 in 128x128 blocks or in MXFP8, but the recipe wants {pair[1]}, "
-                "and quantizing it again would add error. Use BlockScaling for frozen layers, or MXScaling for those "
-                "in MXFP8, or quantlib.revert them."
+                f"{subject}: a frozen weight is E4M3 in 128x128 blocks or in MXFP8, but {type(recipe).__name__} "
+                "has other scales or another format for it, and quantizing it again would add error. Use BlockScaling "
+                "for frozen layers, or MXScaling for those in MXFP8; or leave the layer unfrozen, with `skip` or "
+                "quantlib.revert."
             )
 
 
@@ -56,11 +58,11 @@ def copy_scales(scale: Tensor, device: torch.device) -> Tensor:
     return scale.detach().to(device, scale.dtype if is_mx(scale) else torch.float32, copy=True)
 
 
-def _refuse(weight: Any) -> NoReturn:
-    """Raise for a value that is offered as a frozen weight, and is none."""
-    if is_dtensor(weight):
+def _refuse(offered: Any, own: Any) -> NoReturn:
+    """Raise for a value that is offered in place of a frozen weight, and is none."""
+    if is_dtensor(offered):
         refuse_tensor_parallelism()
-    refuse_write()
+    refuse_write(own)
 
 
 def _sharding() -> Any:
@@ -91,7 +93,7 @@ class FrozenWeights(nn.Module):
         if not isinstance(weight, FrozenTensor) or weight.shape != weight.fp8_data.shape or not weight.is_contiguous():
             if is_dtensor(weight) and weight.ndim == 3:
                 return _sharding().own_experts(weight, self.transposed)
-            _refuse(weight)
+            _refuse(weight, weight)
         return (weight.fp8_data.mT, weight.scale.mT) if self.transposed else (weight.fp8_data, weight.scale)
 
     def fp8_parts(self, name: str) -> tuple[Tensor, Tensor]:
@@ -112,14 +114,14 @@ class FrozenWeights(nn.Module):
         if name in self.frozen_names:
             local, own = local_tensor(param), self._parameters[name]
             if not (isinstance(local, FrozenTensor) and local.is_local and param.shape == own.shape):  # type: ignore[union-attr]
-                _refuse(param)
+                _refuse(param, own)
         super().register_parameter(name, param)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.frozen_names:
             self.register_parameter(name, value)
         elif name.removesuffix(SCALE) in self.frozen_names:
-            refuse_write()
+            refuse_write(getattr(self, name.removesuffix(SCALE)))
         elif name == "recipe":
             vars(self)[name] = intern_recipe(value)
         else:
@@ -129,7 +131,7 @@ class FrozenWeights(nn.Module):
         """Refuse to delete a weight, as FSDP1 does first, and a parametrization such as PEFT's `target_parameters`."""
         if name in self.frozen_names:
             raise UnsupportedError(
-                f"{self._subject}: its {name} is frozen in FP8, and cannot be replaced. In place of FSDP1, use "
+                f"{describe_layer(self)}: its {name} is frozen in FP8, and cannot be replaced. In place of FSDP1, use "
                 "fully_shard. It takes no parametrization, such as an adapter in PEFT's target_parameters: quantizing "
                 f"the sum would round the update away. {self._parameter_adapter_fix}"
             )

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from quantlib._compat.distributed import is_dtensor
 from quantlib._compat.dynamo import is_exporting
 from quantlib._compat.peft import FROZEN_GROUPED_FIX, LINEAR_FIX
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import FrozenWeights, frozen_recipe, scale_property
 from quantlib.modules.frozen.tensor import refuse_tensor_parallelism
-from quantlib.modules.grouped_linear import GroupedLinear, grouped_linear
+from quantlib.modules.grouped_linear import WITHOUT_GROUPS, GroupedLinear, grouped_linear
 from quantlib.modules.linear import Linear, dense_linear
 from quantlib.modules.patching.hooks import only_calls_forward
 from quantlib.recipes.context import DEFAULT_RECIPE
@@ -31,10 +32,14 @@ class Frozen(FrozenWeights):
     _subject, _parameter_adapter_fix = "linear", LINEAR_FIX
 
     def forward(self, input: Tensor) -> Tensor:
-        recipe, weight = self.current_recipe(), Weight(*self.fp8_buffers("weight"), self.bias)
-        if is_dtensor(input):
-            refuse_tensor_parallelism()
-        return dense_linear(recipe, input, weight, self)
+        try:
+            recipe, weight = self.current_recipe(), Weight(*self.fp8_buffers("weight"), self.bias)
+            if is_dtensor(input):
+                refuse_tensor_parallelism()
+            return dense_linear(recipe, input, weight, self)
+        except Exception as error:
+            name_layer(error, self)
+            raise
 
 
 class FrozenLinear(Frozen, Linear):  # type: ignore[override]
@@ -67,4 +72,9 @@ class FrozenGroupedLinear(FrozenGroupedWeights, GroupedLinear):  # type: ignore[
     weight_scale_inv = scale_property("weight")
 
     def forward(self, input: Tensor, offsets: Tensor) -> Tensor:
-        return grouped_linear(self.current_recipe(), input, Weight(*self.fp8_buffers("weight"), self.bias), offsets)
+        try:
+            weight = Weight(*self.fp8_buffers("weight"), self.bias)
+            return grouped_linear(self.current_recipe(), input, weight, offsets)
+        except Exception as error:
+            name_layer(error, self, WITHOUT_GROUPS)
+            raise

@@ -30,6 +30,7 @@ from quantlib._compat.dispatch import (
 from quantlib._compat.distributed import is_under_zero3, local_tensor
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3, ceil_div
+from quantlib.modules.core.naming import describe_layer, named_layers
 from quantlib.quantize.stored import dequantize, scales_by_row
 
 _aten = torch.ops.aten
@@ -40,11 +41,21 @@ _NO_MEMORY = (
 )
 
 
-def refuse_write(*_: object) -> NoReturn:
+def _describe(weight: Tensor) -> str:
+    """The start of an error about a frozen weight or a view of it: its layer if that is known, or else its shape."""
+    fp8_data = getattr(local_tensor(weight), "fp8_data", weight)
+    for layer in named_layers():
+        if any(getattr(local_tensor(own), "fp8_data", None) is fp8_data for own in layer._parameters.values()):
+            return f"The frozen FP8 weight of {describe_layer(layer)}"
+    return f"A frozen FP8 weight of shape {tuple(fp8_data.shape)}"
+
+
+def refuse_write(weight: Tensor) -> NoReturn:
     raise UnsupportedError(
-        "A frozen FP8 weight cannot be changed, as by merging an adapter into it: the error of quantizing it again can "
-        "exceed the update. Call quantlib.revert(model) first, to get 16-bit weights; or serve the adapter unmerged. "
-        "PEFT may already have merged layers that are not frozen, so use an adapter that was saved before this call."
+        f"{_describe(weight)} cannot be changed, as by merging an adapter into it: the error of quantizing it again "
+        "can exceed the update. Call quantlib.revert(model) first, to get 16-bit weights; or serve the adapter "
+        "unmerged. PEFT may already have merged layers that are not frozen, so use an adapter that was saved before "
+        "this call."
     )
 
 
@@ -88,7 +99,7 @@ class FrozenTensor(Tensor):
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "FrozenTensor":
         """`nn.Parameter`'s constructor, with which Accelerate rebuilds a parameter that it has moved."""
         if requires_grad or not isinstance(data, FrozenTensor):
-            refuse_write()
+            refuse_write(data)
         return frozen_parameter(data.fp8_data, data.scale, data.dtype)
 
     def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
@@ -162,7 +173,7 @@ class FrozenTensor(Tensor):
     def _check_unchanged(self, values: Any, averaged: bool = False) -> None:
         """Refuse a write of other values than the weight's own, which may have been `averaged` with themselves."""
         if not isinstance(values, Tensor) or not values.is_floating_point() or values.itemsize < 2:
-            refuse_write()
+            refuse_write(self)
         if self.is_meta or self._has_bytes_of(values):
             return
         own, values = torch.atleast_1d(self, values.expand(self.shape))
@@ -170,7 +181,7 @@ class FrozenTensor(Tensor):
         for start in range(0, len(own), step):
             old, new = own[start : start + step].clone(), values[start : start + step].to(self.device)
             if not (_is_own_average(old, new.to(old.dtype)) if averaged else torch.equal(old.to(new.dtype), new)):
-                refuse_write()
+                refuse_write(self)
 
     def _scale_kind(self) -> tuple[torch.Size, torch.dtype]:
         return self.scale.shape, self.scale.dtype
@@ -264,8 +275,8 @@ class FrozenTensor(Tensor):
                 return result
         if func.overloadpacket in FOREACH:
             return _for_each(FOREACH[func.overloadpacket], *args)
-        if any(isinstance(tensor, cls) for tensor in _written(func, args, kwargs)):
-            refuse_write()
+        if written := [tensor for tensor in _written(func, args, kwargs) if isinstance(tensor, cls)]:
+            refuse_write(written[0])
         values, options = tree_map_only(cls, cls.dequantize, (args, kwargs))
         result = func(*values, **options)
         if func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
@@ -304,7 +315,7 @@ class FrozenTensor(Tensor):
                 "16 bits, with quantlib.convert in place of freeze."
             )
         if not self.is_whole or values.shape != self.shape or values.is_meta != self.is_meta:
-            refuse_write()
+            refuse_write(self)
         if not (isinstance(values, FrozenTensor) and values.is_whole):
             self._check_unchanged(values)
             device = values.device
@@ -318,7 +329,7 @@ class FrozenTensor(Tensor):
         # FSDP2 moves a parameter with `nn.Parameter(weight.to(device))` under `no_grad`, whether or not it trains.
         if requires_grad and (torch.is_grad_enabled() or not self._is_moved or isinstance(self, torch.nn.Parameter)):
             raise UnsupportedError(
-                "A frozen FP8 weight cannot be changed, so it takes no gradient. To train it, call "
+                f"{_describe(self)} cannot be changed, so it takes no gradient. To train it, call "
                 "quantlib.revert(model) first, or add its layer to the `skip` of quantlib.freeze."
             )
         return self

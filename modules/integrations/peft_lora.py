@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from quantlib._compat.peft import has_pefts_forward, lora_linear_class
 from quantlib.modules.core.checks import autocast_dtype
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.layers import Frozen, FrozenLinear
 from quantlib.modules.linear import dense_linear, with_scaled_adapter
@@ -147,13 +148,17 @@ def with_later_adapters(layers: Iterable[Any]) -> list[Any]:
 def fused_class(original: Any) -> Any:
     @functools.wraps(original.forward)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        found = None if args or kwargs or not isinstance(self, FusedLoRA) else _lora_weight(self, x)
-        if found is None:
-            return original.forward(self, x, *args, **kwargs)
-        rate, scaling = _adapter_settings(self)
-        return dense_linear(
-            found[0], x, with_scaled_adapter(found[1], scaling, x), None, F.dropout(x, rate) if rate else None
-        )
+        try:
+            found = None if args or kwargs or not isinstance(self, FusedLoRA) else _lora_weight(self, x)
+            if found is None:
+                return original.forward(self, x, *args, **kwargs)
+            rate, scaling = _adapter_settings(self)
+            return dense_linear(
+                found[0], x, with_scaled_adapter(found[1], scaling, x), None, F.dropout(x, rate) if rate else None
+            )
+        except Exception as error:
+            name_layer(error, self)
+            raise
 
     fused = derived_class(original, FusedLoRA, forward, fused_class)
     fused.fusable_weight, fused.adapter_settings = _fusable_weight, _adapter_settings

@@ -42,6 +42,7 @@ from quantlib.modules.conversion.frozen_layers import (
     frozen_class,
     unfreeze_layers,
 )
+from quantlib.modules.core.naming import describe_layer
 from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights
 from quantlib.modules.frozen.tensor import FrozenTensor
@@ -206,7 +207,8 @@ class _Load:
         for layer in self._frozen:
             weight_quantizer(layer)  # Refuses a recipe that could not use the weight.
             if is_converted(layer) and layer.recipe is not None and not isinstance(layer, FrozenWeights):
-                check_frozen_kind("load_fp8, into a layer with a bound recipe", layer.recipe, layer in self._mx)
+                subject = f"load_fp8: {describe_layer(layer)}, with its bound recipe"
+                check_frozen_kind(subject, layer.recipe, layer in self._mx)
         self._ties = self._remaining_ties(found.ties)
         self._float32 = kept_in_float32(model, self._refs)
         self._check_ties()

@@ -227,3 +227,34 @@ def test_the_gemm_adds_a_residual_and_leaves_it(device, sizes, dtype, has_bias):
 def test_with_no_recipe_it_is_pytorchs_own():
     layer, x = ql.RMSNormLinear(144, 40, eps=0.1), varied(9, 144)
     assert torch.equal(layer(x), F.linear(F.rms_norm(x, (144,), layer.norm.weight, 0.1), layer.linear.weight))
+
+
+@pytest.mark.parametrize(("kind", "gemms"), [(ql.RMSNormLinear, 1), (ql.RMSNormMLP, 3)])
+def test_setting_the_recipe_binds_it(kind, gemms):
+    layer, x = kind(16, 32), torch.randn(3, 16)
+    layer.recipe = DEFAULT
+    with expect_gemms(gemms):
+        layer(x)
+    assert (layer.recipe, kind(16, 32, recipe=DEFAULT).recipe) == (DEFAULT, DEFAULT)
+    layer.recipe = None
+    with expect_gemms(0):
+        layer(x)
+    with pytest.raises(TypeError, match=f"^{kind.__name__}: recipe is"):
+        layer.recipe = "fp8"
+    ql.revert(layer)
+    with pytest.raises(ValueError, match=f"^{kind.__name__}: .*reverted"):
+        layer.recipe = DEFAULT
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "error"),
+    [
+        (ql.RMSNormLinear, "recipe", TypeError),
+        (ql.RMSNormLinear, "return_residual", TypeError),
+        (ql.RMSNormMLP, "recipe", TypeError),
+        (ql.RMSNormMLP, "activation", ValueError),
+    ],
+)
+def test_a_bad_argument_is_named_with_the_layer(kind, option, error):
+    with pytest.raises(error, match=f"^{kind.__name__}: {option} is 'no'"):
+        kind(16, 32, **{option: "no"})

@@ -203,7 +203,7 @@ def test_its_recipe_is_that_of_its_projections():
     mlp.recipe = RECIPES["tile_wgrad"]
     assert mlp.recipe == mlp.down_proj.recipe == RECIPES["tile_wgrad"]
     ql.revert(mlp)
-    with pytest.raises(ValueError, match=r"reverted.*convert\(mlp, recipe\)"):
+    with pytest.raises(ValueError, match=r"reverted.*convert\(layer, recipe\)"):
         mlp.recipe = DEFAULT
     with expect_gemms(0):
         mlp(x)
@@ -220,7 +220,7 @@ def test_bad_input():
     with pytest.raises(TypeError, match="GatedMLP: recipe is"):
         ql.GatedMLP(8, 8, recipe="fp8")
     mlp, x = build(tokens=3)
-    with pytest.raises(ValueError, match=r"GatedMLP: the input must be .* not \(3, 8\)"):
+    with pytest.raises(ValueError, match=r"GatedMLP of shape .*: the input must be .* not \(3, 8\)"):
         mlp(x[:, :8])
     mlp.down_proj.half()
     with pytest.raises(TypeError, match=r"weight is torch\.float16"):

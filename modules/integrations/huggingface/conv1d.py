@@ -8,6 +8,7 @@ from transformers import pytorch_utils
 from quantlib._compat.peft import LINEAR_FIX, refuse_adapters
 from quantlib.modules.core.checks import refuse_fp8_weight
 from quantlib.modules.core.fsdp import FSDPGatherMixin
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.frozen.layers import Frozen
 from quantlib.modules.linear import has_fp8, linear_with_recipe
 from quantlib.recipes.context import active_recipe
@@ -20,9 +21,15 @@ class Conv1D(FSDPGatherMixin, pytorch_utils.Conv1D):
     recipe: Recipe | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if has_fp8(recipe := active_recipe(self.recipe, self)):
-            refuse_adapters(self, LINEAR_FIX)
-        return super().forward(x) if recipe is None else linear_with_recipe(recipe, x, self.weight.t(), self.bias)
+        try:
+            if has_fp8(recipe := active_recipe(self.recipe, self)):
+                refuse_adapters(self, LINEAR_FIX)
+            if recipe is None:
+                return super().forward(x)
+            return linear_with_recipe(recipe, x, self.weight.t(), self.bias)
+        except Exception as error:
+            name_layer(error, self)
+            raise
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         refuse_fp8_weight(state_dict, prefix)

@@ -24,6 +24,7 @@ from quantlib._compat.transformers import (
 from quantlib.formats import HIGH_PRECISION_DTYPES
 from quantlib.modules.core.checks import refuse_fp8_weight
 from quantlib.modules.core.grouped import grouped_recipe, scales_note
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.core.weights import Weight
 from quantlib.modules.frozen.base import SCALE, scale_property
 from quantlib.modules.integrations.huggingface import llama4
@@ -153,12 +154,17 @@ def _original_implementation(module: Any) -> Callable[..., Tensor]:
 def experts_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Factors | None = None
 ) -> Tensor:
-    recipe = self.current_recipe() if isinstance(self, ConvertedExperts) else active_recipe(None, self)
-    # transformers' implementations would dequantize a frozen stack each time that they index it.
-    if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
-        return _original_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
-    refuse_adapters(self, EXPERTS_FIX)
-    return run_experts(experts_of(self, adapters), hidden_states, top_k_index, top_k_weights, grouped_recipe(recipe))
+    try:
+        recipe = self.current_recipe() if isinstance(self, ConvertedExperts) else active_recipe(None, self)
+        # transformers' implementations would dequantize a frozen stack each time that they index it.
+        if not has_fp8(recipe) and not isinstance(self, FrozenExperts):
+            return _original_implementation(self)(self, hidden_states, top_k_index, top_k_weights)
+        refuse_adapters(self, EXPERTS_FIX)
+        experts = experts_of(self, adapters)
+        return run_experts(experts, hidden_states, top_k_index, top_k_weights, grouped_recipe(recipe))
+    except Exception as error:
+        name_layer(error, self)
+        raise
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(OUR_EXPERTS, experts_forward)

@@ -326,7 +326,7 @@ def tie(model):
     [
         (spoil, {}, ValueError, "weight of 2 holds inf or NaN"),
         (tie, {}, ql.UnsupportedError, "2 cannot hold an FP8 weight: its weight is also extra"),
-        (id, {"recipe": {"2": ql.RowScaling()}}, ql.UnsupportedError, "2: .*RowQuantizer.*Use BlockScaling"),
+        (id, {"recipe": {"2": ql.RowScaling()}}, ql.UnsupportedError, "2: .*RowScaling.*Use BlockScaling"),
         (id, {"skip": "*"}, ValueError, "no nn.Linear or Conv1D layer to freeze"),
         (id, {"recipe": "fp8"}, TypeError, "freeze: recipe is 'fp8'"),
     ],

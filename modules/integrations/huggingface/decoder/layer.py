@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from quantlib._compat.transformers import is_capturing_hook
 from quantlib.modules.block import fused_projection, runs_halves
+from quantlib.modules.core.naming import name_layer
 from quantlib.modules.integrations.huggingface.classes import FusedBlock
 from quantlib.modules.integrations.huggingface.decoder.check import pattern_of
 from quantlib.modules.integrations.huggingface.decoder.halves import (
@@ -62,7 +63,12 @@ def _try_fused(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tenso
     renamed = pattern.cache == "cache" and "past_key_values" in given
     if not complete or renamed or len(given) < len(args) + len(kwargs):  # The layer's own forward warns or raises.
         return None
-    if (y := run_halves(layer, pattern, norms, given, fused_projection)) is None and given["hidden_states"].numel() > 0:
+    try:
+        y = run_halves(layer, pattern, norms, given, fused_projection)
+    except Exception as error:
+        name_layer(error, layer)
+        raise
+    if y is None and given["hidden_states"].numel() > 0:
         note_unfused_call(layer, given["hidden_states"])
     return y
 
