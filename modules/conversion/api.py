@@ -85,7 +85,7 @@ def convert(
             bound if none does.
         skip: More layers to leave: a glob, a list of globs, or a function of `(name, module)`. A glob matches whole
             parts of a name, so "down_proj" matches every layer of that name, and "layers.0" everything in that block.
-            One that matches nothing warns.
+            One that matches nothing warns. `freeze`, and a later call that names kinds in `fuse`, leave these too.
         fuse: What to fuse. "auto" takes each kind below except "head", and gives a Hugging Face causal language model's
             default loss the kernel of `cross_entropy`. "all" adds "head". With either, the report says what could not
             be fused. `()` fuses nothing. Or name one kind or several, each of which must then be found:

@@ -12,6 +12,7 @@ from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip
 from quantlib.modules.conversion.frozen_layers import PARTITIONED, freeze_layer, freeze_unsupported_reason, frozen_class
 from quantlib.modules.conversion.layers import ConversionPlanner
 from quantlib.modules.conversion.report import ConversionReport
+from quantlib.modules.core.naming import describe_layer
 from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe
 from quantlib.modules.frozen.layers import POST_TRAINING_RECIPE
@@ -36,8 +37,8 @@ def freeze(
 
     It works in place, for inference and LoRA. A frozen layer runs in FP8 with no `fp8_recipe` block, and gives
     gradients to its input and its bias. Embeddings, norms, biases, heads, routers and subclasses of `nn.Linear` stay as
-    they are. So do the small layers and the diffusion model's layers that an earlier `convert` left, unless a glob in
-    `recipe` names them. The original weights are freed unless something else, such as an optimizer, holds them.
+    they are. So do the layers that an earlier `convert` left, by its `skip` or by default, unless a glob in `recipe`
+    names them. The original weights are freed unless something else, such as an optimizer, holds them.
 
     A frozen weight is a parameter with the original's name, shape and dtype, which holds E4M3 values and their scales.
     Reading it dequantizes it. Changing its values, merging an adapter into it and `requires_grad_(True)` raise
@@ -70,8 +71,8 @@ def freeze(
     if not layers:
         raise ValueError(
             f"freeze: {type(model).__name__} has no nn.Linear or Conv1D layer to freeze, and no experts. Check the "
-            "model and `skip`; a subclass of nn.Linear cannot be frozen. To freeze a head, router or adapter, pass "
-            "that layer itself."
+            "model and `skip`; a subclass of nn.Linear cannot be frozen. To freeze a head, a router, an adapter or a "
+            "layer that convert left, pass that layer itself."
         )
     recipes = {layer: module_filter.recipes.get(layer) or recipe_of(layer) for layer in layers}
     for layer, names in layers.items():
@@ -128,7 +129,7 @@ def _weight_quantizer(recipe: Recipe) -> Quantizer:
 def weight_quantizer(layer: nn.Module) -> Quantizer:
     """What `freeze` quantizes this layer's weight with."""
     recipe = recipe_of(layer)
-    check_frozen_recipe("The layer's bound recipe", recipe)
+    check_frozen_recipe(f"{describe_layer(layer)}, with its bound recipe", recipe)
     return _weight_quantizer(recipe)
 
 

@@ -14,6 +14,7 @@ from quantlib.modules.conversion.converters import Change, Context, Converter, S
 from quantlib.modules.conversion.filters import LayerRoles
 from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
+from quantlib.modules.core.naming import record_names
 from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe, intern_recipe
 from quantlib.modules.grouped_linear import GroupedLinear
@@ -33,7 +34,7 @@ from quantlib.target import target_of
 # widths, quantizing takes about what FP8 saves, or more. docs/benchmarks.md has the measurements.
 _SMALLEST_WIDTH_THAT_GAINS = 2048
 
-# The attribute of a stock layer that says why `fuse="auto"` left it, so that `freeze` and named fusions leave it too.
+# A layer's attribute that says why `skip` or `fuse="auto"` left it, so that `freeze` and named fusions leave it too.
 LEFT_BY_DEFAULT = "quantlib_left_because"
 
 _FUSED_ENCODER_NOTE = (
@@ -112,19 +113,19 @@ class ConversionPlanner:
             check_frozen_kind(names[0] or "The model", self._recipes[module], module.holds_mxfp8())
 
     def _examine_grouped(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
-        if not (skipped := any(self._skipped(name, layer) for name in names)):
+        if not (skipped := bool(self._left_reason(layer, names))):
             self._check_new_recipe(layer, names)
         state = "frozen" if isinstance(layer, FrozenWeights) else _UNCHANGED_NOTE if skipped else ""
         note = "; ".join(filter(None, [state, scales_note(self._recipe_after(layer, skipped))]))
         return LayerReport(names[0], tuple(layer.weight.shape), True, note=note), None if skipped else type(layer)
 
     def _examine_experts(self, module: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
-        ours, skipped = isinstance(module, ConvertedExperts), any(self._skipped(name, module) for name in names)
-        wrappers = self._adapted.get(module, [])
+        ours, left = isinstance(module, ConvertedExperts), self._left_reason(module, names)
+        skipped, wrappers = bool(left), self._adapted.get(module, [])
         unsupported_reason = self._experts.unsupported_reason(module) or peft_experts.unsupported_reason(
             module, wrappers
         )
-        if reason := unsupported_reason or (skipped and not ours and "matched `skip`"):
+        if reason := unsupported_reason or (not ours and left):
             return LayerReport(names[0], (), False, note=f"MoE experts: {reason}"), None
         if not skipped:
             self._check_new_recipe(module, names)
@@ -146,33 +147,32 @@ class ConversionPlanner:
         return entry, type(head) if own and not skipped else None
 
     def _examine_triangle(self, layer: Any, names: list[str]) -> tuple[LayerReport, type[nn.Module] | None]:
-        pattern, skipped = self._triangles[layer], any(self._skipped(name, layer) for name in names)
-        shape, new_class = protein_models.shape(layer, pattern), None if skipped else type(layer)
+        pattern, left = self._triangles[layer], self._left_reason(layer, names)
+        shape, new_class = protein_models.shape(layer, pattern), None if left else type(layer)
         if not isinstance(layer, (FusedTriangle, TriangleMultiplicativeUpdate)):
-            found = "matched `skip`" if skipped else protein_models.fused_class(layer, pattern)
+            found = left or protein_models.fused_class(layer, pattern)
             if isinstance(found, str):
                 return LayerReport(names[0], shape, False, note=f"triangle update, with its Linears: {found}"), None
             new_class = found
-        recipe = self._recipe_after(layer, skipped)
+        recipe = self._recipe_after(layer, bool(left))
         choice = "auto" if recipe is None else break_even.fp8_choice(recipe)
         note = f"fused triangle update; {_triangle_note(layer, shape, choice)}"
         return LayerReport(
             names[0], shape, True, note=note, fp8=choice is True, fp8_by_size=choice == "auto"
         ), new_class
 
+    def _left_reason(self, layer: nn.Module, names: list[str]) -> str | None:
+        """Why `skip` or an earlier `convert` leaves the layer."""
+        if any(self._skipped(name, layer) for name in names):
+            return "matched `skip`"
+        keeps = self._keeps_left and names[0] and layer not in self._named and not isinstance(layer, FrozenWeights)
+        return vars(layer).get(LEFT_BY_DEFAULT) if keeps else None
+
     def _skip_reason(self, layer: nn.Module, names: list[str]) -> str | None:
         if self._freezing and isinstance(layer, ConvertedSubclass):
             return _UNCHANGED_NOTE
-        if self._keeps_left and LEFT_BY_DEFAULT in vars(layer) and names[0] and layer not in self._named:
-            return vars(layer)[LEFT_BY_DEFAULT]
-        for name in names:
-            if (
-                reason := "matched `skip`"
-                if self._skipped(name, layer)
-                else self._roles.default_skip_reason(name, layer)
-            ):
-                return reason
-        return None
+        roles = (self._roles.default_skip_reason(name, layer) for name in names)
+        return self._left_reason(layer, names) or next(filter(None, roles), None)
 
     def _unsupported_reason(self, layer: nn.Module) -> str | None:
         """Why the layer would not really run in FP8."""
@@ -221,12 +221,16 @@ class LayerConverter(Converter):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._planner = ConversionPlanner(context)
+        record_names(context.module_filter.names)
 
     def plan(self, module: nn.Module) -> Change | None:
         module_filter = self.context.module_filter
         if (found := self._planner.examine(module, module_filter.names[module])) is None:
             return None
         line, new_class = found
+        skipped = any(module_filter.skipped(name, module) for name in module_filter.names[module])
+        if skipped and not self.context.freezing and getattr(module, "recipe", None) is None:
+            return Change(new_class, {LEFT_BY_DEFAULT: "matched an earlier `skip`"}, line)
         bound = new_class is not None and module in module_filter.recipes
         return Change(new_class, {"recipe": intern_recipe(module_filter.recipes[module])} if bound else {}, line)
 
@@ -235,8 +239,9 @@ class LayerConverter(Converter):
         if not any(line.converted for line in lines):
             raise NothingToConvertError(
                 f"convert: {type(self.context.module_filter.model).__name__} has no nn.Linear or Conv1D layer to "
-                "convert, and no triangle update. Check the model and `skip`. To convert a head, router or adapter, "
-                f"pass that layer itself; in a layer of your own, call quantlib.linear.\n{ConversionReport(lines)}"
+                "convert, no experts and no triangle update. Check the model and `skip`. To convert a head, router or "
+                "adapter, pass that layer itself; in a layer of your own, call quantlib.linear.\n"
+                f"{ConversionReport(lines)}"
             )
 
 

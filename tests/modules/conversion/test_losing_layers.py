@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import quantlib as ql
-from tests.support.hugging_face import build, transformers
+from tests.support.hugging_face import build, mixture, transformers
 from tests.support.training import notes
 
 
@@ -77,6 +77,29 @@ def test_freeze_takes_it_where_the_user_is_specific():
     ql.convert(second := mixed())
     assert "narrow" in frozen_names(ql.freeze(first, {"narrow": ql.BlockScaling()}))
     assert frozen_names(ql.freeze(second.narrow)) == {""}
+
+
+@pytest.mark.parametrize("between", [None, "qkv"])
+@pytest.mark.parametrize("skip", ["o_proj", "experts", "layers.0"])
+def test_freeze_leaves_what_an_earlier_skip_matched(skip, between):
+    model = mixture("mixtral")
+    skipped = {key: tensor.clone() for key, tensor in model.state_dict().items() if f".{skip}." in key}
+    ql.convert(model, ql.BlockScaling(), skip=skip)
+    if between:
+        ql.convert(model, fuse=between)
+    report = ql.freeze(model)
+    assert "model.layers.1.self_attn.q_proj" in frozen_names(report)
+    assert any("matched an earlier `skip`" in note for note in notes(report).values())
+    torch.testing.assert_close({key: model.state_dict()[key] for key in skipped}, skipped, rtol=0, atol=0)
+
+
+def test_freeze_leaves_a_skipped_layer_of_ours_until_it_is_named_or_converted():
+    for again in (lambda model: ql.freeze(model, {"0": ql.BlockScaling()}), ql.convert, ql.revert):
+        model = nn.Sequential(ql.GroupedLinear(2, 8, 8), ql.Linear(8, 8), nn.Linear(8, 8))
+        ql.convert(model, ql.BlockScaling(), skip=["0", "1"], fuse=())
+        assert frozen_names(ql.freeze(model)) == {"2"}
+        again(model)
+        assert "0" in frozen_names(ql.freeze(model))
 
 
 def test_a_diffusion_transformers_timestep_modulation_and_output_layers_are_left():
