@@ -22,8 +22,6 @@ class quantize_once:
     - They share one GEMM in a fused block, or are a stack of experts whose middle axis is not a multiple of 128.
     - They are used inside a CUDA graph, on a CPU, or on another stream than the one that opened the block.
 
-    With an activation checkpoint around a compiled module, call `backward()` inside the block.
-
     Args:
         model: The module whose weights are kept.
 

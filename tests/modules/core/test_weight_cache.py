@@ -196,10 +196,11 @@ def test_a_weight_that_is_computed_is_never_kept():
     assert_all_equal(inside, outputs())
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_may_replay_after_the_block(reentrant):
+@pytest.mark.parametrize(("reentrant", "compiled"), [(False, False), (True, False), (False, True)])
+def test_a_checkpoint_may_replay_after_the_block(reentrant, compiled):
     model, x = mlp(recipe=ql.BlockScaling()), torch.randn(9, 160)
-    actual = step(model, x, ql.quantize_once(model), lambda x: checkpoint(model, x, use_reentrant=reentrant))
+    forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    actual = step(model, x, ql.quantize_once(model), lambda x: checkpoint(forward, x, use_reentrant=reentrant))
     assert_all_equal(actual, step(model, x))
 
 
