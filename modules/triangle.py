@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantlib._compat.autograd import apply_function, are_transforms_active
+from quantlib._compat.autograd import apply_function, are_transforms_active, may_be_training
 from quantlib._compat.dispatch import is_any_autocast_enabled
 from quantlib.custom_ops import needs_dispatcher, refuse_double_backward
 from quantlib.errors import UnsupportedError, check_switch
@@ -20,6 +20,7 @@ from quantlib.modules.core.outputs import reshape_output
 from quantlib.modules.patching.hooks import (
     has_accelerate_hook,
     has_hooks,
+    hooks_reason,
 )
 from quantlib.ops.triangle import op, reference
 from quantlib.ops.triangle.break_even import contracts_in_fp8
@@ -220,9 +221,8 @@ def _checked_settings(
     dtype, (dim, hidden) = torch.bfloat16 if bfloat16 else x.dtype, weights.p_out_weight.shape
     if not (bfloat16 or x.is_meta) and dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-    trains = _any_trains((x, *weights))
     fp8 = contracts_in_fp8(
-        recipe, x.shape[-2], max(dim, hidden), trains, x.device, dtype=dtype, backend=backend, dim=dim
+        recipe, x.shape[-2], max(dim, hidden), may_be_training(), x.device, dtype=dtype, backend=backend, dim=dim
     )
     if mask is not None:
         check_mask(mask, x, backend == "reference" and not fp8)
@@ -234,7 +234,8 @@ def _remembered_job(
 ) -> Job | None:
     """The job of an eager call on plain tensors. Its checks run once for each layout of the tensors."""
     autocast = is_any_autocast_enabled() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
-    entries, given = find_entries((Job, id(recipe), options, in_place, torch.is_grad_enabled(), autocast), tensors)
+    modes = torch.is_grad_enabled(), may_be_training(), autocast
+    entries, given = find_entries((Job, id(recipe), options, in_place, modes), tensors)
     for passes, job, _ in entries or ():
         if passes(*given):
             return job
@@ -388,7 +389,7 @@ def part_unsupported_reason(part: Any) -> str | None:
     if any(name not in ("weight", "bias", "parametrizations") for name in (*part._parameters, *part._modules)):
         return "has an adapter, or is pruned or reparametrized"
     if has_hooks(part):
-        return "has hooks or a replaced forward"
+        return hooks_reason(part)
     return "is offloaded" if has_accelerate_hook(part) and getattr(part.weight, "is_meta", False) else None
 
 

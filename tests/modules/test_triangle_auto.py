@@ -1,9 +1,12 @@
 """`triangle="auto"` as a layer runs it, and as `convert` reports it."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import quantlib as ql
 from quantlib.ops.triangle import op
@@ -41,12 +44,32 @@ def meta_layer(dim=128, hidden=None, **options):
     return ql.TriangleMultiplicativeUpdate(dim, hidden, device="meta", recipe=ql.BlockScaling(), **options)
 
 
-def test_a_call_is_training_if_it_saves_for_backward(takes_fp8):
+def test_a_call_is_training_if_gradients_are_on(takes_fp8):
     layer, sizes = meta_layer(), (128, 256, 512)
     assert [takes_fp8(layer, n) for n in sizes] == [False, False, True]
     with torch.no_grad():
         assert [takes_fp8(layer, n) for n in sizes] == [False, True, True]
-    assert takes_fp8(layer.requires_grad_(False), 256)
+    with torch.inference_mode():
+        assert [takes_fp8(layer, n) for n in sizes] == [False, True, True]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", ["training", "frozen", "no_grad", "inference_mode"])
+def test_a_checkpoint_recomputes_in_the_precision_of_its_forward(takes_fp8, inside, reentrant, compiled):
+    torch.compiler.reset()
+    layer, found = meta_layer().requires_grad_(inside != "frozen"), []
+    layer = torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
+
+    def block(x):
+        with getattr(torch, inside, contextlib.nullcontext)():
+            found.append(takes_fp8(layer, 256))
+        return x.sin()
+
+    with torch.no_grad():
+        block(x := torch.ones(1, requires_grad=True))
+    checkpoint(block, x, use_reentrant=reentrant).backward()
+    assert found == [True, *2 * [inside == "inference_mode"]]
 
 
 @torch.no_grad()
@@ -69,7 +92,7 @@ def test_a_compiled_layer_has_one_graph_on_each_side(takes_fp8):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("eager")
     compiled = torch.compile(meta_layer(), fullgraph=True, dynamic=True, backend=counter)
-    answers = [takes_fp8(compiled, n) for n in (100, 256, 260, 384, 200, 1030, 2048)]
+    answers = [takes_fp8(compiled, n) for n in (100, 256, 260, 384, 200, 390, 2048)]
     assert (answers, counter.frame_count) == ([False, True, False, True, False, False, True], 2)
 
 

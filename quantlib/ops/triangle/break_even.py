@@ -78,7 +78,7 @@ def contracts_in_fp8(
 
     Args:
         width: The larger of `dim` and `hidden`.
-        training: Whether the call saves for backward.
+        training: Whether the call may be part of a training step. It must not change when a checkpoint recomputes.
         dtype: That of the GEMMs and the result, after autocast.
         backend: The one that the caller or the environment names, if any.
         dim: The input's width. By default `width`.
