@@ -53,16 +53,19 @@ def _figure(suite: str, cases: str, candidate: str) -> str:
 
 
 def _table(suite: str, cases: str, title: str, cell: Callable[[Measurement], str] = _ratio) -> str:
-    """A row for each case, named by the first group in `cases`. Only the first candidate has its value."""
-    rows = _rows(suite, cases)
-    candidates = list(dict.fromkeys(row.candidate for row in rows))
-    lines: dict[str, dict[str, str]] = {}
+    """A row for each text of the first group in `cases`, and a column for each candidate and text of a second group.
+
+    The first candidate's cells always have its value.
+    """
+    rows, cells = _rows(suite, cases), {}
     for row in rows:
-        is_baseline = row.candidate == candidates[0] and row.value is not None
-        lines.setdefault(re.sub(cases, r"\1", row.case), {})[row.candidate] = _value(row) if is_baseline else cell(row)
-    names = sorted(lines, key=lambda name: int(name) if name.isdigit() else 0)
-    body = ([name, *(lines[name].get(candidate, "") for candidate in candidates)] for name in names)
-    return f"\n\n{table([title, *candidates], body)}\n\n"
+        name, *kind = next(re.finditer(f"^(?:{cases})$", row.case)).groups()
+        is_baseline = row.candidate == rows[0].candidate and row.value is not None
+        cells[name, ": ".join([*map(str.capitalize, kind), row.candidate])] = _value(row) if is_baseline else cell(row)
+    names, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
+    names.sort(key=lambda name: int(name) if name.isdigit() else 0)
+    body = ([name, *(cells.get((name, column), "") for column in columns)] for name in names)
+    return f"\n\n{table([title, *columns], body)}\n\n"
 
 
 _KINDS: dict[str, Callable[..., str]] = {
