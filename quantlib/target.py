@@ -111,11 +111,10 @@ def release_notice(target: Target) -> str | None:
         return None
     release, newest = ("{}.{}".format(*version) for version in (target.triton, TRITON_RELEASES[-1]))
     lines = [f"quantlib has not been run on Triton {release}, so these fast paths are off:"]
-    if _wants_gluon(target):  # The figures are those of docs/benchmarks.md.
+    if _wants_gluon(target):
         lines += [
-            "- the Hopper GEMM, which on an H100 runs at 1.05x to 1.07x cuBLASLt's speed, and at 1.05x to 1.21x with "
-            "an epilogue;",
-            "- the Hopper grouped GEMM: experts' GEMMs run at 1.1x to 1.4x bf16's speed instead of 1.7x to 1.8x;",
+            "- the Hopper GEMM: a large product is a few percent slower, and more so with an epilogue;",
+            "- the Hopper grouped GEMM: experts' GEMMs lose most of their gain over bf16;",
             "- the Hopper triangle update: training runs at about half the speed;",
             "- the Hopper kernels of the quantizers, the gated activation and the loss head (cost not measured);",
         ]
