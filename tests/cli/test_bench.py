@@ -187,7 +187,7 @@ def test_a_recipe_that_the_gpu_refuses_is_left_out(monkeypatch, capsys, on_cpu):
 
     monkeypatch.setattr(reference, "run", without_row_scales)
     assert [row.candidate for row in on_cpu("scalings")] == ["bf16", "BlockScaling", "MXScaling", "TensorScaling"] * 2
-    assert "RowScaling is left out: UnsupportedError: no backend" in capsys.readouterr().err
+    assert "RowScaling is left out: UnsupportedError: Linear of shape (256, 256): no backend" in capsys.readouterr().err
 
 
 def test_without_transformers_the_llama_suite_is_refused_or_left_out(monkeypatch, capsys):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from quantlib.cli import main
-from quantlib.cli.demo import Hyperparameters, _what_ran, chart, python_text, read_text, split
+from quantlib.cli.demo import _FROM_SCRATCH, Hyperparameters, _what_ran, chart, python_text, read_text, split
 from quantlib.matmul import dispatch
 from tests.support.targets import GPUS, pretend
 
@@ -36,7 +36,7 @@ def test_on_a_cpu_both_runs_learn_and_it_says_that_fp8_was_emulated(capsys):
 
 
 def test_the_recipe_is_the_users_choice(monkeypatch, capsys):
-    monkeypatch.setattr("quantlib.cli.demo._FROM_SCRATCH", {"cpu": Hyperparameters(1, 1, 32, 1e-3)})
+    monkeypatch.setitem(_FROM_SCRATCH, "cpu", Hyperparameters(1, 1, 32, 1e-3))
     with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
         status, output, _ = demo(capsys, "--device", "cpu", "--recipe", "MXScaling")
     assert (status, {call.args[0].mx for call in choose.call_args_list}) == (0, {True})
