@@ -1,4 +1,4 @@
-"""Names the user's layer in an error that was raised below it. No call that succeeds runs any of this."""
+"""Names the user's layer in an error that was raised below it."""
 
 import re
 import weakref
@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from quantlib._compat.autograd import are_transforms_active
 from quantlib.errors import UnsupportedError
 
 # What the code that several layers share calls itself.
@@ -40,7 +41,8 @@ def named_layers() -> list[nn.Module]:
 
 def _is_transform_error(error: Exception) -> bool:
     """Whether it is PyTorch's request for a `setup_context` or a `jvp`, which the user cannot meet."""
-    return not torch.compiler.is_compiling() and isinstance(error, RuntimeError) and "autograd.Function" in str(error)
+    transforming = not torch.compiler.is_compiling() and are_transforms_active()
+    return transforming and isinstance(error, RuntimeError) and "autograd.Function" in str(error)
 
 
 def refuse_transforms(error: Exception, subject: str, fix: str) -> None:

@@ -4,6 +4,7 @@ import copy
 import gc
 import re
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -122,6 +123,14 @@ def test_transforms_are_refused_with_a_fix_that_works(transform, kind, frozen):
         transform(layer, x)
 
 
+def test_another_error_that_mentions_a_function_is_not_blamed_on_a_transform():
+    layer, error = LAYERS["Linear"](), RuntimeError("My autograd.Function is broken.")
+    nn.utils.parametrize.register_parametrization(layer, "weight", identity := nn.Identity())
+    identity.forward = mock.Mock(side_effect=error)
+    with pytest.raises(RuntimeError, match=r"^My autograd\.Function is broken"):
+        layer(torch.ones(2, 16))
+
+
 WEIGHT, TARGET = torch.ones(32, 16), torch.tensor([0, 1])
 FUNCTIONS = {
     "linear": lambda x: ql.linear(x, WEIGHT),
@@ -135,5 +144,5 @@ FUNCTIONS = {
 @pytest.mark.parametrize("transform", [grad, forward_mode])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_functions_refuse_them_too(transform, name):
-    with ql.fp8_recipe(), pytest.raises(ql.UnsupportedError, match=rf"^{name}[^:]*: torch\.func.*(Use|Call) "):
+    with pytest.raises(ql.UnsupportedError, match=rf"^{name}[^:]*: torch\.func.*(Use|Call) "), ql.fp8_recipe():
         transform(FUNCTIONS[name], torch.ones(2, 16))
