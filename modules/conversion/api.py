@@ -175,7 +175,7 @@ def apply(context: Context) -> ConversionReport:
                 context.lines[layer] = replace(context.lines[layer], converted=False, too_small=False, note=reason)
                 del context.new_classes[layer]
             changes += _plan(LossConverter(context))
-        share = _share([layer for layer, line in context.lines.items() if line.converted and line.fp8], model)
+        share = share_of([layer for layer, line in context.lines.items() if line.converted and line.fp8], model)
     for converter, module, change in changes:
         if module not in left:
             converter.apply(module, change)
@@ -188,7 +188,7 @@ def apply(context: Context) -> ConversionReport:
     return ConversionReport(tuple(context.lines.values()), bound, share)
 
 
-def _share(layers: Iterable[nn.Module], model: nn.Module) -> float:
+def share_of(layers: Iterable[nn.Module], model: nn.Module) -> float:
     """How much of the model's parameters are these layers' own matrices."""
     sizes = {id(parameter): parameter.numel() for parameter in model.parameters() if not is_lazy(parameter)}
     own = {

@@ -50,6 +50,11 @@ class NothingToConvertError(ValueError):
     """The model has no layer that `convert` would take."""
 
 
+def earlier_left_reason(layer: nn.Module) -> str | None:
+    """Why a call of `convert` left the layer, unless it has been given a recipe since."""
+    return vars(layer).get(LEFT_BY_DEFAULT) if getattr(layer, "recipe", None) is None else None
+
+
 class ConversionPlanner:
     """Decides what becomes of each layer."""
 
@@ -166,7 +171,7 @@ class ConversionPlanner:
         if any(self._skipped(name, layer) for name in names):
             return "matched `skip`"
         keeps = self._keeps_left and names[0] and layer not in self._named and not isinstance(layer, FrozenWeights)
-        return vars(layer).get(LEFT_BY_DEFAULT) if keeps else None
+        return earlier_left_reason(layer) if keeps else None
 
     def _skip_reason(self, layer: nn.Module, names: list[str]) -> str | None:
         if self._freezing and isinstance(layer, ConvertedSubclass):
@@ -229,7 +234,9 @@ class LayerConverter(Converter):
             return None
         line, new_class = found
         skipped = any(module_filter.skipped(name, module) for name in module_filter.names[module])
-        if skipped and not self.context.freezing and getattr(module, "recipe", None) is None:
+        # `skip` keeps a quantlib layer out of FP8 only by withholding a recipe from it.
+        left = not line.converted or (module_filter.recipes and getattr(module, "recipe", None) is None)
+        if skipped and left and not self.context.freezing:
             return Change(new_class, {LEFT_BY_DEFAULT: "matched an earlier `skip`"}, line)
         bound = new_class is not None and module in module_filter.recipes
         return Change(new_class, {"recipe": intern_recipe(module_filter.recipes[module])} if bound else {}, line)

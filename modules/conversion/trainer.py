@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from quantlib._compat.distributed import as_if_unsharded
+from quantlib._compat.distributed import as_if_unpartitioned, as_if_unsharded
 from quantlib._compat.trl import precompute_again
-from quantlib.modules.conversion.api import convert
+from quantlib.modules.conversion.api import convert, share_of
 from quantlib.modules.conversion.filters import RecipeChoice, as_list
 from quantlib.modules.conversion.freeze import is_converted
+from quantlib.modules.conversion.layers import earlier_left_reason
 from quantlib.modules.conversion.reference_model import check_reference, convert_reference, frozen_recipes, note_unfused
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.core.fsdp import FSDPGatherMixin
@@ -113,11 +114,16 @@ def _recipes(model: nn.Module) -> dict[nn.Module, Recipe | None]:
 
 def _bind_the_rest(model: nn.Module, report: ConversionReport) -> ConversionReport:
     """The trainer opens no `fp8_recipe` block, so a layer without a recipe would not run in FP8."""
-    layers = [model.get_submodule(line.name) for line in report.layers if line.converted]
-    for module in (*layers, *_recipes(model)):
-        if getattr(module, name := _recipe_name(module), True) is None:
+    layers = {line: model.get_submodule(line.name) for line in report.layers if line.converted}
+    for module in (*layers.values(), *_recipes(model)):
+        if getattr(module, name := _recipe_name(module), True) is None and not earlier_left_reason(module):
             vars(module)[name] = DEFAULT_RECIPE
-    return replace(report, bound=True)
+    left = {line for line, layer in layers.items() if earlier_left_reason(layer)}
+    with as_if_unpartitioned(model):
+        share = share_of([layer for line, layer in layers.items() if line.fp8 and line not in left], model)
+    skipped: Any = {"converted": False, "too_small": False, "note": "matched `skip`"}
+    lines = [replace(line, **skipped) if line in left else line for line in report.layers]
+    return ConversionReport(tuple(lines), bound=True, fp8_share=share)
 
 
 def _without_head(fuse: Any) -> Any:

@@ -23,7 +23,7 @@ from tests.support.hugging_face import TOKENS
 from tests.support.parallel import assert_matches, full, traffic
 from tests.support.process import python
 from tests.support.ranks import World
-from tests.support.training import expect_gemms, stock_mlp
+from tests.support.training import expect_gemms, notes, stock_mlp
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 X = torch.randn(3, 8, 160, generator=torch.Generator().manual_seed(0))
@@ -164,6 +164,13 @@ def test_the_recipe_and_options_reach_convert_and_survive_pickling():
     lightning.Fabric(accelerator="cpu", plugins=plugin).setup(net := seeded())
     assert (net[0].recipe, type(net[2])) == (ql.RowScaling(), nn.Linear)
     assert [layer.converted for layer in plugin.report.layers] == [True, False]
+
+
+def test_skip_keeps_a_layer_of_ours_out_of_fp8():
+    net, plugin = nn.Sequential(nn.Linear(8, 8, False), ql.Linear(8, 8, False)), FP8Precision(skip="1", device="cpu")
+    with expect_gemms(1):
+        lightning.Fabric(accelerator="cpu", plugins=plugin).setup(net)(torch.ones(2, 8))
+    assert (notes(plugin.report), plugin.report.fp8_share) == ({"1": "matched `skip`"}, 0.5)
 
 
 def test_frozen_layers_keep_their_recipe():

@@ -102,6 +102,14 @@ def test_freeze_leaves_a_skipped_layer_of_ours_until_it_is_named_or_converted():
         assert "0" in frozen_names(ql.freeze(model))
 
 
+def test_freeze_takes_a_skipped_layer_that_still_runs_in_fp8():
+    first, second = (nn.Sequential(ql.GatedMLP(8, 8), ql.GatedMLP(8, 8)) for _ in range(2))
+    ql.convert(first, skip="0")  # Without a recipe, both run in FP8 inside the same block.
+    ql.convert(second, ql.BlockScaling(), skip="0")
+    second[0].recipe = ql.BlockScaling()
+    assert [len(frozen_names(ql.freeze(model))) for model in (first, second)] == [6, 6]
+
+
 def test_a_diffusion_transformers_timestep_modulation_and_output_layers_are_left():
     diffusers = pytest.importorskip("diffusers")
     with torch.device("meta"):
