@@ -30,7 +30,10 @@ FOREACH: dict[Any, Any] = {torch.ops.aten._foreach_lerp_: Tensor.lerp_, torch.op
 
 def forbid_data_pointer(wrapper: Tensor, message: str) -> None:
     """Make C++ code raise, which would otherwise read a wrapper subclass through a null pointer."""
-    _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), message)
+    if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), message)
+    else:  # A build without CUDA has only this, which misses const pointers and has a message of its own.
+        _C._set_throw_on_mutable_data_ptr(wrapper)
 
 
 def schema_arguments(op: Any) -> list[Any]:

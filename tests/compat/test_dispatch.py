@@ -62,10 +62,18 @@ def test_setting_the_data_changes_a_wrapper_in_place():
     assert (type(wrapper), wrapper.dtype) == (Wrapper, torch.float16)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build with CUDA")
 def test_a_forbidden_data_pointer_raises_our_message():
     dispatch.forbid_data_pointer(wrapper := Wrapper(), "no memory here")
     with pytest.raises(RuntimeError, match="no memory here"):
         wrapper.data_ptr()
+
+
+def test_a_build_without_cuda_forbids_it_too(monkeypatch):
+    monkeypatch.delattr(torch._C, "_set_storage_data_ptr_access_error_msg", raising=False)
+    dispatch.forbid_data_pointer(wrapper := Wrapper(), "no memory here")
+    with pytest.raises(RuntimeError, match="data pointer"):
+        wrapper.untyped_storage().data_ptr()
 
 
 def test_dispatch_modes_are_counted_and_can_be_disabled():
