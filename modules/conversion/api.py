@@ -122,8 +122,8 @@ def convert(
     automatic = len(wanted) == 1 and wanted[0] in tuple(_AUTOMATIC)
     if not automatic and any(name not in _KINDS for name in wanted):
         raise ValueError(
-            f'convert: fuse is {fuse!r}. Pass "auto" or "all"; or name any of {", ".join(_KINDS)}, as in '
-            'fuse=("mlp", "qkv").'
+            f'convert: fuse is {fuse!r}. Pass "auto" or "all", or () to fuse nothing; or name any of '
+            f'{", ".join(_KINDS)}, as in fuse=("mlp", "qkv").'
         )
     check_switch("convert", "fp8_all_gather", fp8_all_gather)
     kinds = _AUTOMATIC[str(wanted[0])] if automatic else wanted

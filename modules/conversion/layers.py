@@ -36,6 +36,7 @@ _SMALLEST_WIDTH_THAT_GAINS = 2048
 
 # A layer's attribute that says why `skip` or `fuse="auto"` left it, so that `freeze` and named fusions leave it too.
 LEFT_BY_DEFAULT = "quantlib_left_because"
+SKIPPED_EARLIER = "matched an earlier `skip`"
 
 _FUSED_ENCODER_NOTE = (
     "not in FP8 where eval mode takes PyTorch's fused path, which torch.backends.mha.set_fastpath_enabled(False) stops"
@@ -43,7 +44,7 @@ _FUSED_ENCODER_NOTE = (
 _HIGH_PRECISION_NOTE = "this recipe keeps it out of FP8"
 _UNCHANGED_NOTE = "already a quantlib layer, and unchanged"
 _BYPASS_NOTE = "not in FP8 where {} reads its weight without calling it"
-_SETUP = re.compile("init|reset|tie|load")
+_SETUP = re.compile("init|reset|tie|load|fuse_")
 
 
 class NothingToConvertError(ValueError):
@@ -237,7 +238,7 @@ class LayerConverter(Converter):
         # `skip` keeps a quantlib layer out of FP8 only by withholding a recipe from it.
         left = not line.converted or (module_filter.recipes and getattr(module, "recipe", None) is None)
         if skipped and left and not self.context.freezing:
-            return Change(new_class, {LEFT_BY_DEFAULT: "matched an earlier `skip`"}, line)
+            return Change(new_class, {LEFT_BY_DEFAULT: SKIPPED_EARLIER}, line)
         bound = new_class is not None and module in module_filter.recipes
         return Change(new_class, {"recipe": intern_recipe(module_filter.recipes[module])} if bound else {}, line)
 

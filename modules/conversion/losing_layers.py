@@ -14,7 +14,7 @@ _CONDITIONING = re.compile(
     r"(^|\.)(time_text_embed|time_embed(ding)?|timestep_embedder|t_embedder|condition_embedder|(time|guidance|vector)_in"
     r"|adaLN_modulation|(img|txt)_mod|modulation)(\.|$)"
 )
-_DIFFUSION_OUTPUTS = re.compile(r"([^.\d]+\.)*(proj_out|final_layer)(\.[^\d]*)?")
+_DIFFUSION_OUTPUTS = re.compile(r"([^.\d]+\.)*(proj_out(_\d)?|final_layer)(\.[^\d]*)?")
 
 
 def _diffusion_layers(context: Context) -> dict[nn.Module, str]:

@@ -3,8 +3,11 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NoReturn
 
 from quantlib._table import format_table
+
+_NOT_THE_MODEL = "convert and freeze change the model in place, so do not assign their result to it."
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class ConversionReport:
     layers: tuple[LayerReport, ...]
     bound: bool = False
     fp8_share: float = 0.0
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"ConversionReport has no attribute {name!r}. {_NOT_THE_MODEL}")
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"A ConversionReport cannot be called. {_NOT_THE_MODEL}")
 
     def __repr__(self) -> str:
         converted = [layer for layer in self.layers if layer.converted]

@@ -11,9 +11,9 @@ from torch import nn
 from quantlib._compat.distributed import as_if_unpartitioned, as_if_unsharded
 from quantlib._compat.trl import precompute_again
 from quantlib.modules.conversion.api import convert, share_of
-from quantlib.modules.conversion.filters import RecipeChoice, as_list
+from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip, as_list
 from quantlib.modules.conversion.freeze import is_converted
-from quantlib.modules.conversion.layers import earlier_left_reason
+from quantlib.modules.conversion.layers import SKIPPED_EARLIER, earlier_left_reason
 from quantlib.modules.conversion.reference_model import check_reference, convert_reference, frozen_recipes, note_unfused
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.core.fsdp import FSDPGatherMixin
@@ -38,7 +38,8 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
         trainer: One of those trainers, or a subclass that overrides neither the loss nor `prediction_step`.
         recipe: As for `convert`, except that every converted layer gets one. With None, layers keep what is bound. The
             others get that same recipe if there is just one, and else `BlockScaling()`.
-        **options: The keyword arguments of `convert`. Here `fuse` is "all" by default.
+        **options: The keyword arguments of `convert`. Here `fuse` is "all" by default, and the layers that an earlier
+            `convert` skipped are left too, unless a glob in `recipe` names them.
 
     Returns:
         The `ConversionReport` of the model that is trained.
@@ -68,7 +69,7 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
         options["fuse"] = _without_head(options["fuse"])
 
     with trainers.taking_over(policy, scoring):
-        report = _bind_the_rest(policy, convert(policy, recipe, **options))
+        report = _bind_the_rest(policy, _convert_keeping_skip(policy, recipe, **options))
     if reference is not None:
         general = None if isinstance(recipe, Mapping) else recipe
         with trainers.taking_over(reference, scoring._replace(wanted=())):
@@ -88,12 +89,20 @@ def convert_and_bind(model: nn.Module, recipe: RecipeChoice, **options: Any) -> 
     The model may have been sharded already, so FSDP2 is hidden from `convert`, which would fuse less.
     """
     with as_if_unsharded(model):
-        report = convert(model, _common_recipe(model) if recipe is None else recipe, **options)
+        report = _convert_keeping_skip(model, _common_recipe(model) if recipe is None else recipe, **options)
     for layer in model.modules():
         if isinstance(layer, FSDPGatherMixin):
             for name in layer.fp8_gathers:
                 layer.prepare_shard(name)
     return _bind_the_rest(model, report)
+
+
+def _convert_keeping_skip(model: nn.Module, recipe: RecipeChoice, skip: Skip = (), **options: Any) -> ConversionReport:
+    """`convert`, which also leaves what an earlier one skipped, unless a glob in `recipe` names it."""
+    given = ModuleFilter("convert", model, recipe, skip)
+    earlier = {layer for layer in given.names if earlier_left_reason(layer) == SKIPPED_EARLIER}
+    earlier -= given.named_for_a_recipe
+    return convert(model, recipe, skip=lambda name, layer: layer in earlier or given.skipped(name, layer), **options)
 
 
 def _common_recipe(model: nn.Module) -> Recipe | None:

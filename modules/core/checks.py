@@ -87,7 +87,10 @@ def refuse_loss_double_backward(caller: str) -> None:
 
 def check_model(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        raise TypeError(
+            f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module, such as a pipeline's transformer. "
+            "For a Trainer there is quantlib.convert_trainer."
+        )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -28,6 +28,7 @@ from quantlib._compat.dispatch import (
     tree_map_only,
 )
 from quantlib._compat.distributed import is_under_zero3, local_tensor
+from quantlib._compat.peft import check_before_merges
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3, ceil_div
 from quantlib.modules.core.naming import describe_layer, named_layers
@@ -54,9 +55,14 @@ def refuse_write(weight: Tensor) -> NoReturn:
     raise UnsupportedError(
         f"{_describe(weight)} cannot be changed, as by merging an adapter into it: the error of quantizing it again "
         "can exceed the update. Call quantlib.revert(model) first, to get 16-bit weights; or serve the adapter "
-        "unmerged. PEFT may already have merged layers that are not frozen, so use an adapter that was saved before "
-        "this call."
+        "unmerged."
     )
+
+
+def _refuse_merge(layer: torch.nn.Module) -> None:
+    for weight in layer.parameters(recurse=False):
+        if isinstance(local_tensor(weight), FrozenTensor):
+            refuse_write(weight)
 
 
 def refuse_tensor_parallelism() -> NoReturn:
@@ -326,11 +332,13 @@ class FrozenTensor(Tensor):
     requires_grad = property(lambda self: False, lambda self, wanted: self.requires_grad_(wanted))  # type: ignore[assignment]
 
     def requires_grad_(self, requires_grad: bool = True) -> "FrozenTensor":
+        check_before_merges(_refuse_merge)  # PEFT may be imported after `freeze`, and calls this as it adds adapters.
         # FSDP2 moves a parameter with `nn.Parameter(weight.to(device))` under `no_grad`, whether or not it trains.
         if requires_grad and (torch.is_grad_enabled() or not self._is_moved or isinstance(self, torch.nn.Parameter)):
             raise UnsupportedError(
                 f"{_describe(self)} cannot be changed, so it takes no gradient. To train it, call "
-                "quantlib.revert(model) first, or add its layer to the `skip` of quantlib.freeze."
+                "quantlib.revert(model) first, or add its layer to the `skip` of quantlib.freeze, as a layer in PEFT's "
+                "`modules_to_save` needs."
             )
         return self
 

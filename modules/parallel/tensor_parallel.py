@@ -285,7 +285,10 @@ class AllGatherGemm(_OverlapStyle):
         self.names = names
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        layers: Any = {name: getattr(module, name, None) for name in self.names} or {"the module": module}
+        if missing := [name for name in self.names if not hasattr(module, name)]:
+            children = ", ".join(name for name, _ in module.named_children())
+            raise TypeError(f"AllGatherGemm: {type(module).__name__} has no {missing[0]!r}. Name any of {children}.")
+        layers: Any = {name: getattr(module, name) for name in self.names} or {"the module": module}
         for name, layer in layers.items():
             self._check(layer, name, device_mesh)
         if self.names:

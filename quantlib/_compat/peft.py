@@ -4,8 +4,10 @@ PEFT adds an adapter in `target_parameters` to the weight on each call, and quan
 update away. So an FP8 layer takes the adapter's factors, as transformers' experts do, or refuses it.
 """
 
+import functools
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -119,3 +121,23 @@ def weight_with_trained_tokens(layer: Any) -> Tensor | None:
 def without_adapter_names(name: str) -> str:
     """A module's name as it was before PEFT wrapped the model and the layer."""
     return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+
+def check_before_merges(check: Callable[[nn.Module], None]) -> None:
+    """Have PEFT pass `check` each layer that it would merge into, before it changes the first."""
+    if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
+        for name in ("merge_adapter", "merge_and_unload"):
+            _wrap_merge(tuners, name, check)
+
+
+@functools.cache
+def _wrap_merge(tuners: Any, name: str, check: Callable[[nn.Module], None]) -> None:
+    @functools.wraps(original := getattr(tuners.BaseTuner, name))
+    def merge(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(self, *args, **kwargs).arguments.get("adapter_names")
+        for layer in (module for module in self.modules() if isinstance(module, tuners.BaseTunerLayer)):
+            if set(layer.active_adapters if given is None else given) & set(layer._all_available_adapter_names()):
+                check(layer.get_base_layer())
+        return original(self, *args, **kwargs)
+
+    setattr(tuners.BaseTuner, name, merge)

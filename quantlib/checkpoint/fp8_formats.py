@@ -91,6 +91,14 @@ def check_config(config: Mapping[str, Any], path: Path) -> set[str]:
     return granularities
 
 
+def is_weight_only(config: Mapping[str, Any]) -> bool:
+    """Whether a config that `check_config` has passed leaves some layers' activations in high precision."""
+    declared = declared_quantization(config)
+    if declared.get("quant_method") == "compressed-tensors":
+        return not all(group.get("input_activations") for group in declared["config_groups"].values())
+    return declared.get("quant_algo") in ("FP8_PB_WO", "fp8_pb_wo")
+
+
 def is_fp8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize == 1
 

@@ -105,10 +105,10 @@ def load_fp8(
 
     Each layer whose stored weights are FP8 keeps those very bytes and scales, and runs its bound recipe. Without one it
     gets `BlockScaling()` if all the folder's scales are powers of two, `BlockScaling(pow2=False)` if not, and
-    `MXScaling()` for MXFP8. These quantize the activations even for a weight-only folder; to avoid that, run under
-    `fp8_recipe(enabled=False)`. Static scales of activations and of the KV cache are dropped, and FP8 weights that no
-    frozen layer can hold are dequantized, each with a warning. Other tensors take the model's dtypes, or float32 where
-    transformers keeps them so.
+    `MXScaling()` for MXFP8. These quantize the activations even for a weight-only folder, which warns; to avoid that,
+    run under `fp8_recipe(enabled=False)`. Static scales of activations and of the KV cache are dropped, and FP8 weights
+    that no frozen layer can hold are dequantized, each with a warning. Other tensors take the model's dtypes, or
+    float32 where transformers keeps them so.
 
     Args:
         model: An `nn.Module` that is unconverted, converted or frozen. If it is built under Accelerate's
@@ -153,6 +153,12 @@ def load_fp8(
         model.eval()
     if device is not None:
         model.to(device)
+    if report.frozen and fp8_formats.is_weight_only(config):
+        warnings.warn(
+            "load_fp8: the folder quantizes only its weights, but frozen layers also quantize their activations. To "
+            "keep those in high precision, run the model inside quantlib.fp8_recipe(enabled=False).",
+            stacklevel=2,
+        )
     if report.frozen:
         fuse_frozen(ModuleFilter("load_fp8", model, None, partial(_is_left_unfrozen, LayerRoles(model))), fuse)
     return report

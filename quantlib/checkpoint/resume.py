@@ -15,7 +15,7 @@ from quantlib._compat.transformers import as_published
 from quantlib.checkpoint.export_plan import published_contents
 from quantlib.checkpoint.fp8_formats import is_fp8
 from quantlib.checkpoint.key_mapping import KeyMapping, ParamRef
-from quantlib.checkpoint.save_pretrained import has_frozen_layers, stock_refs
+from quantlib.checkpoint.save_pretrained import has_frozen_layers, stock_name, stock_refs
 from quantlib.errors import UnsupportedError
 from quantlib.formats import E4M3
 from quantlib.modules.core.checks import refuse_fp8_weight
@@ -23,27 +23,31 @@ from quantlib.modules.frozen.base import SCALE
 
 
 def guard_load_state_dict() -> None:
-    """Give transformers' base class the method, which it only inherits."""
+    """Give transformers' base class two methods that it only inherits. A wrapper's load calls only the second."""
     base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or "load_state_dict" in vars(base):
         return
 
     def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(state_dict, Mapping):
-            if frozen := has_frozen_layers(self):
-                state_dict = _with_own_names(self, state_dict)
-            _refuse_lost_scales(self, state_dict, frozen)
+        if isinstance(state_dict, Mapping) and has_frozen_layers(self):
+            state_dict = _with_own_names(self, state_dict)
         return super(base, self).load_state_dict(state_dict, *args, **kwargs)
 
-    base.load_state_dict = load_state_dict
+    def load_from_state_dict(self: Any, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        _refuse_lost_scales(self, state_dict, prefix)
+        super(base, self)._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    base.load_state_dict, base._load_from_state_dict = load_state_dict, load_from_state_dict
 
 
-def _refuse_lost_scales(model: nn.Module, state: Mapping[str, Any], frozen: bool) -> None:
+def _refuse_lost_scales(model: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
     """Refuse FP8 values for a high-precision weight. A stock model may be meant to take those that have no scales."""
-    keys = [key for key in state if getattr(state[key], "dtype", None) == E4M3 and (frozen or key + SCALE in state)]
-    refs = stock_refs(model) if keys else {}
+    if not (keys := [key for key in state if key.startswith(prefix) and getattr(state[key], "dtype", None) == E4M3]):
+        return
+    refs, frozen = stock_refs(model), has_frozen_layers(model)
     for key in keys:
-        if key in refs and not refs[key].frozen and not is_fp8(refs[key].tensor):
+        ref = refs.get(stock_name(key.removeprefix(prefix)))
+        if ref is not None and (frozen or key + SCALE in state) and not ref.frozen and not is_fp8(ref.tensor):
             refuse_fp8_weight(state, "", key)
 
 

@@ -189,6 +189,11 @@ def _as_fp8(key: str, values: Tensor) -> Tensor:
     return values.to(E4M3)
 
 
+def stock_name(key: str) -> str:
+    """The key without the names that wrappers add."""
+    return _WRAPPERS.sub("", key)
+
+
 def stock_refs(model: nn.Module) -> dict[str, ParamRef]:
     """The parameters as transformers would build them. Unlike `find_param_refs`, it takes adapters and shards."""
     refs = {}
@@ -196,7 +201,7 @@ def stock_refs(model: nn.Module) -> dict[str, ParamRef]:
         tensors = (module._parameters | module._buffers).items()
         names = [name for name, tensor in tensors if tensor is not None and tensor.is_floating_point()]
         for name in (*getattr(module, "frozen_names", ()), *names) if "lora_" not in path else ():
-            refs[_WRAPPERS.sub("", f"{path}.{name}".lstrip("."))] = ParamRef(module, name)
+            refs[stock_name(f"{path}.{name}".lstrip("."))] = ParamRef(module, name)
     return refs
 
 

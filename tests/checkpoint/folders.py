@@ -15,10 +15,11 @@ from tests.support.data import assert_all_equal
 
 DEEPSEEK = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 BLOCK_WEIGHTS = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128], "symmetric": True}
+DYNAMIC_ACTIVATIONS = {"input_activations": {"type": "float", "num_bits": 8, "dynamic": True}}
 COMPRESSED = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": BLOCK_WEIGHTS}},
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": BLOCK_WEIGHTS} | DYNAMIC_ACTIVATIONS},
 }
 
 

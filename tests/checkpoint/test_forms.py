@@ -12,6 +12,7 @@ import quantlib as ql
 from quantlib.formats import E4M3
 from tests.checkpoint.folders import (
     DEEPSEEK,
+    DYNAMIC_ACTIVATIONS,
     assert_same_tensors,
     empty_model,
     language_model,
@@ -28,7 +29,7 @@ from tests.support.training import expect_gemms
 
 def compressed(*strategies):
     weights = [{"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True} for strategy in strategies]
-    groups = {f"group_{number}": {"targets": ["Linear"], "weights": each} for number, each in enumerate(weights)}
+    groups = {f"group_{number}": {"weights": each} | DYNAMIC_ACTIVATIONS for number, each in enumerate(weights)}
     return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
 
 
@@ -200,7 +201,8 @@ def test_modelopts_blocks_and_a_mixture_of_forms(tmp_path):
     grid, rows = tensors.pop("0.weight_scale_inv"), torch.rand(576, 1)
     tensors["2.weight_scale"] = tensors.pop("2.weight_scale_inv")[:, None, :, None]
     write_folder(tmp_path, tensors | {"0.weight_scale": grid[:, None, :, None]}, modelopt("FP8_PB_WO"))
-    ql.load_fp8(model := network(), tmp_path)
+    with pytest.warns(UserWarning, match="quantizes only its weights"):
+        ql.load_fp8(model := network(), tmp_path)
     assert torch.equal(model[0].weight_scale_inv, grid)
     write_folder(
         tmp_path, tensors | {"0.weight_scale": torch.ones(1), "2.weight_scale": rows}, compressed("tensor", "channel")

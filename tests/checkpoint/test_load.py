@@ -13,6 +13,7 @@ from tests.checkpoint.folders import (
     BLOCK_WEIGHTS,
     COMPRESSED,
     DEEPSEEK,
+    DYNAMIC_ACTIVATIONS,
     assert_same_tensors,
     expanded,
     fp8_weight,
@@ -227,3 +228,12 @@ def test_a_model_from_inference_mode_loads_only_there(tmp_path):
     with torch.inference_mode():
         load_fp8(model, tmp_path)
     assert_same_tensors(model.state_dict(), tensors)
+
+
+@pytest.mark.parametrize("activations", [DYNAMIC_ACTIVATIONS, {"input_activations": None}], ids=["W8A8", "W8A16"])
+def test_only_a_weight_only_folder_warns_that_activations_are_quantized(tmp_path, recwarn, activations):
+    groups = {"config_groups": {"group_0": {"weights": BLOCK_WEIGHTS} | activations}}
+    write_folder(tmp_path, network_tensors(), COMPRESSED | groups)
+    load_fp8(network(), tmp_path)
+    said = [warning for warning in recwarn if "quantizes only its weights" in str(warning.message)]
+    assert len(said) == (activations is not DYNAMIC_ACTIVATIONS)

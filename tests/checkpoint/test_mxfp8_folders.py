@@ -9,6 +9,7 @@ from torch import nn
 import quantlib as ql
 from quantlib.formats import E4M3
 from tests.checkpoint.folders import (
+    DYNAMIC_ACTIVATIONS,
     assert_only_load_fp8_reads,
     assert_same_tensors,
     empty_model,
@@ -29,7 +30,7 @@ TOKENS = torch.arange(12).view(2, 6)
 
 
 def compressed(*weights):
-    groups = {f"group_{number}": {"weights": each} for number, each in enumerate(weights)}
+    groups = {f"group_{number}": {"weights": each} | DYNAMIC_ACTIVATIONS for number, each in enumerate(weights)}
     return {"quant_method": "compressed-tensors", "format": "mxfp8-quantized", "config_groups": groups}
 
 

@@ -146,3 +146,11 @@ FUNCTIONS = {
 def test_the_functions_refuse_them_too(transform, name):
     with pytest.raises(ql.UnsupportedError, match=rf"^{name}[^:]*: torch\.func.*(Use|Call) "), ql.fp8_recipe():
         transform(FUNCTIONS[name], torch.ones(2, 16))
+
+
+def test_a_report_that_is_taken_for_the_model_says_so():
+    report = ql.convert(nn.Linear(8, 8))
+    with pytest.raises(TypeError, match="change the model in place"):
+        report(torch.ones(8))
+    with pytest.raises(AttributeError, match=r"'parameters'.*change the model in place"):
+        report.parameters()

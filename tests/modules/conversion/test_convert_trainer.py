@@ -8,7 +8,7 @@ import torch
 
 import quantlib as ql
 from tests.support.fusion import Ops
-from tests.support.hugging_face import MIXTURES, TOKENS, transformers
+from tests.support.hugging_face import MIXTURES, TOKENS, build, transformers
 from tests.support.trainers import case, first_log, make_trainer, peft, published, trl
 
 long = pytest.mark.long
@@ -321,3 +321,13 @@ def test_a_lost_reference_and_a_temperature_of_zero_are_refused(tmp_path):
     trainer.temperature = 0.0
     with pytest.raises(ValueError, match="temperature is 0"):
         ql.convert_trainer(trainer)
+
+
+def test_it_leaves_what_convert_skipped_unless_a_glob_names_it(tmp_path):
+    ql.convert(model := build("llama"), ql.BlockScaling(), skip=["mlp", "lm_head"])
+    trainer, mlp = make_trainer("Trainer", model, tmp_path), model.model.layers[0].mlp
+    report = ql.convert_trainer(trainer)
+    assert {line.name.split(".")[-2] for line in report.layers if line.converted} == {"self_attn"}
+    assert type(mlp.up_proj) is torch.nn.Linear
+    ql.convert_trainer(trainer, {"up_proj": ql.BlockScaling()})
+    assert (type(mlp.up_proj), type(mlp.down_proj)) == (ql.Linear, torch.nn.Linear)

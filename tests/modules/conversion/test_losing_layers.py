@@ -127,3 +127,10 @@ def test_a_diffusion_transformers_timestep_modulation_and_output_layers_are_left
 
 def test_a_fused_head_does_not_take_a_narrow_models_body_out_of_fp8():
     assert notes(ql.convert(build("gpt2"), fuse="all")) == {}
+
+
+def test_dits_final_layers_are_left_and_its_attention_calls_its_projections():
+    diffusers = pytest.importorskip("diffusers")
+    report = ql.convert(diffusers.DiTTransformer2DModel(num_attention_heads=2, num_layers=1))
+    assert notes(report)["proj_out_1"] == notes(report)["proj_out_2"] == "a diffusion model's output layer"
+    assert "without calling it" not in str(report)

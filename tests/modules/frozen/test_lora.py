@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import quantlib as ql
+from tests.checkpoint.folders import unchanged
 from tests.support.data import assert_all_equal, relative_error
 from tests.support.hugging_face import TOKENS, build, train_once, transformers
 from tests.support.training import expect_gemms
@@ -121,3 +122,23 @@ def test_what_save_pretrained_writes_loads_with_its_scales(tmp_path):
     assert not hasattr(model.config, "quantization_config")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["merge_adapter", "merge_and_unload"])
+def test_a_refused_merge_leaves_the_adapters_on_layers_that_are_not_frozen(method):
+    ql.freeze(model := build("llama"), skip="self_attn")
+    model = with_lora(model)
+    with unchanged(model), pytest.raises(ql.UnsupportedError, match=r"gate_proj.*merging an adapter"):
+        getattr(model, method)()
+    model.add_adapter("attention", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    weight = model.model.model.layers[0].self_attn.q_proj.weight
+    before = weight.clone()
+    getattr(model, method)(adapter_names=["attention"])
+    assert not torch.equal(weight, before)
+
+
+def test_adapters_do_not_hide_fp8_values_for_a_layer_that_is_not_frozen():
+    ql.freeze(saved := build("llama"))
+    model = with_lora(build("llama"))
+    with unchanged(model), pytest.raises(TypeError, match=r"q_proj\.base_layer\.weight is FP8"):
+        model.load_state_dict(with_lora(saved).state_dict(), strict=False)

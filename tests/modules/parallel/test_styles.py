@@ -162,7 +162,7 @@ def misuse(mesh):
         "the input is not": lambda: columns.forward(torch.ones(2, 8)),
         "frozen layer does not take": lambda: styled(frozen, ColwiseParallel()),
         "is a FrozenLinear": lambda: styled(frozen, ql.AllGatherGemm()),
-        "w3 is a NoneType": lambda: styled(MLP(8, 8, False), ql.AllGatherGemm("gate", "w3")),
+        "MLP has no 'w3'. Name any of gate": lambda: styled(MLP(8, 8, False), ql.AllGatherGemm("gate", "w3")),
         "widths differ": lambda: styled(MLP(8, 16, False), ql.AllGatherGemm("gate", "down")),
         "has been replaced": lambda: styled(gather, ql.GemmReduceScatter()),
         "has 2 axes": lambda: parallelize_module(nn.Linear(8, 8), grid, ql.AllGatherGemm()),
