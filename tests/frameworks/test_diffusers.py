@@ -9,7 +9,7 @@ import quantlib as ql
 from tests.frameworks import pages
 from tests.support.training import expect_gemms, notes
 
-LAYERS = 2 * 6 + 2  # two blocks' attention and MLP, and two output layers
+LAYERS = 2 * 6  # two blocks' attention and MLP
 
 
 def test_the_page_trains_saves_and_loads_in_fp8(tmp_path, monkeypatch):
@@ -22,7 +22,7 @@ def test_the_page_trains_saves_and_loads_in_fp8(tmp_path, monkeypatch):
     stored = load_file(tmp_path / "dit-fp8/model.safetensors")
     fp8 = [name for name, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn]
     assert len(fp8) == LAYERS
-    assert not [name for name in fp8 if "norm1" in name]  # the timestep and modulation layers
+    assert not [name for name in fp8 if "norm1" in name or "proj_out" in name]  # timestep, modulation and output
     DiTPipeline(DiTTransformer2DModel(1, num_layers=1), AutoencoderKL(), DDIMScheduler()).save_pretrained("pipeline")
     pipeline = DiTPipeline.from_pretrained("pipeline", transformer=names["loaded"])
     with expect_gemms(2 * LAYERS):
