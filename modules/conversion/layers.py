@@ -15,6 +15,7 @@ from quantlib.modules.conversion.filters import LayerRoles
 from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
 from quantlib.modules.core.naming import record_names
+from quantlib.modules.core.triangle_checks import chosen_backend
 from quantlib.modules.core.weights import check_frozen_kind
 from quantlib.modules.frozen.base import FrozenWeights, check_frozen_recipe, intern_recipe
 from quantlib.modules.grouped_linear import GroupedLinear
@@ -25,7 +26,7 @@ from quantlib.modules.integrations.protein_models import FusedTriangle
 from quantlib.modules.integrations.registry import experts_integration, is_experts, replacements
 from quantlib.modules.linear_cross_entropy import LinearCrossEntropy, uses_fp8
 from quantlib.modules.patching.hooks import has_patched_forward
-from quantlib.modules.triangle import TriangleMultiplicativeUpdate, chosen_backend
+from quantlib.modules.triangle import TriangleMultiplicativeUpdate
 from quantlib.ops.triangle import break_even
 from quantlib.recipes.recipe import Recipe
 from quantlib.target import target_of

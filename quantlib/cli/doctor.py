@@ -35,7 +35,7 @@ from quantlib.errors import UnsupportedError
 from quantlib.formats import MX, ROW, SUBCHANNEL, TENSOR
 from quantlib.matmul.dispatch import explain
 from quantlib.matmul.problem import Problem
-from quantlib.modules.triangle import BACKEND_VARIABLE, chosen_backend
+from quantlib.modules.core.triangle_checks import BACKEND_VARIABLE, chosen_backend
 from quantlib.ops.triangle import break_even
 from quantlib.ops.triangle.op import choose
 from quantlib.target import (
