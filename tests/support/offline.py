@@ -241,7 +241,7 @@ def main():
             rows = [row for own in pool.map(functools.partial(measure, arch), cases) for row in own]
         print(table(arch, rows), end="\n\n", flush=True)
         problems = *faults(arch, rows), *([] if arguments.k else omissions(arch, rows))
-        found += [f"{arch}: {problem}" for problem in problems]
+        found += [f"Triton {triton.__version__}, {arch}: {problem}" for problem in problems]
     return "\n".join(found) or 0
 
 
