@@ -89,12 +89,15 @@ def test_groups_and_slabs_add_the_ordinary_update(untuned_device, replays):
 
 @pytest.mark.long
 @pytest.mark.parametrize("outgoing", [True, False])
-def test_so_they_do_in_fp8(untuned_device, replays, outgoing):
+@pytest.mark.parametrize("adds", [True, False])
+def test_so_they_do_in_fp8(untuned_device, replays, outgoing, adds):
+    """Only an update in 16 bits is rounded before it is added: a GPU fuses a float32 one's last product and the sum."""
     layer = fused(original(4, 3, outgoing).to(untuned_device), recipe=FP8)
     z, mask = inputs((9, 9), 4, untuned_device)
-    expected = z + layer(z, mask)
-    with groups_of(2), mock.patch.object(triton_backend, "_SMALLEST_SLAB", 2**13):
-        assert torch.equal(layer(z, mask, **ADDS), expected)
+    with torch.autocast(untuned_device.type, BF16, enabled=adds):
+        expected = layer(z, mask) + (z if adds else 0)
+        with groups_of(2), mock.patch.object(triton_backend, "_SMALLEST_SLAB", 2**13):
+            assert torch.equal(layer(z, mask, True, adds), expected)
 
 
 @pytest.mark.parametrize(

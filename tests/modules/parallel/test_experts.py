@@ -83,7 +83,7 @@ def test_other_experts_and_recipes(world, kind, recipe):
 
 
 def train_with_a_hook_on_one_rank(mesh, layer, size, device):
-    if mesh.get_rank() == 1:
+    if mesh.get_rank() == size - 1:
         (layer := copy.deepcopy(layer)).act_fn.register_forward_hook(lambda *_: None)
     return train_experts(mesh, layer, size, device, 1)
 
