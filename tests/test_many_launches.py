@@ -22,6 +22,7 @@ from quantlib.quantize.quantizer import QuantizeSpec
 from tests.support import triangle
 from tests.support.data import ROWS, SHARED, TILES, assert_within, exact_product, relative_error
 from tests.support.groups import offsets_of, poisoned_results, quantized_first, spans
+from tests.support.losses import assert_errors_below
 from tests.support.targets import pretend, skip_if_refused, skip_without_gluon
 
 pytestmark = pytest.mark.gpu
@@ -235,24 +236,23 @@ def test_the_experts_gather_and_weighted_activation():
         assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
-def test_the_heads_logits_and_gradient():
+@pytest.mark.parametrize("trained", [2, 1], ids=["trained", "frozen"])
+def test_the_heads_logits_and_gradient(trained):
     """From one step for each tile, where no warpgroup leads, to several turns of the ring."""
     draw = random.Random(0).randint
     for _ in range(100):
         tokens, width, classes = draw(1, 1500), 16 * draw(1, 60), draw(2, 9000)
         hidden, weight = (torch.randn(rows, width, device="cuda").bfloat16() for rows in (tokens, classes))
         labels = torch.randint(-classes // draw(1, 8), classes, (tokens,), device="cuda").clamp(min=-1)
-        labels[0], leaves = 0, (hidden.requires_grad_(), weight.mul_(width**-0.5).requires_grad_())
+        labels[0], leaves = 0, (hidden.requires_grad_(), weight.mul_(width**-0.5).requires_grad_(trained == 2))
 
         def call(leaves=leaves, labels=labels):
             with ql.fp8_recipe():
                 loss = ql.linear_cross_entropy(*leaves, labels, ignore_index=-1)
-            return loss, *torch.autograd.grad(loss, leaves)
+            return loss, *torch.autograd.grad(loss, leaves[:trained])
 
         (first, *others), expected = gluon_and_triton(call, 10)
-        assert all(
-            relative_error(*pair) < limit for *pair, limit in zip(first, expected, (1e-5, 0.01, 0.01), strict=True)
-        )
+        assert_errors_below(first, expected, 1e-5, 0.01)
         assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 

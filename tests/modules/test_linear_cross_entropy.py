@@ -17,6 +17,7 @@ from tests.support.losses import (
     assert_errors_below,
     each_option,
     each_reduction,
+    frozen,
     fused_head,
     head_inputs,
     labels_for,
@@ -47,6 +48,15 @@ def check(recipe, inputs, target, workspace_bytes=2**30, fp8_limit=0.025, **opti
     assert [result.dtype for result in actual] == [torch.float32, *(x.dtype for x in inputs if x is not None)]
     assert_errors_below(actual, expected, 1e-5, LIMITS[inputs[0].dtype] if recipe is None else fp8_limit)
     return actual
+
+
+def check_frozen(inputs, target, **options):
+    """Without the weight's gradient, the kernels take the logits' straight from their GEMM."""
+    with ql.fp8_recipe():
+        actual = loss_and_gradients(frozen(fused_head, *inputs[1:]), inputs[:1], target, **options)
+    expected = loss_and_gradients(frozen(stock_head, *inputs[1:]), inputs[:1], target, dtype=torch.float64, **options)
+    assert_errors_below(actual, expected, 1e-5, 0.025)
+    return actual[1]
 
 
 @each_option
@@ -212,6 +222,45 @@ def test_what_is_frozen_is_not_computed(loss_device, trained, products):
         with torch.no_grad():
             assert torch.equal(fused_head(*inputs, target), loss)
     assert_errors_below(actual, [expected[0], *(expected[1 + index] for index in trained)], 1e-5, 0.025)
+
+
+@each_option
+@pytest.mark.sweep
+def test_a_frozen_head_with_every_option(loss_device, options):
+    target = labels_for((40,), 129, loss_device, options.get("ignore_index", -100))
+    check_frozen(head_inputs(40, 24, 129, loss_device), target, reduction="none", **realized(options, 129, loss_device))
+
+
+@pytest.mark.ragged
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("dtype", HIGH_PRECISION_DTYPES, ids=label)
+@pytest.mark.sweep
+def test_a_frozen_head_with_chunks_that_are_full_partly_kept_and_all_ignored(device, dtype):
+    inputs, target = head_inputs(300, 136, 257, device, dtype), labels_for((300,), 257, device)
+    target[100:200] = -100
+    assert not check_frozen(inputs, target, reduction="sum")[target == -100].any()
+
+
+@pytest.mark.parametrize(
+    ("labels", "others"), [(3000, 3000), (-3000, -3000), (30, 0), (-300, 0), (0, -1e10), (0, -1e30), (0, -math.inf)]
+)
+def test_a_frozen_heads_logits_may_be_far_past_the_range_of_exp(loss_device, labels, others):
+    """Each argument is added to the logits of some classes."""
+    hidden, weight, bias = head_inputs(16, 24, 300, loss_device, torch.float32)
+    bias[:100] += labels
+    bias[100:] += others
+    check_frozen((hidden, weight, bias), labels_for((16,), 100, loss_device))
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+@pytest.mark.parametrize("where", range(3), ids=["hidden", "weight", "bias"])
+@pytest.mark.sweep
+def test_inf_or_nan_reaches_a_frozen_heads_gradient(loss_device, bad, where):
+    inputs, target = head_inputs(8, 24, 129, loss_device), labels_for((8,), 129, loss_device, ignored=0)
+    inputs[where].view(-1)[77] = bad
+    with ql.fp8_recipe():
+        results = loss_and_gradients(frozen(fused_head, *inputs[1:]), inputs[:1], target)
+    assert not any(result.isfinite().all() for result in results)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from quantlib.ops.linear_cross_entropy import chunk_loop
 from quantlib.target import Target
 from tests.support.data import relative_error
 from tests.support.losses import (
+    frozen,
     fused_head,
     fused_log_probs,
     lifelike,
@@ -145,6 +146,22 @@ def test_log_probs_of_trained_models(name):
 @pytest.mark.sweep
 def test_a_nearly_constant_column_confident_tokens_and_a_long_tail(device, request):
     Case(*lifelike(256, 128, 640)).check(device, kernels=request.node.callspec.params["device"] != "cpu")
+
+
+@pytest.mark.sweep
+def test_a_frozen_head_is_as_accurate_as_a_trained_one(kernel_device):
+    """Most of these blocks of classes are too unlikely for its kernels to read again."""
+    hidden, weight, labels = lifelike(256, 128, 2560)
+    weight[640:, 1] -= 0.5
+    case = Case(hidden, weight, labels)
+    with ql.fp8_recipe():
+        results = loss_and_gradients(frozen(fused_head, weight), [hidden.to(kernel_device)], labels.to(kernel_device))
+    with pretend(Target("cpu")):
+        found, emulated = case.errors([*results, case.exact[2]]), case.ours(MODES["FP8"])
+    show("frozen", found)
+    show("  trained", emulated)
+    assert found["dX"] <= 1.15 * emulated["dX"]
+    assert found["trunk"] <= 1.3 * emulated["trunk"]
 
 
 def test_every_chunk_is_corrected_even_after_one_with_no_gradient(plain_device, monkeypatch):

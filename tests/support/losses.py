@@ -53,6 +53,12 @@ def fused_head(hidden, weight, bias, target, **options):
     return ql.linear_cross_entropy(hidden, weight, target, bias=bias, **options)
 
 
+def frozen(head, weight, bias=None):
+    """That head as a function of the hidden states and the target alone."""
+    parameters = weight, bias
+    return lambda x, target, **options: head(x, *(p if p is None else p.to(x) for p in parameters), target, **options)
+
+
 def loss_and_gradients(function, inputs, *arguments, dtype=None, scale=1.0, **options):
     """The loss, then each input's gradient. Losses that are not reduced get upstream weights 0, 1, 2, -3, ..."""
     leaves = [None if x is None else x.detach().to(dtype or x.dtype).clone().requires_grad_() for x in inputs]

@@ -197,7 +197,7 @@ def omissions(arch, rows):
     kernels |= (
         {"quantize", "amax", "cast", "repack", "quantize_planes", "gemm", "small_m", "gated_backward"}
         | {"rms_norm", "rms_norm_quantize", "rms_norm_backward", "column_sums", "rotary", "rotary_backward"}
-        | {"stacked", "pack", "unpack"}
+        | {"stacked", "pack", "unpack", "scales"}
         | {"hash", "refresh", "strip", "gated_strip", "stack_factors", "with_weights"}
         | {"count", "scan", "place", "row_weights", "choice_sums"}
         | {"plan", "gather", "combine", "combine_backward", "m_grouped", "k_grouped", "transpose", "dequantize_rows"}

@@ -50,7 +50,7 @@ from quantlib.target import installed_triton, target_of
 from quantlib.tuning.config import shipped_table
 from tests.support import folding
 from tests.support.data import MXFP8, ROWS, SHARED, TILES, WHOLE, WHOLE_ROWS
-from tests.support.losses import EVERYTHING, fused_head, loss_and_gradients, realized
+from tests.support.losses import EVERYTHING, frozen, fused_head, loss_and_gradients, realized
 from tests.support.targets import EVERY_GPU, GPUS, pretend
 from tests.support.triangle import ALWAYS_FP8
 
@@ -375,6 +375,9 @@ def loss_launches(fp8):
     }
     if fp8:
         cases["head in FP8"] = head(torch.bfloat16, in_fp8=True)
+        cases["frozen head in FP8"] = lambda: ql.fp8_recipe()(loss_and_gradients)(
+            frozen(fused_head, weight), [hidden], labels, dtype=torch.bfloat16
+        )
         cases["log-probs in FP8"] = log_probs(torch.bfloat16, ql.BlockScaling())
         bias = torch.zeros(4096, dtype=torch.bfloat16, requires_grad=True)
         cases["log-probs in FP8, every option"] = log_probs(
@@ -431,7 +434,7 @@ def triangle_launches(arch):
 # Cases that take Gluon kernels on Hopper, and whose Triton ones run there too where Gluon does not.
 ALSO_WITHOUT_GLUON = (
     *("quantize rows, both ways", "quantize an input with its weights", "grouped picks", "block, norm and weights"),
-    *("gated SiLU", "gated, weighted", "head in FP8"),
+    *("gated SiLU", "gated, weighted", "head in FP8", "frozen head in FP8"),
 )
 
 

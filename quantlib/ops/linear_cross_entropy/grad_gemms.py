@@ -76,10 +76,11 @@ class FP8Gemms:
             gradient.rest, self._weight_t, NO_EPILOGUE, torch.float32, DynamicBounds(chunk.live)
         )
         residual = mean_residual(self._weight, self._weight_center, self._weight_t.scale, gradient.column_sums)
-        exact = ExactRows(gradient.row_sums, self._weight_center + residual, gradient.own, self._weight)
+        exact = ExactRows(gradient.row_sums, self._weight_center + residual, gradient.own, self._weight, gradient.unit)
         self._stages.scatter(out, chunk, result, exact, self._target)
 
     def keep(self, chunk: Chunk, gradient: SplitGradient) -> None:
+        assert gradient.rest_t is not None
         if not self._own:
             self._hidden_center, self._sums = mean_of_kept(chunk.hidden, chunk.info.target), gradient.column_sums
         else:

@@ -31,6 +31,7 @@ def scatter(out: Tensor, chunk: Chunk, result: Tensor, exact: ExactRows | None, 
     labels = chunk.info.target
     if exact is not None:
         labels = chunk.labels(len(exact.weight), 0)
+        result = result if exact.unit is None else result * exact.unit[:, None]
         result = result + torch.outer(exact.sums, exact.offset) + exact.own[:, None] * exact.weight[labels]
     out[chunk.tokens] = result.masked_fill(labels[:, None] < 0, 0)[: len(chunk.tokens)].to(out.dtype)
 

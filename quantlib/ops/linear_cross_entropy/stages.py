@@ -44,18 +44,20 @@ class SplitGradient(NamedTuple):
 
     own: Tensor  # 0 where another rank has the label
     rest: QuantizedTensor
-    rest_t: QuantizedTensor
+    rest_t: QuantizedTensor | None  # for the weight's gradient
     row_sums: Tensor  # means nothing for a row that is ignored
-    column_sums: Tensor
+    column_sums: Tensor  # without `rest_t`, only near enough to find and weigh the likeliest classes
+    unit: Tensor | None = None  # a factor that each row of `rest` still lacks
 
 
 class ExactRows(NamedTuple):
-    """`outer(sums, offset) + own * weight[labels]`."""
+    """`outer(sums, offset) + own * weight[labels]`, to add to a result once its rows are multiplied by any `unit`."""
 
     sums: Tensor
     offset: Tensor
     own: Tensor
     weight: Tensor
+    unit: Tensor | None = None
 
 
 class Scores(NamedTuple):

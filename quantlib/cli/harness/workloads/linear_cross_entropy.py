@@ -71,9 +71,17 @@ def _score(target: Target, chunk: Chunk, weight: Tensor, bias: Tensor | None, fp
     if isinstance(gradient, HighPrecisionGradient):
         return [*results, gradient.matrix]
     assert isinstance(gradient, SplitGradient)
+    assert gradient.rest_t is not None
     row_sums = torch.where(chunk.info.target < 0, 0, gradient.row_sums)
     rests = gradient.rest.dequantize(torch.bfloat16), gradient.rest_t.dequantize(torch.bfloat16)
     return [*results, gradient.own, *rests, row_sums, gradient.column_sums]
+
+
+def _score_frozen(target: Target, chunk: Chunk, weight: Tensor, bias: None) -> list[Tensor]:
+    losses, gradient, _ = stages_for(target).score(chunk, weight, bias, Needs(True, False, False), True, target)
+    assert isinstance(gradient, SplitGradient)
+    rest = gradient.rest.dequantize(torch.float32) * (1 if gradient.unit is None else gradient.unit[:, None])
+    return [losses, rest, torch.where(chunk.info.target < 0, 0, gradient.row_sums), gradient.column_sums]
 
 
 def _score_vocab_shard(target: Target, chunk: Chunk, weight: Tensor, bias: Tensor) -> list[Tensor]:
@@ -109,7 +117,8 @@ def _correction_inputs(tokens: int, width: int, classes: int) -> list[Any]:
 def _move_rows(target: Target, chunk: Chunk, weight: Tensor, own: Tensor, center: Tensor, _: Tensor) -> list[Tensor]:
     stages, uncorrected, corrected = stages_for(target), torch.empty_like(chunk.hidden), torch.empty_like(chunk.hidden)
     stages.scatter(uncorrected, chunk, chunk.hidden, None, target)
-    stages.scatter(corrected, chunk, chunk.hidden.float(), ExactRows(own.flip(0), center, own, weight), target)
+    exact = ExactRows(own.flip(0), center, own, weight, own.roll(1))
+    stages.scatter(corrected, chunk, chunk.hidden.float(), exact, target)
     return [uncorrected, corrected, stages.gather(weight, chunk.info.target, center, target)]
 
 
@@ -187,6 +196,16 @@ WORKLOADS = [
             call=partial(_score, fp8=True),
             timed=(),
             checks=("head_gradient",),
+            tolerance=FP8_TOLERANCE,
+        )
+    ),
+    *in_triton_and_gluon(
+        fp8_workload(
+            name="frozen head's gradient in FP8",
+            inputs=score_inputs,
+            call=_score_frozen,
+            timed=(),
+            checks=("head_logits",),
             tolerance=FP8_TOLERANCE,
         )
     ),

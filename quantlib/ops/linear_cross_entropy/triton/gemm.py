@@ -5,6 +5,7 @@ import triton.language as tl
 
 from quantlib.jit.activations import LOG2_E
 from quantlib.ops.cross_entropy.kernels import LOWEST, capped, class_weights
+from quantlib.ops.linear_cross_entropy.triton.exponentials import split_exp
 from quantlib.ops.linear_cross_entropy.triton.storage import grouped, stored_pointers
 
 
@@ -59,13 +60,21 @@ def logits_tile(
 
 
 @triton.jit
-def block_softmax(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's log-sum-exp, and the log2 of its softmax. In that form 16 bits lose almost nothing."""
+def block_softmax(z: tl.tensor, STORED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's log-sum-exp, and its softmax in the form in which that dtype is stored.
+
+    That is the log2, in which 16 bits lose almost nothing; or for FP8 the values of `exponentials.py`.
+    """
     top = tl.maximum(tl.max(z, 1), LOWEST)
     powers = (z - top[:, None]) * LOG2_E  # One fused multiply-add would leave a huge logit far from 0 at its own top.
     total = tl.sum(tl.exp2(powers), 1)
     log2_total = tl.log2(tl.where(total == 0, 1.0, total))
-    return top + log2_total * (1.0 / LOG2_E), powers - log2_total[:, None]
+    lse = top + log2_total * (1.0 / LOG2_E)
+    if tl.float8e4nv == STORED:
+        values = tl.exp2(powers) * (split_exp(lse)[0] * tl.exp2(-log2_total))[:, None]
+    else:
+        values = powers - log2_total[:, None]
+    return lse, values.to(STORED)
 
 
 @triton.jit
@@ -97,12 +106,12 @@ def _store_logits(
         tl.store(block_sums + statistic, tl.sum(z * class_weights(class_weight, column, real)[None, :], 1), wanted)
     if masked:  # Most tiles hold no label, and the tensor cores are idle meanwhile.
         z = tl.where(real[None, :] & (column[None, :] != label[:, None]), z, -float("inf"))
-    lse, log2_p = block_softmax(z)
+    lse, values = block_softmax(z, tl.float32 if stored is None else stored.dtype.element_ty)
     tl.store(block_lse + statistic, lse, mask=wanted)
     if stored is not None:
         within = first_row % 128 + tl.arange(0, logits.shape[0])
         pointers = stored_pointers(stored, stored_t, first_row // 128, first_column // 128, within, rows, classes)
-        tl.store(pointers, log2_p, mask=wanted)
+        tl.store(pointers, values, mask=wanted)
 
 
 @triton.jit(do_not_specialize=["rows", "classes", "width"])

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from quantlib.formats import ceil_div
-from quantlib.jit.gluon import async_load, async_store, barrier, barriers, buffers
+from quantlib.jit.gluon import async_load, async_store, barrier, barriers, buffers, start_store
 from quantlib.launch import descriptor, launch
 from quantlib.matmul.backends.hopper.mainloop import STAGES, claim, slot
 from quantlib.ops.cross_entropy.kernels import capped, class_weights
@@ -94,10 +94,13 @@ def _store_logits(
     within = gl.arange(0, 128, gl.SliceLayout(0, _HALF))[None, :]
     if first_column + 128 > classes:
         z = gl.where(within < classes - first_column, z, -float("inf"))
-    lse, log2_p = block_softmax(gl.where(within == (label - first_column)[:, None], -float("inf"), z))
+    STORED: gl.constexpr = gl.float32 if stored is None else stored.dtype
+    lse, values = block_softmax(gl.where(within == (label - first_column)[:, None], -float("inf"), z), STORED)
     gl.store(block_lse + statistic, lse)
-    if stored is not None:
-        sides = halves(log2_p.to(gl.float16))
+    if gl.float8e4nv == STORED:
+        start_store(values, staging.index(0), staging.index(0), stored, place)
+    elif stored is not None:
+        sides = halves(values)
         tma.store_wait(0)
         barrier()
         for side in gl.static_range(2):
@@ -162,7 +165,7 @@ def launch_logits(
     """`inputs` and `outputs` are those of `logits_kernel`."""
     rows, (classes, width), (stored, stored_t, *statistics) = len(hidden), weight.shape, outputs
     matrices = stored, None if stored_t is None else stored_t.view(-1, rows // 2)
-    boxes = [None if matrix is None else descriptor(matrix, 64, 64) for matrix in matrices]
+    boxes = [None if matrix is None else descriptor(matrix, 64, 128 // matrix.itemsize) for matrix in matrices]
     descriptors = descriptor(hidden, 128, 64), descriptor(weight, 256, 64), *boxes
     programs = min(rows // 128 * ceil_div(classes, 256), target.sms)
     scalars = rows, classes, ceil_div(width, 64), softcap, softcap > 0

@@ -20,6 +20,7 @@ from quantlib.ops.linear_cross_entropy.stages import (
     Scores,
     SplitGradient,
 )
+from quantlib.ops.linear_cross_entropy.triton.exponentials import scales_kernel
 from quantlib.ops.linear_cross_entropy.triton.gemm import logits_kernel, product_kernel
 from quantlib.ops.linear_cross_entropy.triton.rows import (
     center_kernel,
@@ -65,7 +66,7 @@ def gather(source: Tensor, index: Tensor, center: Tensor | None, target: Target)
 def scatter(out: Tensor, chunk: Chunk, result: Tensor, exact: ExactRows | None, target: Target) -> None:
     config = config_for("head_rows", target)
     labels = chunk.info.target if exact is None else chunk.labels(len(exact.weight), 0)
-    tensors = out, chunk.tokens, labels, result, *(exact or [None] * 4)
+    tensors = out, chunk.tokens, labels, result, *(exact or [None] * 5)
     launch(scatter_kernel, len(chunk.tokens), config, tensors, (out.shape[1], config.tile_n))
 
 
@@ -116,7 +117,9 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     labels = chunk.labels(len(weight), round_up(len(weight), 2 * BLOCK))  # No tile holds another rank's.
     options, rows, classes = info.options, len(hidden), len(weight)
     stored = stored_t = None
-    if any(needs) and fp8:  # Two allocations, since the transposed gradient may outlive the other.
+    if fp8 and not (needs.weight or needs.bias or options.label_smoothing or options.softcap):
+        stored = hidden.new_empty((rows, round_up(classes, BLOCK)), dtype=E4M3)
+    elif fp8:  # Two allocations, since the transposed gradient may outlive the other.
         stored, stored_t = (_half_of_logits(hidden, classes) for _ in range(2))
     elif any(needs):
         dtype = torch.float32 if weight.dtype == torch.float32 else torch.float16
@@ -137,7 +140,9 @@ def score(chunk: Chunk, weight: Tensor, bias: Tensor | None, needs: Needs, fp8: 
     bias_sums = block_lse.new_zeros((rows // BLOCK, classes)) if needs.bias else None
     logits = _ChunkLogits(stored, stored_t, live, labels, smoothing_weight, block_lse, results, bias_sums)
     gradient: SplitGradient | HighPrecisionGradient
-    if fp8:
+    if stored.dtype == E4M3:
+        gradient = _scaled_exponentials(logits, classes)
+    elif fp8:
         gradient = _split_gradient(logits, classes, options, target)
     else:
         gradient = _high_precision_gradient(logits, classes, options, weight.dtype, target)
@@ -216,6 +221,16 @@ def _split_gradient(logits: _ChunkLogits, classes: int, options: Options, target
         config = config_for("head_gradient_fp8" if simple else "head_gradient", target)
         _replace_logits(logits, (None, *outputs), classes, options, config, target)
     return SplitGradient(logits.results[4], rest, rest_t, block_lse.sum(0), column_sums.sum(0))
+
+
+def _scaled_exponentials(logits: _ChunkLogits, classes: int) -> SplitGradient:
+    data, block_lse, results, rows = logits.stored, logits.block_lse, logits.results, len(logits.stored)
+    scales, unit = torch.empty_like(block_lse), block_lse.new_empty(rows)
+    column_sums = block_lse.new_zeros((rows // BLOCK, classes))
+    tensors = data, logits.live, block_lse, results, scales, unit, column_sums
+    launch(scales_kernel, rows // BLOCK * len(block_lse), Config(warps=4), tensors, (rows, classes))
+    rest = QuantizedTensor(data, scales, (rows, classes), SUBCHANNEL)
+    return SplitGradient(results[4], rest, None, block_lse.sum(0), column_sums.sum(0), unit)
 
 
 def gemm(

@@ -32,6 +32,7 @@ def scatter_kernel(
     offset: tl.tensor,
     own: tl.tensor,
     weight: tl.tensor,
+    unit: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -41,6 +42,8 @@ def scatter_kernel(
         column = start + tl.arange(0, BLOCK)
         inside = (column < width) & (label >= 0)
         values = tl.load(result + row * width + column, mask=inside).to(tl.float32)
+        if unit is not None:
+            values *= tl.load(unit + row)
         if weight is not None:
             values += tl.load(sums + row) * tl.load(offset + column, mask=inside)
             values += tl.load(own + row) * tl.load(weight + label * width + column, mask=inside).to(tl.float32)
