@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import quantlib as ql
 from quantlib.formats import E4M3, SUBCHANNEL, TILE, block_name, ceil_div
+from quantlib.matmul.backends.hopper import launch as hopper
 from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_outer, add_residual, low_rank
 from quantlib.matmul.grouped.op import GroupedOperand, m_grouped_gemm
 from quantlib.matmul.grouped.quantizing import quantizing_gemm
@@ -83,6 +84,17 @@ def test_the_gemm(blocks, kind, multiple):
     for _ in range(75):
         m, n, k = draw(1, 4500), multiple * draw(2, 4500 // multiple), draw(1, 1500)
         a, b = operand(m, k, blocks[0]), operand(n, k, blocks[1])
+        skip_if_refused(a, b, "hopper")
+        check_product(a, b, kind)
+
+
+@pytest.mark.parametrize("kind", [None, "Residual"])
+def test_the_gemm_with_narrow_tiles(kind, monkeypatch):
+    monkeypatch.setattr(hopper, "_NARROW_WAVE", 0)
+    draw = random.Random(kind or "").randint
+    for _ in range(200):
+        m, n, k = draw(1, 4500), 8 * draw(1, 560), draw(1, 2000)
+        a, b = operand(m, k, SUBCHANNEL), operand(n, k, TILE)
         skip_if_refused(a, b, "hopper")
         check_product(a, b, kind)
 

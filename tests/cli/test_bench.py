@@ -38,7 +38,7 @@ TINY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads
 TINY_EXPERTS = {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 SMALL = {
     baselines: {"_BASELINES": {}},
-    deep_gemm: {"LARGE_SHAPES": [(256, 256, 256)]},
+    deep_gemm: {"LARGE_SHAPES": [(256, 256, 256)], "FEW_WAVES": [(128, 384, 256)] * 2},
     gemm: {
         **{"QUANTIZE_SHAPE": (256, 256), "GEMM_SHAPES": [(256, 256, 256)]},
         **{"FORWARD_SHAPES": {"forward": (256, 256, 256)}, "GRADIENT_SHAPES": {"gradient": (256, 256, 1024)}},
@@ -273,7 +273,7 @@ def test_deep_gemm_gets_the_same_operands_in_its_own_layouts(monkeypatch, on_cpu
     calls = {"fp8_gemm_nt": multiply, "m_grouped_fp8_gemm_nt_contiguous": multiply, "set_pdl": bool}
     monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(**calls))
     means = [row.case for row in on_cpu("deep_gemm") if row.case.startswith("geometric")]
-    assert means == [f"geometric mean of those {count}" for count in (1, 4, 2)]
+    assert means == [f"geometric mean of those {count}" for count in (1, 4, 2, 2)]
 
 
 @pytest.mark.parametrize(("suite", "last"), [("lora", "frozen, fused adapters and FP8 head"), ("once", "frozen")])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import quantlib as ql
 from quantlib.formats import E4M3, MX, ROW, SUBCHANNEL, TENSOR, TILE, block_name
 from quantlib.launch import launches
-from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs
+from quantlib.matmul.epilogues import NO_EPILOGUE, EpilogueArgs, add_residual
 from quantlib.matmul.op import dispatch_and_run
 from quantlib.matmul.problem import SCALING_PAIRS, DynamicBounds
 from tests.support.data import KINDS, ROWS, TILES, assert_within, exact_product, label, small_integers, varied
@@ -55,6 +55,21 @@ def test_two_blocks_share_the_last_of_an_odd_number_of_tiles(device, n, dtype):
     with mock.patch("quantlib.matmul.backends.hopper.launch._is_wide", return_value=True):
         ql.gemm(a, b, epilogue=ql.Accumulate(total))
     assert torch.equal(total, (exact_product(a, b)[0] + 1).to(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("device", ["hopper"], indirect=True)
+@pytest.mark.parametrize("n", [8, 136, 160, 168, 520, 808])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_tiles_cover_every_column_with_its_own_scale(device, n, dtype):
+    a, b = small_integers(300, 800, SUBCHANNEL, device=device), small_integers(n, 800, TILE, device=device)
+    product, added = exact_product(a, b)[0], torch.randint(-8, 9, (301, n), device=device).to(dtype)
+    epilogues = (NO_EPILOGUE, 0), (add_residual(added[1:], added[0]), added[1:] + added[0])
+    with mock.patch("quantlib.matmul.backends.hopper.launch._NARROW_WAVE", 0):
+        for epilogue, terms in epilogues:
+            assert torch.equal(dispatch_and_run(a, b, epilogue, dtype, "hopper"), (product + terms).to(dtype))
+        assert torch.equal(ql.gemm(a, b, out_dtype=dtype, epilogue=ql.Bias(added[0])), (product + added[0]).to(dtype))
 
 
 @settings(max_examples=12)

@@ -58,6 +58,17 @@ class Case:
         with ql.fp8_recipe(recipe, enabled=recipe is not None):
             return self.errors(loss_and_gradients(fused_head, inputs, self.labels.to(device)))
 
+    def check_frozen(self, device):
+        """The kernels of a frozen head are about as accurate as the emulation of a trained one."""
+        with ql.fp8_recipe():
+            head, hidden = frozen(fused_head, self.inputs[1]), self.inputs[0].to(device)
+            found = self.errors([*loss_and_gradients(head, [hidden], self.labels.to(device)), self.exact[2]])
+        with pretend(Target("cpu")):
+            emulated = self.ours(MODES["FP8"])
+        show("FP8, frozen", {key: found[key] for key in ("dX", "trunk")})
+        assert found["dX"] <= 1.15 * emulated["dX"]
+        assert found["trunk"] <= 1.3 * emulated["trunk"]
+
     def pytorch(self):
         """As models compute it: logits in bfloat16, and the loss in float32."""
         return self.errors(
@@ -126,6 +137,13 @@ def test_trained_models(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize("kernel_device", ["cuda" if torch.cuda.is_available() else "interpreter"], indirect=True)
+def test_frozen_trained_models(name, kernel_device):
+    trained(name).check_frozen(kernel_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_log_probs_of_trained_models(name):
     case, device = trained(name), "cuda" if torch.cuda.is_available() else "cpu"
     inputs, labels = [None if x is None else x.to(device) for x in case.inputs], case.labels.to(device)
@@ -153,15 +171,17 @@ def test_a_frozen_head_is_as_accurate_as_a_trained_one(kernel_device):
     """Most of these blocks of classes are too unlikely for its kernels to read again."""
     hidden, weight, labels = lifelike(256, 128, 2560)
     weight[640:, 1] -= 0.5
-    case = Case(hidden, weight, labels)
-    with ql.fp8_recipe():
-        results = loss_and_gradients(frozen(fused_head, weight), [hidden.to(kernel_device)], labels.to(kernel_device))
-    with pretend(Target("cpu")):
-        found, emulated = case.errors([*results, case.exact[2]]), case.ours(MODES["FP8"])
-    show("frozen", found)
-    show("  trained", emulated)
-    assert found["dX"] <= 1.15 * emulated["dX"]
-    assert found["trunk"] <= 1.3 * emulated["trunk"]
+    Case(hidden, weight, labels).check_frozen(kernel_device)
+
+
+@pytest.mark.sweep
+def test_a_frozen_head_is_as_accurate_when_every_token_is_confident(kernel_device):
+    hidden, weight, labels = lifelike(256, 128, 1280)
+    hidden, rows = hidden.float(), weight.float()
+    towards_label = F.normalize(F.pad(rows[labels, 2:] - rows[:, 2:].mean(0), (2, 0)), dim=1)
+    for _ in range(200):
+        hidden += towards_label / 4 * ((hidden @ rows.T).softmax(1).gather(1, labels[:, None]) < 0.999)
+    Case(hidden.bfloat16(), weight, labels).check_frozen(kernel_device)
 
 
 def test_every_chunk_is_corrected_even_after_one_with_no_gradient(plain_device, monkeypatch):

@@ -205,7 +205,7 @@ def omissions(arch, rows):
         else set()
     )
     kernels |= (
-        {"project", "finish", "finish_backward", "project_backward", "wide", "quantizing"}
+        {"project", "finish", "finish_backward", "project_backward", "wide", "narrow", "quantizing"}
         | {"project_fp8", "share_scales", "value", "gate_backward", "stack"}
         | {f"hopper_{name}" for name in ("backward", "quantize", "with_weights", "stacked", "norm_quantize", "gather")}
         | {"hopper_logits", "hopper_gradient"}

@@ -78,9 +78,8 @@ def with_weights(x):
         )
 
 
-def _tall(launch):
-    with mock.patch.object(hopper, "_is_wide", return_value=False):
-        launch()
+_tall = mock.patch.object(hopper, "_is_wide", mock.Mock(return_value=False))
+_narrow = mock.patch.object(hopper, "_NARROW_WAVE", 0)
 
 
 def launches(arch):
@@ -116,9 +115,15 @@ def launches(arch):
 
     on_hopper = epilogues("hopper") | {
         "gemm on hopper": gemm(rows, tiles, None, "hopper"),
-        "gemm on hopper, tall tiles": lambda: [
-            _tall(gemm(rows, tiles, e, "hopper")) for e in (None, ql.Accumulate(matrix))
-        ],
+        "gemm on hopper, tall tiles": _tall(
+            lambda: [gemm(rows, tiles, e, "hopper")() for e in (None, ql.Accumulate(matrix))]
+        ),
+        "gemm on hopper, narrow tiles": _narrow(
+            lambda: [
+                dispatch_and_run(a, tiles, e, x.dtype, "hopper")
+                for a, e in ((e5m2, NO_EPILOGUE), (rows, add_residual(matrix)), (rows, add_residual(matrix, vector)))
+            ]
+        ),
         "gemm on hopper, 1x128 by 1x128": gemm(rows, rows, None, "hopper"),
         "gemm on hopper, shared scales": gemm(rows, shared, None, "hopper"),
         "gemm on hopper, shared scales, float32": lambda: ql.gemm(

@@ -18,6 +18,7 @@ from quantlib.cli.harness.workloads.base import BY_1X128, BY_128X128
 from quantlib.formats import BLOCK
 
 LARGE_SHAPES = (*GEMM_SHAPES, (6144, 5120, 3584))
+FEW_WAVES = (2048, 2560, 4096), (2048, 2560, 9728)  # Qwen3-4B's o and down for one sequence
 _CALLS = 8  # in a graph, so that each may start while the one before it ends
 
 
@@ -79,6 +80,9 @@ def deep_gemm_suite() -> Suite:
     yield _mean_and_worst
     for name, shape in model_shapes():
         yield _dense_case(deep_gemm, name, *shape)
+    yield _mean_and_worst
+    for shape in FEW_WAVES:
+        yield _dense_case(deep_gemm, "few waves", *shape)
     yield _mean_and_worst
     width, hidden = moe.QWEN3["hidden_size"], moe.QWEN3["moe_intermediate_size"]
     for tokens in moe.TOKENS:

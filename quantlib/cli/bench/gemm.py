@@ -39,6 +39,7 @@ FORWARD_SHAPES = {
     "Qwen2.5 7B gate": (3000, 18944, 3584),
     "Qwen2.5 7B k": (2048, 512, 3584),
     "Qwen3 0.6B down": (16384, 1024, 3072),
+    "Qwen3 4B down": (2048, 2560, 9728),
     "Gemma 2 9B down, decoding": (100, 3584, 14336),
     "DeepSeek-V3 kv_a": (4096, 576, 7168),
     "DeepSeek-V3 kv_b": (4096, 32768, 512),

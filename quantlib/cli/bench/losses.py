@@ -56,11 +56,23 @@ def _head_candidates(width: int, classes: int) -> dict[str, Candidate]:
     }
 
 
+def _frozen_head_candidates(width: int, classes: int) -> dict[str, Thunk]:
+    (hidden, weight), labels = _head_inputs(TOKENS, width, classes)
+    heads = {
+        "torch.compile": torch.compile(head_loss, dynamic=False),
+        "quantlib bf16": ql.linear_cross_entropy,
+        "quantlib FP8": ql.fp8_recipe()(ql.linear_cross_entropy),
+    }
+    return {name: training_step(head, (hidden, weight.detach(), labels), (hidden,)) for name, head in heads.items()}
+
+
 def head_suite() -> Suite:
     for width, classes in HEAD_SHAPES:
         case = f"{TOKENS} tokens, hidden {width}, vocabulary {classes}"
         yield Case(case, _head_candidates(width, classes), metrics=MEMORY_AND_SPEED)
     yield mean_speeds
+    for width, classes in HEAD_SHAPES:
+        yield Case(f"frozen, hidden {width}", _frozen_head_candidates(width, classes), 0.03, MEMORY_AND_SPEED)
 
     leaves, labels = _head_inputs(MANY_TOKENS, *HEAD_SHAPES[0])
     heads = {"quantlib bf16": ql.linear_cross_entropy, "quantlib tile_wgrad": _TILED(ql.linear_cross_entropy)}

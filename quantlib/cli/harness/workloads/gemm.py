@@ -44,7 +44,7 @@ Pair = tuple[QuantizedTensor, QuantizedTensor]
 _K = 1168
 _LONG_K = 70 * BLOCK  # "hopper" reads the marks of 64 blocks at a time.
 _CHECKED = {"triton": (300, 272, _K), "hopper": (1300, 400, _K), "cublaslt": (300, 272, _K)}
-_BATCH_CHECKED = 768, 256, 384
+_BATCH_CHECKED, _NARROW_CHECKED = (768, 256, 384), (700, 304, _K)
 # With the default, these hold every config that is fitted to a GPU's shared memory.
 _TRITON = candidates(
     "warps stages tile_m tile_n",
@@ -166,6 +166,11 @@ def _residual(
     """A 16-bit residual, and a float32 one with a bias."""
     run = partial(dispatch_and_run, a, b, requested=backend_on(backend, target))
     return [run(add_residual(matrix, None), matrix.dtype), run(add_residual(matrix.float(), bias), torch.float32)]
+
+
+def _narrow_tiles(target: Target, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor, matrix: Tensor) -> list[Tensor]:
+    run = partial(dispatch_and_run, a, b, requested=backend_on("hopper", target))
+    return [run(NO_EPILOGUE, matrix.dtype), run(add_residual(matrix, bias), matrix.dtype)]
 
 
 def _fused(
@@ -293,6 +298,9 @@ WORKLOADS = [
         "hopper", timed=(8192, 14336, 4096), tunes={"gemm_hopper": candidates("group", (4,), (16,), (32,))}
     ),
     *_variants("hopper", _EPILOGUES),
+    _workload(
+        "hopper", ", narrow tiles", typical_problem(), inputs=_with_extras, call=_narrow_tiles, checked=_NARROW_CHECKED
+    ),
     _without_epilogue("cublaslt"),
     *_variants("cublaslt", ["Bias"]),
     _without_epilogue("triton", timed=(4096, 4096, 4096), tunes={"gemm": _TRITON}),

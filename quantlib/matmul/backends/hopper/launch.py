@@ -28,6 +28,8 @@ _HALF = 64  # An epilogue takes this many rows at a time.
 _HEAVY_EPILOGUES = "Gelu", "DGelu", "BiasGrad", "LowRank"
 _WIDE_LEAD = 1.06  # over the tall kernel, with as many waves
 _HALF_WAVE = 0.7  # the time of a wave of the wide kernel's half tiles
+_NARROW_WAVE, _SQUARE_WAVE = 0.72, 0.53  # the same for the narrow kernel's, and for cuBLASLt's 128x128 tiles
+_STRIP = 32  # What a narrow tile has beyond a block of columns.
 _RESIDENT_BYTES = 2**24
 _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
 
@@ -72,6 +74,14 @@ def _tall_tiles(problem: Problem) -> int:
     return ceil_div(problem.m, 2 * BLOCK) * ceil_div(problem.n, BLOCK)
 
 
+def _narrow_tiles(problem: Problem) -> int:
+    return ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK + _STRIP)
+
+
+def _square_waves(problem: Problem, target: Target) -> int:
+    return ceil_div(problem.batch * ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK), target.sms)
+
+
 def _wide_waves(problem: Problem, target: Target) -> float:
     whole, last = divmod(_wide_tiles(problem), target.sms)
     return whole + (_HALF_WAVE if whole and 0 < 2 * last <= target.sms else bool(last))
@@ -97,6 +107,19 @@ def _is_wide(problem: Problem, target: Target) -> bool:
     return problem.tiled[1] and _wide_waves(problem, target) <= _WIDE_LEAD * _tall_waves(problem, target)
 
 
+def _fits_narrow(problem: Problem) -> bool:
+    single = problem.grouping is None and problem.batch == 1 and problem.epilogue in (None, "Bias", "Residual")
+    return single and problem.blocks == (SUBCHANNEL, TILE) and problem.out_dtype.itemsize == 2 and problem.n % 8 == 0
+
+
+def _is_narrow(problem: Problem, target: Target) -> bool:
+    """Whether the narrow kernel runs it, because every other tile would leave more SMs idle."""
+    if not _fits_narrow(problem):
+        return False
+    others = _wide_waves(problem, target), _tall_waves(problem, target), _SQUARE_WAVE * _square_waves(problem, target)
+    return _NARROW_WAVE * ceil_div(_narrow_tiles(problem), target.sms) < min(others)
+
+
 def beats_triton(problem: Problem, target: Target) -> bool:
     return 2 * (_wide_tiles if _is_wide(problem, target) else _tall_tiles)(problem) >= target.sms
 
@@ -105,14 +128,17 @@ def beats_cublaslt(problem: Problem, target: Target) -> bool:
     """Whether its lead covers the SMs that its large tiles leave idle. Misaligned rows or a tiled `a` leave none."""
     if problem.coarse:  # It would apply the same scales at every step.
         return False
+    if _is_narrow(problem, target):
+        return True
     a_tiled, b_tiled = problem.tiled
     lead, least_busy = (1.12 if problem.k <= 1024 else 1.04, 0.8) if b_tiled else (1.0, 0.9)
     if _reads_marks(problem):
         lead, least_busy = 1.35, 0.5
     waves = (_wide_waves if _is_wide(problem, target) else _tall_waves)(problem, target)
-    short_waves = ceil_div(problem.batch * ceil_div(problem.m, BLOCK) * ceil_div(problem.n, BLOCK), target.sms)
     busy = problem.m * problem.n / (waves * target.sms * 2 * BLOCK**2)
-    return not a_tiled and problem.n % 8 == 0 and busy >= least_busy and 2 * waves <= lead * short_waves
+    return (
+        not a_tiled and problem.n % 8 == 0 and busy >= least_busy and 2 * waves <= lead * _square_waves(problem, target)
+    )
 
 
 def _dense_config(problem: Problem, target: Target) -> Config:
@@ -166,6 +192,23 @@ def _run_tall(
 
 
 @functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
+def _narrow_launch(problem: Problem, variant: Hashable, target: Target) -> Launch:
+    from quantlib.matmul.backends.hopper.narrow_kernel import narrow_kernel  # Triton may be absent.
+
+    scalars = problem.m, problem.n, ceil_div(problem.k, BLOCK), *problem.scale_strides
+    return Launch(narrow_kernel, min(_narrow_tiles(problem), target.sms), scalars, config_for("gemm_hopper", target))
+
+
+def _run_narrow(
+    problem: Problem, a: QuantizedTensor, b: QuantizedTensor, epilogue: EpilogueArgs, outputs: Outputs, target: Target
+) -> None:
+    (out, bias, residual, _), (scales, (left, right, row_scales, _)) = outputs.tensors, _operands(a, b)
+    operands = left, right, descriptor(b._data, _STRIP, BLOCK), row_scales
+    boxes = descriptor(out, _HALF, BLOCK), descriptor(out, _HALF, _STRIP)
+    _narrow_launch(problem, epilogue.variant, target)(scales[1], bias, residual, descriptors=operands + boxes)
+
+
+@functools.lru_cache(maxsize=REMEMBERED_LAUNCHES)
 def _wide_launch(
     problem: Problem,
     variant: Hashable,
@@ -204,7 +247,10 @@ def run(
     outputs = Outputs(problem, epilogue, _HALF, a.device)
     out, bias, aux_in, _ = outputs.tensors
     bounded = bounds.variant != NO_BOUNDS.variant and problem.epilogue not in _HEAVY_EPILOGUES
-    if not (bounded or _is_wide(problem, target)):  # The tall kernel ignores bounds.
+    if not bounded and _is_narrow(problem, target):  # Only the wide kernel reads bounds.
+        _run_narrow(problem, a, b, epilogue, outputs, target)
+        return out
+    if not (bounded or _is_wide(problem, target)):
         _run_tall(problem, a, b, epilogue, outputs, target)
         return outputs.finish()
     (scales, operands), boxes = _operands(a, b), _boxes(out, problem.n)

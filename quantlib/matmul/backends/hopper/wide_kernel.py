@@ -87,6 +87,7 @@ _SPACING = ["length", "source", "source_pitch", "destination", "destination_pitc
 
 # No multicast: on Triton 3.9, sharing `b` between two blocks is 2% to 4% slower.
 # Other tile orders, `a` from registers, unrolling K, 256-byte TMA promotion and L2 prefetch gain nothing.
+# TMA's reduce-add accumulates 16-bit results up to 6% faster, but rounds them twice. In float32 it gains nothing.
 @dependent_launch
 @gluon.jit(do_not_specialize=["m", "steps", "a_stride", "b_stride", "group", "count", "pitch", *_SPACING, "marked"])
 def wide_kernel(

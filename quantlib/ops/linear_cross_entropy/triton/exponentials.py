@@ -10,7 +10,7 @@ import triton.language as tl
 from quantlib.jit.activations import LOG2_E
 from quantlib.ops.cross_entropy.kernels import exp
 
-# A row's 128 classes are read again only if they have more probability than this together.
+# A row's 128 classes are read again only if their gradient sums to more than this share of the label's.
 _LIKELY = tl.constexpr(1 / 512)
 
 
@@ -50,8 +50,8 @@ def scales_kernel(
     tl.store(scales + place, (biased << 23).to(tl.float32, bitcast=True))
     tl.store(unit + row, mass / row_mantissa, mask=column_block == 0)
 
-    share = tl.where(mass == 0, 0.0, exp(base - lse))  # 0 for a row that is ignored
-    likely, sums = share > _LIKELY, mass * share
+    sums = tl.where(mass == 0, 0.0, mass * exp(base - lse))  # 0 for a row that is ignored
+    likely = tl.abs(sums) > _LIKELY * tl.abs(tl.load(results + 4 * rows + row))
     lines = row.to(tl.int64) * tl.cdiv(classes, 128) + column_block
     values = tl.load(data + lines[:, None] * 128 + tl.arange(0, 128)[None, :], likely[:, None], 0.0).to(tl.float32)
     total = tl.sum(values * (sums / mantissa)[:, None], 0) + tl.sum(tl.where(likely, 0.0, sums)) / 128
