@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +17,7 @@ from quantlib.modules.conversion.filters import RecipeChoice
 from quantlib.modules.conversion.layers import NothingToConvertError
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.conversion.trainer import convert_and_bind
+from quantlib.recipes.recipe import check_recipe
 
 __all__ = ["FP8Precision"]
 
@@ -59,7 +61,7 @@ class FP8Precision(*_BASES):  # type: ignore[misc]
 
     Raises:
         ValueError: If `precision` is none of those three.
-        TypeError: If `convert` has no such option.
+        TypeError: If `recipe` has another type, or `convert` has no such option.
         UnsupportedError: On use with Lightning's DeepSpeed strategy, which needs its own plugin.
     """
 
@@ -68,6 +70,8 @@ class FP8Precision(*_BASES):  # type: ignore[misc]
     ) -> None:
         if precision not in _PRECISIONS:
             raise ValueError(f'FP8Precision: precision is {precision!r}. Use "bf16-mixed", "bf16-true" or "32-true".')
+        if not isinstance(recipe, Mapping):
+            check_recipe("FP8Precision", recipe)
         known = list(inspect.signature(convert).parameters)[2:]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"FP8Precision: convert has no option {unknown[0]!r}. It takes {', '.join(known)}.")

@@ -133,7 +133,7 @@ def convert(
 def fuse_frozen(module_filter: ModuleFilter, fuse: str | tuple[()]) -> ConversionReport:
     """Fuse around the layers that `freeze` or `load_fp8` has frozen. `check_frozen_fuse` has passed `fuse`."""
     kinds = _AUTOMATIC[fuse] if fuse else ()
-    return apply(Context(module_filter, kinds, automatic=bool(fuse), freezing=True))
+    return apply(Context(module_filter, kinds, automatic=bool(fuse), freezing=True, leaves_sensitive=bool(fuse)))
 
 
 def check_frozen_fuse(caller: str, fuse: object) -> None:

@@ -49,6 +49,7 @@ class Context:
     automatic: bool = False  # Whether `fuse` is what "auto" or "all" stands for, so that no kind must be found.
     linear_classes: Collection[type[nn.Linear]] = ()
     freezing: bool = False
+    leaves_sensitive: bool = False  # Whether freezing leaves the `diffusion_layers` that are not yet converted.
     head_recipes: dict[nn.Module, Recipe | None] = field(default_factory=dict)
     lines: dict[nn.Module, LayerReport] = field(default_factory=dict)
     new_classes: dict[nn.Module, type[nn.Module]] = field(default_factory=dict)

@@ -37,8 +37,9 @@ def freeze(
 
     It works in place, for inference and LoRA. A frozen layer runs in FP8 with no `fp8_recipe` block, and gives
     gradients to its input and its bias. Embeddings, norms, biases, heads, routers and subclasses of `nn.Linear` stay as
-    they are. So do the layers that an earlier `convert` left, by its `skip` or by default, unless a glob in `recipe`
-    names them. The original weights are freed unless something else, such as an optimizer, holds them.
+    they are. So do the layers that an earlier `convert` left, by its `skip` or by default, and a diffusion
+    transformer's timestep, modulation and output layers, unless a glob in `recipe` names them. The original weights are
+    freed unless something else, such as an optimizer, holds them.
 
     A frozen weight is a parameter with the original's name, shape and dtype, which holds E4M3 values and their scales.
     Reading it dequantizes it. Changing its values, merging an adapter into it and `requires_grad_(True)` raise
@@ -53,7 +54,7 @@ def freeze(
             are MXFP8.
         skip: Layers to leave, as for `convert`. Name those of PEFT's `modules_to_save` here.
         fuse: "auto", "all" or `()`, as for `convert`. PEFT's adapters run inside fused blocks, also if they are added
-            later.
+            later. With `()`, those layers of a diffusion transformer are frozen too, unless `convert` left them.
 
     Returns:
         A `ConversionReport` of every layer, which prints as a table.
@@ -67,7 +68,8 @@ def freeze(
     """
     module_filter = ModuleFilter("freeze", model, recipe, skip)
     check_frozen_fuse("freeze", fuse)
-    layers = _find_freezable(module_filter)
+    context = Context(module_filter, freezing=True, leaves_sensitive=bool(fuse))
+    layers = _find_freezable(context)
     if not layers:
         raise ValueError(
             f"freeze: {type(model).__name__} has no nn.Linear or Conv1D layer to freeze, and no experts. Check the "
@@ -80,7 +82,7 @@ def freeze(
         if not isinstance(layer, FrozenWeights):
             check_frozen_kind(subject, recipes[layer], _weight_quantizer(recipes[layer]).block == MX)
             _check_finite(names[0], layer)
-    apply(Context(module_filter, freezing=True))
+    apply(context)
     _quantize({layer: recipe for layer, recipe in recipes.items() if not isinstance(layer, FrozenWeights)})
     return fuse_frozen(module_filter, fuse)
 
@@ -135,11 +137,11 @@ def weight_quantizer(layer: nn.Module) -> Quantizer:
 
 def find_freezable(model: nn.Module, skip: Skip = ()) -> dict[nn.Module, list[str]]:
     """The layers that are frozen or that `freeze` would freeze, each with all its names. Changes nothing."""
-    return _find_freezable(ModuleFilter("freeze", model, None, skip))
+    return _find_freezable(Context(ModuleFilter("freeze", model, None, skip), freezing=True, leaves_sensitive=True))
 
 
-def _find_freezable(module_filter: ModuleFilter) -> dict[nn.Module, list[str]]:
-    planner, kinds = ConversionPlanner(Context(module_filter, freezing=True)), (*replacements(), GroupedLinear)
+def _find_freezable(context: Context) -> dict[nn.Module, list[str]]:
+    module_filter, planner, kinds = context.module_filter, ConversionPlanner(context), (*replacements(), GroupedLinear)
     layers = {
         layer: names
         for layer, names in module_filter.names.items()

@@ -12,6 +12,7 @@ from quantlib._compat.peft import parameter_wrappers
 from quantlib.formats import HIGH_PRECISION_DTYPES
 from quantlib.modules.conversion.converters import Change, Context, Converter, Skipped
 from quantlib.modules.conversion.filters import LayerRoles
+from quantlib.modules.conversion.losing_layers import diffusion_layers
 from quantlib.modules.conversion.report import ConversionReport, LayerReport
 from quantlib.modules.core.grouped import scales_note
 from quantlib.modules.core.naming import record_names
@@ -68,6 +69,8 @@ class ConversionPlanner:
         self._skipped, self._roles, self._replacements = module_filter.skipped, LayerRoles(model), replacements()
         self._experts, self._adapted = experts_integration(), parameter_wrappers(module_filter.names)
         self._bypass_notes = bypass_notes(model)
+        stock = [layer for layer in module_filter.names if type(layer) in self._replacements]
+        self._sensitive = diffusion_layers(module_filter.names, stock) if context.leaves_sensitive else {}
         self._triangles = {layer: pattern for layer in model.modules() if (pattern := protein_models.pattern_of(layer))}
         self._in_triangles = {
             part
@@ -179,7 +182,8 @@ class ConversionPlanner:
         if self._freezing and isinstance(layer, ConvertedSubclass):
             return _UNCHANGED_NOTE
         roles = (self._roles.default_skip_reason(name, layer) for name in names)
-        return self._left_reason(layer, names) or next(filter(None, roles), None)
+        sensitive = None if layer in self._named else self._sensitive.get(layer)
+        return self._left_reason(layer, names) or next(filter(None, roles), sensitive)
 
     def _unsupported_reason(self, layer: nn.Module) -> str | None:
         """Why the layer would not really run in FP8."""

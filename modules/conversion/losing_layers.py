@@ -1,6 +1,7 @@
 """The layers that `fuse="auto"` leaves in high precision, since FP8 would only make them slower or less accurate."""
 
 import re
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
@@ -17,12 +18,12 @@ _CONDITIONING = re.compile(
 _DIFFUSION_OUTPUTS = re.compile(r"([^.\d]+\.)*(proj_out(_\d)?|final_layer)(\.[^\d]*)?")
 
 
-def _diffusion_layers(context: Context) -> dict[nn.Module, str]:
-    names = context.module_filter.names
+def diffusion_layers(names: Mapping[nn.Module, list[str]], layers: Collection[nn.Module]) -> dict[nn.Module, str]:
+    """Those of the `layers` that a diffusion model is sensitive to, each with its reason."""
     norms = [module for module in names if type(module).__name__.startswith("AdaLayerNorm")]
     modulating = {layer for norm in norms for layer in norm.children()}
-    found = [layer for layer in context.lines if layer in modulating or _CONDITIONING.search(names[layer][0])]
-    outputs = [layer for layer in context.lines if found and _DIFFUSION_OUTPUTS.fullmatch(names[layer][0])]
+    found = [layer for layer in layers if layer in modulating or _CONDITIONING.search(names[layer][0])]
+    outputs = [layer for layer in layers if found and _DIFFUSION_OUTPUTS.fullmatch(names[layer][0])]
     reasons = dict.fromkeys(outputs, "a diffusion model's output layer")
     return reasons | dict.fromkeys(found, "timestep or modulation layer")
 
@@ -36,7 +37,7 @@ def _joined_group(name: str) -> tuple[str, object]:
 def losing_layers(context: Context) -> dict[nn.Module, str]:
     """Each with its reason. One that is fused, was converted earlier or has a recipe by name is never among them."""
     converted = {layer: line for layer, line in context.lines.items() if line.converted}
-    reasons = _diffusion_layers(context)
+    reasons = diffusion_layers(context.module_filter.names, context.lines)
     body = [line for layer, line in converted.items() if layer not in reasons and layer not in context.head_recipes]
     if any((line.fp8 or line.fp8_by_size) and not line.too_small for line in body):
         gaining = {_joined_group(line.name) for line in body if not line.too_small}

@@ -87,6 +87,10 @@ def check_weights(weights: Weights, x: Tensor, backend: str | None) -> None:
             _check_tensor(name, weight, backend)
             _check_device(name, weight, x)
     dim, p_in = x.shape[-1], weights.p_in_weight
+    if p_in.ndim == 2 and p_in.shape[1] != dim and weights.g_out_weight.shape == (p_in.shape[1],) * 2:
+        raise ValueError(
+            f"{CALLER}: x has shape {tuple(x.shape)}, but the weights need a last axis of {p_in.shape[1]}."
+        )
     if p_in.ndim != 2 or p_in.shape[0] % 2 or p_in.shape[1] != dim or p_in.numel() == 0:
         raise ValueError(
             f"{CALLER}: p_in_weight has shape {tuple(p_in.shape)}, but x {tuple(x.shape)} needs (2 * hidden, {dim}), "

@@ -51,7 +51,8 @@ def check_config(config: Mapping[str, Any], path: Path) -> set[str]:
     if not isinstance(declared, dict):
         raise ValueError(
             f'{path} has no "quantization_config" object, so this is not an FP8 folder. Load the model as usual and '
-            "call quantlib.freeze, or convert the folder with `python -m quantlib quantize`."
+            "call quantlib.freeze, or convert the folder with `python -m quantlib quantize`. If this file was "
+            "written after save_fp8, as by save_config, save the model again with save_fp8 last."
         )
 
     def expect(part: Any, key: str, *allowed: object) -> Any:

@@ -91,7 +91,7 @@ def test_a_fresh_process_checks_with_the_users_table(monkeypatch, capsys):
         (H100, ["status Run", "x 4096 hopper", "16 rows ", "width 128 hopper", "\n triangle on hopper ok"]),
         (
             H100._replace(disabled=frozenset(["hopper"])),
-            ["x 4096 cublaslt", "16 experts triton\n", "DISABLE=hopper:\n 28 checks"],
+            ["x 4096 cublaslt", "16 experts triton\n", "DISABLE=hopper:\n 30 checks"],
         ),
         (H100, ["16 experts hopper\n", "\n grouped gemm on hopper ok"]),
         (H100, ["gated activation triton\n gated activation's backward hopper\n"]),

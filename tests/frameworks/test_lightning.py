@@ -189,6 +189,8 @@ def test_bad_arguments_are_refused_at_once():
         FP8Precision(precision="16-mixed")
     with pytest.raises(TypeError, match=r"no option 'skips'\. It takes skip, fuse"):
         FP8Precision(skips="2")
+    with pytest.raises(TypeError, match="FP8Precision: recipe"):
+        FP8Precision("bf16-true")
 
 
 @each_package

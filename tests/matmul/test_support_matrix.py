@@ -132,8 +132,9 @@ def test_small_products_take_the_cheaper_launch_unless_a_backend_is_named(sizes,
         ((16383, 4096, 4096), "hopper", "hopper"),
         ((8192, 8190, 2048), "cublaslt", "hopper"),  # Rows of the output are misaligned.
         ((3072, 3072, 8192), "cublaslt", "hopper"),  # 2.2 waves
-        ((1536, 1536, 8192), "cublaslt", "hopper"),  # 0.55 waves
-        ((2048, 2560, 4096), "hopper", "hopper"),  # Narrow tiles fill two waves.
+        ((1536, 1792, 8192), "cublaslt", "hopper"),  # 0.64 waves
+        ((1536, 1536, 8192), "hopper", "hopper"),  # Narrow tiles fill one wave.
+        ((2048, 2560, 4096), "hopper", "hopper"),  # They fill two.
         ((65536, 16, 4096), "cublaslt", "hopper"),  # The tiles are mostly empty.
         ((256, 4096, 4096), "cublaslt", "triton"),
         ((12608, 4096, 4096), "hopper", "hopper"),  # Wide tiles fill 12 waves, where tall ones would start a 13th.

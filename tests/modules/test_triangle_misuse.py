@@ -27,7 +27,7 @@ def call(**changes):
     [
         ({"x": ones(2, 5, 6, 8)}, ValueError, r"\(2, 5, 6, 8\), but must be square"),
         ({"x": ones(5, 8)}, ValueError, "must be square"),
-        ({"x": ones(2, 5, 5, 9)}, ValueError, r"needs \(2 \* hidden, 9\)"),
+        ({"x": ones(2, 5, 5, 9)}, ValueError, r"x has shape \(2, 5, 5, 9\), but the weights need a last axis of 8"),
         ({"x": ones(2, 5, 5, 8).long()}, TypeError, "x is torch.int64"),
         ({"x": [1.0]}, TypeError, "x must be a torch.Tensor"),
         ({"x": ones(2, 5, 5, 8).double(), "backend": "triton"}, TypeError, 'x is float64.*backend="reference"'),

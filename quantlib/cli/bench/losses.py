@@ -58,7 +58,7 @@ def _head_candidates(width: int, classes: int) -> dict[str, Candidate]:
 
 def _frozen_head_candidates(width: int, classes: int) -> dict[str, Thunk]:
     (hidden, weight), labels = _head_inputs(TOKENS, width, classes)
-    heads = {
+    heads: dict[str, Callable[..., Tensor]] = {
         "torch.compile": torch.compile(head_loss, dynamic=False),
         "quantlib bf16": ql.linear_cross_entropy,
         "quantlib FP8": ql.fp8_recipe()(ql.linear_cross_entropy),

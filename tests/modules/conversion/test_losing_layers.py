@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import quantlib as ql
@@ -134,3 +135,26 @@ def test_dits_final_layers_are_left_and_its_attention_calls_its_projections():
     report = ql.convert(diffusers.DiTTransformer2DModel(num_attention_heads=2, num_layers=1))
     assert notes(report)["proj_out_1"] == notes(report)["proj_out_2"] == "a diffusion model's output layer"
     assert "without calling it" not in str(report)
+
+
+def test_freezing_and_exporting_leave_them_too_unless_they_are_asked_for(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    stock = diffusers.DiTTransformer2DModel(num_attention_heads=2, num_layers=1)
+    sensitive = notes(ql.convert(copy.deepcopy(stock))).keys()
+    linears = {name for name, layer in stock.named_modules() if isinstance(layer, nn.Linear)}
+
+    def with_scales(tensors):
+        return {name.removesuffix(".weight_scale_inv") for name in tensors if name.endswith("scale_inv")}
+
+    def frozen(*recipe, **options):
+        ql.freeze(model := copy.deepcopy(stock), *recipe, **options)
+        return with_scales(model.state_dict())
+
+    ql.save_fp8(stock, tmp_path)
+    assert frozen() == with_scales(load_file(tmp_path / "model.safetensors")) == linears - sensitive
+    assert frozen({"proj_out_1": ql.BlockScaling()}) == linears - sensitive | {"proj_out_1"}
+    assert frozen(fuse=()) == linears
+    ql.freeze(whole := copy.deepcopy(stock), fuse=())
+    ql.save_fp8(whole, tmp_path / "whole")
+    ql.load_fp8(stock, tmp_path / "whole")
+    assert with_scales(stock.state_dict()) == linears
