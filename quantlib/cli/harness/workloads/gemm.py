@@ -44,7 +44,7 @@ Pair = tuple[QuantizedTensor, QuantizedTensor]
 _K = 1168
 _LONG_K = 70 * BLOCK  # "hopper" reads the marks of 64 blocks at a time.
 _CHECKED = {"triton": (300, 272, _K), "hopper": (1300, 400, _K), "cublaslt": (300, 272, _K)}
-_BATCH_CHECKED, _NARROW_CHECKED = (768, 256, 384), (700, 304, _K)
+_BATCH_CHECKED, _NARROW_CHECKED = (768, 256, 384), (700, 144, _K)
 # With the default, these hold every config that is fitted to a GPU's shared memory.
 _TRITON = candidates(
     "warps stages tile_m tile_n",

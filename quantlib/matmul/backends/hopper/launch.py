@@ -29,6 +29,7 @@ _HEAVY_EPILOGUES = "Gelu", "DGelu", "BiasGrad", "LowRank"
 _WIDE_LEAD = 1.06  # over the tall kernel, with as many waves
 _HALF_WAVE = 0.7  # the time of a wave of the wide kernel's half tiles
 _NARROW_WAVE, _SQUARE_WAVE = 0.72, 0.53  # the same for the narrow kernel's, and for cuBLASLt's 128x128 tiles
+_NARROW_RESIDUAL = 1.15  # how much longer a narrow wave takes with one
 _STRIP = 32  # What a narrow tile has beyond a block of columns.
 _RESIDENT_BYTES = 2**24
 _LARGEST_SIDE = 2**31 - 512  # TMA's coordinates are 32-bit.
@@ -117,7 +118,8 @@ def _is_narrow(problem: Problem, target: Target) -> bool:
     if not _fits_narrow(problem):
         return False
     others = _wide_waves(problem, target), _tall_waves(problem, target), _SQUARE_WAVE * _square_waves(problem, target)
-    return _NARROW_WAVE * ceil_div(_narrow_tiles(problem), target.sms) < min(others)
+    wave = _NARROW_WAVE * (_NARROW_RESIDUAL if problem.epilogue == "Residual" else 1)
+    return wave * ceil_div(_narrow_tiles(problem), target.sms) < min(others)
 
 
 def beats_triton(problem: Problem, target: Target) -> bool:
