@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.generate import api, cli, figures, support
+from docs.generate import api, chart, cli, figures, support
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,5 +18,6 @@ PAGES: dict[str, Callable[[], str]] = {
     "docs/reference/api.md": api.page,
     "docs/reference/cli.md": cli.page,
     "docs/reference/support.md": support.page,
+    "docs/results/models.svg": chart.page,
     **{path: _with_figures(path) for path in ("README.md", "docs/benchmarks.md", "docs/reference/numerics.md")},
 }

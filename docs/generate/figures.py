@@ -1,35 +1,19 @@
-"""Fills a page's figures in from the output of `python -m quantlib bench SUITE --json`, which docs/results holds.
+"""Fills a page's figures in from the saved results.
 
 A page marks each place as `<!-- KIND SUITE :: ARGUMENT :: ... -->`, the text to replace, and `<!-- end -->`. The kinds
-are the functions in `_KINDS`.
+are the functions in `_KINDS`. Cases and candidates are chosen by regular expressions.
 """
 
 import functools
-import json
 import re
+import statistics
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 from docs.generate.markdown import table
+from docs.generate.results import card, measurements
 from quantlib.cli.bench.driver import Measurement
 
-RESULTS = Path(__file__).parents[1] / "results"
-
 _PLACE = re.compile(r"(<!-- (?!end)(\w+) (.*?) -->).*?(<!-- end -->)", re.DOTALL)
-
-
-@functools.cache
-def _saved(suite: str) -> Any:
-    return json.loads((RESULTS / f"{suite}.json").read_text(encoding="utf-8"))
-
-
-def _rows(suite: str, cases: str) -> list[Measurement]:
-    """The rows whose case matches that regular expression."""
-    rows = [Measurement(**row) for row in _saved(suite)["suites"][suite] if re.fullmatch(cases, row["case"])]
-    if not rows:
-        raise ValueError(f"docs/results/{suite}.json has no case that matches {cases!r}")
-    return rows
 
 
 def _value(row: Measurement) -> str:
@@ -42,26 +26,41 @@ def _ratio(row: Measurement) -> str:
     return f"{row.ratio:.2f}x"
 
 
-def _card(suite: str) -> str:
-    return _saved(suite)["system"]["gpu"].split()[1]  # "NVIDIA H100 80GB HBM3"
-
-
-def _figure(suite: str, cases: str, candidate: str) -> str:
-    """A candidate's ratio, or the range of its ratios in several cases."""
-    rows = sorted((row for row in _rows(suite, cases) if row.candidate == candidate), key=lambda row: row.ratio)
+def _figure(suite: str, cases: str, candidates: str) -> str:
+    """A ratio, or the range of several."""
+    rows = sorted(measurements(suite, cases, candidates), key=lambda row: row.ratio)
     return " to ".join(dict.fromkeys(map(_ratio, (rows[0], rows[-1]))))
 
 
-def _table(suite: str, cases: str, title: str, cell: Callable[[Measurement], str] = _ratio) -> str:
+def _mean(suite: str, cases: str, candidate: str) -> str:
+    return f"{statistics.geometric_mean(row.ratio for row in measurements(suite, cases, candidate)):.2f}x"
+
+
+def _lead(suite: str, case: str, candidate: str) -> str:
+    """A candidate's speed over the fastest of the others."""
+    ratios = {row.candidate: row.ratio for row in measurements(suite, case)}
+    return f"{ratios.pop(candidate) / max(ratios.values()):.2f}x"
+
+
+def _table(
+    suite: str,
+    cases: str,
+    title: str,
+    candidates: str = ".*",
+    cell: Callable[[Measurement], str] = _ratio,
+    transposed: bool = False,
+) -> str:
     """A row for each text of the first group in `cases`, and a column for each candidate and text of a second group.
 
-    The first candidate's cells always have its value.
+    The cells of the first candidate, which the ratios are over, always have its value.
     """
-    rows, cells = _rows(suite, cases), {}
+    baseline, rows, cells = measurements(suite, cases)[0].candidate, measurements(suite, cases, candidates), {}
+    several = len({row.candidate for row in rows}) > 1
     for row in rows:
         name, *kind = next(re.finditer(f"^(?:{cases})$", row.case)).groups()
-        is_baseline = row.candidate == rows[0].candidate and row.value is not None
-        cells[name, ": ".join([*map(str.capitalize, kind), row.candidate])] = _value(row) if is_baseline else cell(row)
+        place = name, ": ".join([*(text[0].upper() + text[1:] for text in kind), *[row.candidate] * several])
+        has_value = row.candidate == baseline and row.value is not None
+        cells[place[::-1] if transposed else place] = _value(row) if has_value else cell(row)
     names, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     names.sort(key=lambda name: int(name) if name.isdigit() else 0)
     body = ([name, *(cells.get((name, column), "") for column in columns)] for name in names)
@@ -69,9 +68,12 @@ def _table(suite: str, cases: str, title: str, cell: Callable[[Measurement], str
 
 
 _KINDS: dict[str, Callable[..., str]] = {
-    "card": _card,
+    "card": card,
     "figure": _figure,
+    "mean": _mean,
+    "lead": _lead,
     "table": _table,
+    "transposed": functools.partial(_table, transposed=True),
     "values": functools.partial(_table, cell=_value),
 }
 

@@ -121,7 +121,7 @@ def _multiply(tensors: gl.tuple, outputs: gl.tuple, ring: gl.tuple, sizes: gl.tu
     tma.store_wait(0)
 
 
-# Where the waves fill as well, 128x256 tiles are faster even at short K. `a` from registers is 5% to 15% slower.
+# Where the waves fill as well, 128x256 tiles are faster even at short K. `a` from registers is 3% to 16% slower.
 @dependent_launch
 @gluon.jit(do_not_specialize=["m", "n", "steps", "a_stride", "b_stride"])
 def narrow_kernel(
