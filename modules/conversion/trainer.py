@@ -11,13 +11,15 @@ from torch import nn
 from quantlib._compat.distributed import as_if_unpartitioned, as_if_unsharded
 from quantlib._compat.trl import precompute_again
 from quantlib.modules.conversion.api import convert, share_of
-from quantlib.modules.conversion.filters import ModuleFilter, RecipeChoice, Skip, as_list
+from quantlib.modules.conversion.filters import LayerRoles, ModuleFilter, RecipeChoice, Skip, as_list
 from quantlib.modules.conversion.freeze import is_converted
 from quantlib.modules.conversion.layers import SKIPPED_EARLIER, earlier_left_reason
 from quantlib.modules.conversion.reference_model import check_reference, convert_reference, frozen_recipes, note_unfused
 from quantlib.modules.conversion.report import ConversionReport
 from quantlib.modules.core.fsdp import FSDPGatherMixin
+from quantlib.modules.frozen.base import FrozenWeights
 from quantlib.modules.integrations.huggingface.classes import FusedHead
+from quantlib.modules.integrations.registry import is_experts, replacements
 from quantlib.recipes.context import DEFAULT_RECIPE
 from quantlib.recipes.recipe import Recipe
 
@@ -39,7 +41,8 @@ def convert_trainer(trainer: Any, recipe: RecipeChoice = None, **options: Any) -
         recipe: As for `convert`, except that every converted layer gets one. With None, layers keep what is bound. The
             others get that same recipe if there is just one, and else `BlockScaling()`.
         **options: The keyword arguments of `convert`. Here `fuse` is "all" by default, and the layers that an earlier
-            `convert` skipped are left too, unless a glob in `recipe` names them.
+            `convert` skipped are left too, unless a glob in `recipe` names them. So are those that `freeze` or an FP8
+            folder kept in high precision, if they do not train.
 
     Returns:
         The `ConversionReport` of the model that is trained.
@@ -101,8 +104,22 @@ def _convert_keeping_skip(model: nn.Module, recipe: RecipeChoice, skip: Skip = (
     """`convert`, which also leaves what an earlier one skipped, unless a glob in `recipe` names it."""
     given = ModuleFilter("convert", model, recipe, skip)
     earlier = {layer for layer in given.names if earlier_left_reason(layer) == SKIPPED_EARLIER}
-    earlier -= given.named_for_a_recipe
+    earlier = (earlier | _kept_out_of_freezing(given)) - given.named_for_a_recipe
     return convert(model, recipe, skip=lambda name, layer: layer in earlier or given.skipped(name, layer), **options)
+
+
+def _kept_out_of_freezing(given: ModuleFilter) -> set[nn.Module]:
+    """The ordinary layers of a frozen model that are neither converted nor trained."""
+    if not any(isinstance(layer, FrozenWeights) for layer in given.names):
+        return set()
+    roles, kinds = LayerRoles(given.model), replacements()
+    return {
+        layer
+        for layer, names in given.names.items()
+        if (type(layer) in kinds or is_experts(layer))
+        and not (is_converted(layer) or any(roles.default_skip_reason(name, layer) for name in names))
+        and not any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
+    }
 
 
 def _common_recipe(model: nn.Module) -> Recipe | None:

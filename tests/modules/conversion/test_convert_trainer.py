@@ -331,3 +331,18 @@ def test_it_leaves_what_convert_skipped_unless_a_glob_names_it(tmp_path):
     assert type(mlp.up_proj) is torch.nn.Linear
     ql.convert_trainer(trainer, {"up_proj": ql.BlockScaling()})
     assert (type(mlp.up_proj), type(mlp.down_proj)) == (ql.Linear, torch.nn.Linear)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_it_leaves_what_was_not_frozen_unless_that_trains(tmp_path, exported):
+    ql.freeze(model := build("llama"), skip=["mlp", "o_proj"])
+    if exported:
+        ql.save_fp8(model, tmp_path / "fp8")
+        ql.load_fp8(model := build("llama"), tmp_path / "fp8")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "up_proj"]))
+    layer = model.model.layers[0]
+    layer.self_attn.o_proj.requires_grad_()
+    report = ql.convert_trainer(make_trainer("Trainer", adapted, tmp_path))
+    assert type(layer.mlp.down_proj) is type(layer.mlp.up_proj.base_layer) is torch.nn.Linear
+    assert type(layer.self_attn.o_proj) is ql.Linear
+    assert "fused with the loss" in str(report)
