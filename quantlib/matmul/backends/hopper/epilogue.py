@@ -41,8 +41,8 @@ def store(
 
 
 @gluon.jit
-def load_bias(bias: gl.tensor, first_column: gl.tensor, n: gl.tensor) -> gl.tensor:
-    column = first_column + gl.arange(0, 128, gl.SliceLayout(0, MMA))
+def load_bias(bias: gl.tensor, first_column: gl.tensor, n: gl.tensor, like: gl.tensor) -> gl.tensor:
+    column = first_column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
     return gl.load(bias + column, mask=column < n).to(gl.float32)[None, :]
 
 

@@ -140,7 +140,7 @@ def _multiply(
         if EPILOGUE == "LowRank":
             top, bottom, count = _add_low_rank((top, bottom), aux_in, ring, count, FIRST // 128)
         if tensors[1] is not None:
-            bias = load_bias(tensors[1], column, n)
+            bias = load_bias(tensors[1], column, n, top)
             top, bottom = top + bias, bottom + bias
         if not LOOPED:
             finish(top, None, tensors, own, (row + FIRST, column, m, n), EPILOGUE, TANH)

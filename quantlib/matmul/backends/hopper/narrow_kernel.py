@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from quantlib.jit.dependent_launch import dependent_launch, wait_for_previous_kernel
 from quantlib.jit.gluon import arrive_at, async_load, async_store, barrier, barriers, buffers, wait_at
-from quantlib.matmul.backends.hopper.epilogue import MMA
+from quantlib.matmul.backends.hopper.epilogue import MMA, load_bias
 from quantlib.matmul.backends.hopper.mainloop import promote
 from quantlib.matmul.backends.hopper.scheduler import sweep
 
@@ -64,14 +64,6 @@ def _read(matrix: gl.tensor, corner: gl.tuple, m: gl.tensor, n: gl.tensor, like:
 
 
 @gluon.jit
-def _with_bias(total: gl.tensor, bias: gl.tensor, first_column: gl.tensor, n: gl.tensor) -> gl.tensor:
-    if bias is not None:
-        column = first_column + gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-        total += gl.load(bias + column, column < n).to(gl.float32)[None, :]
-    return total
-
-
-@gluon.jit
 def _multiply(tensors: gl.tuple, outputs: gl.tuple, ring: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr) -> None:
     """One warpgroup's work: its 64 rows of each tile. `outputs` has both parts' descriptors, and their buffers."""
     b_scales, bias, residual = tensors
@@ -105,7 +97,9 @@ def _multiply(tensors: gl.tuple, outputs: gl.tuple, ring: gl.tuple, sizes: gl.tu
             strip = promote(right, gl.convert_layout(rows, gl.SliceLayout(1, _STRIP)), scales[1], strip)
             partials, phase = (left, right), phase ^ (stage == _STAGES - 1).to(gl.int32)
             stage = gl.where(stage == _STAGES - 1, 0, stage + 1)
-        totals = _with_bias(block, bias, columns[0], n), _with_bias(strip, bias, columns[1], n)
+        totals = block, strip
+        if bias is not None:
+            totals = block + load_bias(bias, columns[0], n, block), strip + load_bias(bias, columns[1], n, strip)
         if residual is not None:
             totals = totals[0] + added[0].to(gl.float32), totals[1] + added[1].to(gl.float32)
         tma.store_wait(0)
