@@ -23,7 +23,6 @@ from quantlib.quantize.quantizer import QuantizeSpec
 from tests.support import triangle
 from tests.support.data import ROWS, SHARED, TILES, assert_within, exact_product, relative_error
 from tests.support.groups import offsets_of, poisoned_results, quantized_first, spans
-from tests.support.losses import assert_errors_below
 from tests.support.targets import pretend, skip_if_refused, skip_without_gluon
 
 pytestmark = pytest.mark.gpu
@@ -264,7 +263,8 @@ def test_the_heads_logits_and_gradient(trained):
             return loss, *torch.autograd.grad(loss, leaves[:trained])
 
         (first, *others), expected = gluon_and_triton(call, 10)
-        assert_errors_below(first, expected, 1e-5, 0.01)
+        limits = 1e-5, *[0.01] * trained
+        assert all(relative_error(*pair) < limit for *pair, limit in zip(first, expected, limits, strict=True))
         assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
